@@ -1,0 +1,75 @@
+"""Reads a user's list of blocks into flat arrays, or says which block is wrong and why."""
+
+import reprlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .integers import Ints, expand, integer, is_sequence
+from .limits import MAX_CHANNELS, MAX_WEIGHTS
+
+
+class Side(NamedTuple):
+    """The inputs or the outputs of a map: how many there are, every block's list end to end, and the lists' lengths."""
+
+    size: int
+    channels: Ints
+    counts: Ints
+
+
+def read_blocks(blocks: Any, in_channels: Any, out_channels: Any) -> tuple[Side, Side]:
+    if not isinstance(blocks, Iterable) or isinstance(blocks, str | bytes | dict | set | frozenset):
+        raise ValueError(f"blocks must be a list of (inputs, outputs) pairs, got {reprlib.repr(blocks)}")
+    inputs, outputs, pairs = [], [], 0
+    for number, block in enumerate(blocks):
+        if not is_sequence(block) or len(block) != 2:
+            raise ValueError(f"block {number} must be a pair (inputs, outputs), got {reprlib.repr(block)}")
+        inputs.append(_read_list(block[0], number, "input"))
+        outputs.append(_read_list(block[1], number, "output"))
+        pairs += len(inputs[-1]) * len(outputs[-1])
+        check_pair_count(pairs)
+    if not inputs:
+        raise ValueError("a channel map needs at least one block, got none")
+    return _read_side(inputs, "input", "in_channels", in_channels), _read_side(
+        outputs, "output", "out_channels", out_channels
+    )
+
+
+def check_pair_count(pairs: int) -> None:
+    if pairs > MAX_WEIGHTS:
+        raise ValueError(f"the blocks hold {pairs} or more (input, output) pairs, and the limit is {MAX_WEIGHTS}")
+
+
+def _read_list(channels: Any, block: int, kind: str) -> Ints:
+    if not is_sequence(channels):
+        raise ValueError(f"block {block}: the {kind}s must be a list of channels, got {reprlib.repr(channels)}")
+    if len(channels[:1]) == 0 or len(channels[MAX_CHANNELS : MAX_CHANNELS + 1]):  # len() overflows on a huge range
+        raise ValueError(f"block {block} must have 1 to {MAX_CHANNELS} {kind}s, got {reprlib.repr(channels)}")
+    plain = isinstance(channels, range) or (isinstance(channels, list | tuple) and set(map(type, channels)) == {int})
+    array = np.asarray(channels) if plain or hasattr(channels, "__array__") else None
+    if array is None or array.ndim != 1 or array.dtype.kind != "i":
+        # One by one, since NumPy would turn a boolean into a number and a huge number into an object.
+        name = f"block {block}: each {kind}"
+        array = np.array(
+            [integer(name, c, 0, MAX_CHANNELS - 1) for c in (channels if array is None else array.tolist())]
+        )
+    return array
+
+
+def _read_side(lists: list[Ints], kind: str, size_name: str, size: Any) -> Side:
+    channels = np.concatenate(lists, dtype=np.int64)
+    counts = np.fromiter(map(len, lists), np.int64)
+    block, _ = expand(counts)
+    limit = MAX_CHANNELS if size is None else integer(size_name, size, 1, MAX_CHANNELS)
+    outside = np.flatnonzero((channels < 0) | (channels >= limit))
+    if outside.size:
+        why = "" if size is None else f" since {size_name} is {limit}"
+        at = outside[0]
+        raise ValueError(f"block {block[at]}: each {kind} must be from 0 to {limit - 1}{why}, got {channels[at]}")
+    keys = np.sort(block * limit + channels)
+    repeats = keys[1:][keys[1:] == keys[:-1]]
+    if repeats.size:
+        number, channel = divmod(int(repeats[0]), limit)
+        raise ValueError(f"block {number} lists {kind} {channel} twice; a channel may appear once in a list")
+    return Side(int(channels.max()) + 1 if size is None else limit, channels, counts)

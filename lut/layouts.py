@@ -1,0 +1,42 @@
+"""The row format of every table. src/core/tables.h mirrors it, and docs/plan.md explains it.
+
+Saved models hold these tables. A number is never reused and a row never changes: add a table instead.
+"""
+
+from .packing import Layout
+
+_GRID = ("first_result", "first_link", "link_count", "feed_count", ("result_count", "lanes"))
+_LINKS = ("block", "first_feed", "first_place")
+_AXES = ("result_size", "source_size", "filter_size", "result_step", "source_step", ("tile_length", "tile_samples"))
+_RUNS = ("tap", "first_result", "first_source", "count")
+_MAGIC = ("divisor", "multiplier", "shift")
+
+LAYOUTS = {
+    layout.name: layout
+    for layout in [
+        Layout("sizes", 1, ("in_channels", "out_channels", "pairs")),
+        Layout("block_lut", 2, ("first_channel", "input_count", "output_count", "first_pair")),
+        Layout("ck_lut", 3, ("channel",)),
+        Layout("updat_grid", 4, ("item", "first_feed", "first_link", ("feed_count", "link_count"))),
+        Layout("fprop_grid", 10, _GRID),
+        Layout("fprop_results", 11, ("channel",)),
+        Layout("fprop_links", 12, _LINKS),
+        Layout("fprop_places", 13, ("place",)),
+        Layout("bprop_grid", 20, _GRID),
+        Layout("bprop_results", 21, ("channel",)),
+        Layout("bprop_links", 22, _LINKS),
+        Layout("bprop_places", 23, ("place",)),
+        Layout("norm_lut", 30, ("first_pair", "pair_count", "pair_step")),
+        Layout("magic_trs", 100, _MAGIC),
+        Layout("mpq_axes", 110, _AXES),
+        Layout("mpq_lut", 111, _RUNS),
+        Layout("mpq_phases", 112, ("first_run",)),
+        Layout("mpq_tiles", 113, ("tile",)),
+        Layout("mpq_magic", 114, _MAGIC),
+        Layout("dhw_axes", 120, _AXES),
+        Layout("dhw_lut", 121, _RUNS),
+        Layout("dhw_phases", 122, ("first_run",)),
+        Layout("dhw_tiles", 123, ("tile",)),
+        Layout("dhw_magic", 124, _MAGIC),
+    ]
+}

@@ -1,0 +1,42 @@
+# The native build, for `make` and `pip` alike. Run from the project's root: make -f src/Makefile [core|tensorflow]
+
+PYTHON ?= python3
+BUILD ?= build/native
+OUT ?= blocksparse/_native
+# `make test` turns warnings into errors; a user's newer compiler may not fail an install.
+WERROR ?=
+SANITIZE ?=
+
+COMMON_FLAGS := -std=c++17 -O2 -fPIC -pthread -Isrc -Wall -Wextra $(WERROR) -MMD -MP $(SANITIZE) $(CXXFLAGS)
+CORE_FLAGS := $(COMMON_FLAGS) -Wshadow -fvisibility=hidden -fvisibility-inlines-hidden
+CORE_LIBRARY := $(OUT)/libblocksparse_core.so
+
+ISAS := baseline
+ifneq ($(filter x86_64%,$(shell $(CXX) -dumpmachine)),)
+ISAS += avx2 avx512
+endif
+ISA_FLAGS_avx2 := -mavx2 -mfma -mf16c
+ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f -mavx512dq -mavx512bw -mavx512vl
+
+CORE_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(wildcard src/core/*.cc src/cpu/*.cc))
+KERNEL_OBJECTS := $(ISAS:%=$(BUILD)/cpu/kernels/%.o)
+
+.PHONY: all core
+all: core tensorflow
+core: $(CORE_LIBRARY)
+
+$(CORE_OBJECTS): $(BUILD)/%.o: src/%.cc src/Makefile
+	@mkdir -p $(@D)
+	$(CXX) $(CORE_FLAGS) -c $< -o $@
+
+$(KERNEL_OBJECTS): $(BUILD)/cpu/kernels/%.o: src/cpu/kernels/kernels.cc src/Makefile
+	@mkdir -p $(@D)
+	$(CXX) $(CORE_FLAGS) $(ISA_FLAGS_$*) -ffp-contract=fast -DBS_ISA=$* -c $< -o $@
+
+$(CORE_LIBRARY): $(CORE_OBJECTS) $(KERNEL_OBJECTS) src/core/exports.map
+	@mkdir -p $(@D)
+	$(CXX) -shared -pthread $(SANITIZE) $(LDFLAGS) $(filter %.o,$^) -o $@ \
+	    -Wl,-soname,$(@F),--version-script=src/core/exports.map,--exclude-libs,ALL
+
+include src/tensorflow/build.mk
+-include $(CORE_OBJECTS:.o=.d) $(KERNEL_OBJECTS:.o=.d)
