@@ -1,0 +1,103 @@
+"""One convolution as the attributes that the three ops share. src/tensorflow/ops.cc describes them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import tensorflow as tf
+
+from ..lut import Axis, ChannelMap, Plan, Window, channel_bytes
+from .library import raw_ops
+
+_DTYPES = (tf.float32, tf.float16, tf.bfloat16, tf.float64)
+
+
+def as_images(name: str, value: Any) -> tf.Tensor:
+    """`value` as a tensor of a dtype that the ops take."""
+    tensor = tf.convert_to_tensor(value)
+    if tensor.dtype not in _DTYPES:
+        raise ValueError(f"{name} must be float32, float16, bfloat16 or float64, got {tensor.dtype.name}")
+    return tensor
+
+
+@dataclass(frozen=True, repr=False)
+class Convolution:
+    channel_tables: bytes
+    image_tables: bytes
+    filter_size: Sequence[int]
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    padding: str
+    explicit_paddings: Sequence[int]
+    data_format: str
+
+    @classmethod
+    def for_plan(cls, plan: Plan, data_format: str) -> "Convolution":
+        """Runs on the plan's tables, and so on its image size alone."""
+        axes = plan.geometry.axes
+        return cls(
+            channel_tables=plan.channel_bytes,
+            image_tables=plan.image_bytes,
+            filter_size=[axis.filter_size for axis in axes],
+            strides=[axis.stride for axis in axes],
+            dilations=[axis.dilation for axis in axes],
+            padding="EXPLICIT",
+            explicit_paddings=[side for axis in axes for side in (axis.pad_before, _pad_after(axis))],
+            data_format=data_format,
+        )
+
+    @classmethod
+    def for_any_size(cls, channel_map: ChannelMap, window: Window, data_format: str) -> "Convolution":
+        """Leaves the image tables to the core, which derives them for each size that it meets."""
+        unused = 3 - window.rank
+        pairs = () if window.padding == "same" else ((0, 0),) * unused + window.padding
+        return cls(
+            channel_tables=channel_bytes(channel_map),
+            image_tables=b"",
+            filter_size=[1] * unused + list(window.filter_size),
+            strides=[1] * unused + list(window.strides),
+            dilations=[1] * unused + list(window.dilations),
+            padding="EXPLICIT" if pairs else "SAME",
+            explicit_paddings=[side for pair in pairs for side in pair],
+            data_format=data_format,
+        )
+
+    @classmethod
+    def of(cls, op: tf.Operation) -> "Convolution":
+        """Read from the op itself, since one loaded from a SavedModel has no Python object behind it."""
+        attributes = {field.name: op.get_attr(field.name) for field in fields(cls)}
+        return cls(**attributes | {name: tf.compat.as_str(attributes[name]) for name in ("padding", "data_format")})
+
+    @property
+    def channels_last(self) -> bool:
+        return self.data_format == "channels_last"
+
+    def fprop(
+        self, inputs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None = None, activation: str = "linear"
+    ) -> tf.Tensor:
+        return raw_ops.blocksparse_fprop(inputs, kernel, _listed(bias), activation=activation, **vars(self))
+
+    def bprop(
+        self,
+        output_gradient: tf.Tensor,
+        kernel: tf.Tensor,
+        image_size: Sequence[int] | tf.Tensor,
+        bias: tf.Tensor | None = None,
+        activation: str = "linear",
+    ) -> tf.Tensor:
+        return raw_ops.blocksparse_bprop(
+            output_gradient, kernel, image_size, _listed(bias), activation=activation, **vars(self)
+        )
+
+    def updat(self, inputs: tf.Tensor, output_gradient: tf.Tensor) -> tf.Tensor:
+        return raw_ops.blocksparse_updat(inputs, output_gradient, **vars(self))
+
+
+def _pad_after(axis: Axis) -> int:
+    """The padding that ends the image at the last output's last tap, which also expresses a given output size."""
+    last_tap = (axis.output_size - 1) * axis.stride + (axis.filter_size - 1) * axis.dilation - axis.pad_before
+    return last_tap + 1 - axis.input_size
+
+
+def _listed(bias: tf.Tensor | None) -> list[tf.Tensor]:
+    return [] if bias is None else [bias]
