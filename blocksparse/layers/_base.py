@@ -1,0 +1,240 @@
+"""What block-sparse convolution layers share, whichever way they run: arguments, weights and saving."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from .. import _cudnn_options
+from .._ops import as_images
+from ..lut import ChannelMap, Window
+from ..lut.integers import integers, is_sequence
+from ._kernel_functions import flat_constraint, flat_initializer, flat_regularizer
+from ._kernel_layout import KernelLayout
+
+Shape = tuple[int | None, ...]
+
+
+class BaseConv(keras.layers.Layer):
+    """A subclass supplies `_kernel_map`, `_output_size` and `_convolve`."""
+
+    def __init__(
+        self,
+        channel_map: Any,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] = 1,
+        padding: Any = "valid",
+        data_format: str | None = None,
+        dilation_rate: int | Sequence[int] = 1,
+        activation: Any = None,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        activity_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        bias_constraint: Any = None,
+        *,
+        cudnn_prefer: str = _cudnn_options.DEFAULT_PREFERENCE,
+        workspace_byte_limit: int = _cudnn_options.DEFAULT_WORKSPACE_BYTE_LIMIT,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(activity_regularizer=activity_regularizer, **kwargs)
+        self.channel_map = ChannelMap.of(channel_map)
+        self.kernel_size = _number_or_tuple("kernel_size", kernel_size)
+        self.strides = _number_or_tuple("strides", strides)
+        self.dilation_rate = _number_or_tuple("dilation_rate", dilation_rate)
+        self.padding = _read_padding(padding)
+        self.data_format = _read_data_format(data_format)
+        self.activation = keras.activations.get(activation)
+        self.use_bias = use_bias
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+        self.bias_initializer = keras.initializers.get(bias_initializer)
+        self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
+        self.bias_regularizer = keras.regularizers.get(bias_regularizer)
+        self.kernel_constraint = keras.constraints.get(kernel_constraint)
+        self.bias_constraint = keras.constraints.get(bias_constraint)
+        self.cudnn_prefer = _cudnn_options.read_preference(cudnn_prefer)
+        self.workspace_byte_limit = _cudnn_options.read_workspace_byte_limit(workspace_byte_limit)
+        self.supports_jit = False  # the ops have no XLA kernel, and `fit` must not pick XLA by itself
+
+        # The rank comes with the input, but arguments that fit no rank can fail now.
+        per_axis = self.kernel_size, self.strides, self.dilation_rate, self.padding
+        self._window_in(next((len(value) for value in per_axis if isinstance(value, tuple)), 1))
+
+    @property
+    def filters(self) -> int:
+        """The number of output channels, under Keras's name for it."""
+        return self.channel_map.out_channels
+
+    def build(self, input_shape: Shape) -> None:
+        self.compute_output_shape(input_shape)
+        self.rank = len(input_shape) - 2
+        self._window = self._window_in(self.rank)
+        self._kernel_layout = layout = KernelLayout(self._kernel_map(), self._window.filter_size)
+        channel_axis = -1 if self.data_format == "channels_last" else 1
+        self.input_spec = keras.InputSpec(ndim=self.rank + 2, axes={channel_axis: self.channel_map.in_channels})
+        self.kernel = self.add_weight(
+            name="kernel",
+            shape=(layout.size,),
+            initializer=flat_initializer(self.kernel_initializer, layout),
+            regularizer=flat_regularizer(self.kernel_regularizer, layout),
+            constraint=flat_constraint(self.kernel_constraint, layout),
+        )
+        self.bias = None
+        if self.use_bias:
+            self.bias = self.add_weight(
+                name="bias",
+                shape=(self.filters,),
+                initializer=self.bias_initializer,
+                regularizer=self.bias_regularizer,
+                constraint=self.bias_constraint,
+            )
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        images = as_images("inputs", inputs)
+        if images.shape.rank is None:
+            images = tf.ensure_shape(images, [None] * (self.rank + 2))
+        kernel = _read_as(self.kernel, images.dtype)
+        bias = None if self.bias is None else _read_as(self.bias, images.dtype)
+        if self.activation is keras.activations.relu:
+            return self._convolve(images, kernel, bias, "relu")
+        outputs = self._convolve(images, kernel, bias, "linear")
+        return outputs if self.activation is None else self.activation(outputs)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        shape = tuple(input_shape)
+        if not 3 <= len(shape) <= 5:
+            raise ValueError(f"inputs must have rank 3 to 5, got rank {len(shape)} in shape {shape}")
+        last = self.data_format == "channels_last"
+        channels = shape[-1 if last else 1]
+        if channels not in (None, self.channel_map.in_channels):
+            raise ValueError(
+                f"inputs must have the map's {self.channel_map.in_channels} channels, got {channels} in "
+                f"{self.data_format} shape {shape}"
+            )
+        size = self._output_size(self._window_in(len(shape) - 2), self._image_size(shape))
+        return (shape[0], *size, self.filters) if last else (shape[0], self.filters, *size)
+
+    def dense_kernel(self) -> tf.Tensor:
+        """The equivalent kernel in Keras's layout: zero outside the blocks, and their sum where they overlap.
+
+        >>> from blocksparse.layers import BlocksparseConv
+        >>> layer = BlocksparseConv(ChannelMap.depthwise(2), 1, kernel_initializer="ones")
+        >>> layer.build((None, 8, 2))
+        >>> layer.dense_kernel().numpy().tolist()
+        [[[1.0, 0.0], [0.0, 1.0]]]
+        """
+        return self._built_layout().to_dense(tf.convert_to_tensor(self.kernel))
+
+    def set_dense_kernel(self, kernel: Any, drop: bool = False) -> None:
+        """Takes the weights from a kernel in Keras's layout. Blocks that hold the same pair share it equally.
+
+        Weights outside the blocks must be zero, unless `drop` is true.
+
+        >>> from blocksparse.layers import BlocksparseConv
+        >>> layer = BlocksparseConv(ChannelMap.depthwise(2), 1)
+        >>> layer.build((None, 8, 2))
+        >>> layer.set_dense_kernel([[[1, 2], [3, 4]]], drop=True)
+        >>> layer.kernel.numpy().tolist()
+        [1.0, 4.0]
+        """
+        layout = self._built_layout()
+        dense = np.asarray(kernel)
+        if dense.shape != layout.dense_shape:
+            raise ValueError(f"kernel must have shape {layout.dense_shape}, got {dense.shape}")
+        if not drop and len(outside := layout.pairs_outside(dense)):
+            raise ValueError(
+                f"kernel must be zero outside the blocks, but {len(outside)} channel pairs are not, the first at "
+                f"kernel[..., {outside[0, 0]}, {outside[0, 1]}]; pass drop=True to discard them"
+            )
+        self.kernel.assign(layout.to_flat(tf.cast(dense, self.kernel.dtype)))
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "channel_map": self.channel_map.to_config(),
+            "kernel_size": self.kernel_size,
+            "strides": self.strides,
+            "padding": self.padding,
+            "data_format": self.data_format,
+            "dilation_rate": self.dilation_rate,
+            "activation": keras.activations.serialize(self.activation),
+            "use_bias": self.use_bias,
+            "kernel_initializer": keras.initializers.serialize(self.kernel_initializer),
+            "bias_initializer": keras.initializers.serialize(self.bias_initializer),
+            "kernel_regularizer": keras.regularizers.serialize(self.kernel_regularizer),
+            "bias_regularizer": keras.regularizers.serialize(self.bias_regularizer),
+            "activity_regularizer": keras.regularizers.serialize(self.activity_regularizer),
+            "kernel_constraint": keras.constraints.serialize(self.kernel_constraint),
+            "bias_constraint": keras.constraints.serialize(self.bias_constraint),
+            "cudnn_prefer": self.cudnn_prefer,
+            "workspace_byte_limit": self.workspace_byte_limit,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        return super().from_config({**config, "channel_map": ChannelMap.from_config(config["channel_map"])})
+
+    def _kernel_map(self) -> ChannelMap:
+        """The map whose inputs and outputs are the last two axes of the dense kernel."""
+        raise NotImplementedError
+
+    def _output_size(self, window: Window, image_size: Shape) -> Shape:
+        raise NotImplementedError
+
+    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, activation: str) -> tf.Tensor:
+        raise NotImplementedError
+
+    def _image_size(self, shape: Shape) -> Shape:
+        return shape[1:-1] if self.data_format == "channels_last" else shape[2:]
+
+    def _window_in(self, rank: int) -> Window:
+        for name in ("kernel_size", "strides", "dilation_rate", "padding"):
+            if isinstance(value := getattr(self, name), tuple) and len(value) != rank:
+                raise ValueError(
+                    f"{name} must have an entry for each of the {rank} image axes of inputs of rank {rank + 2}, "
+                    f"got {value}"
+                )
+        if self.padding == "causal" and rank != 1:
+            raise ValueError(f'padding "causal" needs 1 image axis, got {rank}')
+        return Window(integers("kernel_size", self.kernel_size, rank), self.strides, self.dilation_rate, self.padding)
+
+    def _built_layout(self) -> KernelLayout:
+        if not self.built:
+            raise ValueError(f"layer {self.name!r} has no kernel yet: call it, or its build method, first")
+        return self._kernel_layout
+
+
+def _number_or_tuple(name: str, value: Any) -> int | tuple[int, ...]:
+    numbers = integers(name, value)
+    return numbers if is_sequence(value) else numbers[0]
+
+
+def _read_padding(padding: Any) -> Any:
+    """A name, a number for every side, or a (before, after) pair for each axis."""
+    if isinstance(padding, str):
+        if padding.lower() not in ("valid", "same", "causal"):
+            raise ValueError(f'padding must be "valid", "same", "causal" or ((before, after), ...), got {padding!r}')
+        return padding.lower()
+    if not is_sequence(padding):
+        return Window(1, padding=padding).padding[0][0]
+    if not 1 <= len(padding) <= 3:
+        raise ValueError(f"padding must have an entry for each of 1 to 3 image axes, got {padding!r}")
+    return Window([1] * len(padding), padding=padding).padding
+
+
+def _read_data_format(data_format: Any) -> str:
+    name = str(keras.config.image_data_format() if data_format is None else data_format).lower()
+    if name not in ("channels_last", "channels_first"):
+        raise ValueError(f'data_format must be "channels_last" or "channels_first", got {data_format!r}')
+    return name
+
+
+def _read_as(weight: keras.Variable, dtype: tf.DType) -> tf.Tensor:
+    tensor = tf.convert_to_tensor(weight)
+    return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)

@@ -1,0 +1,63 @@
+"""The block-sparse convolution layer."""
+
+import keras
+import tensorflow as tf
+
+from .._ops import Convolution
+from ..lut import ChannelMap, Plan, Window
+from ._base import BaseConv, Shape
+
+
+@keras.saving.register_keras_serializable(package="blocksparse")
+class BlocksparseConv(BaseConv):
+    """A convolution in 1 to 3 dimensions that connects only the channels in the blocks of a map.
+
+    It takes the arguments of `keras.layers.Conv2D`, with the map in place of `filters` and `groups`, and gives the
+    values that Keras's layer would with `dense_kernel()`. The rank comes from the input, whose batch and image sizes
+    may be unknown until run time.
+
+    Args:
+        channel_map: A `ChannelMap`, or a list of blocks `(input channels, output channels)`.
+        kernel_size: A number for all image axes, or one for each. So are `strides` and `dilation_rate`, and both of
+            those may exceed 1 together.
+        padding: "valid", "same", "causal" in 1-D, or `((before, after), ...)`. Negative padding crops.
+        data_format: "channels_last" or "channels_first". The default is Keras's.
+        activation: "relu" runs inside the convolution, as the bias does; any other runs after it.
+        kernel_initializer: Glorot, He and the other variance-scaling ones use each channel's real fan-in and fan-out.
+            Any other that depends on shape sees Keras's layout, as do `kernel_regularizer` and `kernel_constraint`.
+        cudnn_prefer: "fastest", "autotune", "limited_workspace" or "no_workspace". No effect on the CPU.
+        workspace_byte_limit: The most memory that cuDNN may use as workspace. No effect on the CPU.
+
+    Attributes:
+        kernel: The blocks' weights alone, flat: block after block, each `(outputs, inputs, *kernel_size)`.
+
+    >>> layer = BlocksparseConv(ChannelMap.grouped(32, 64, groups=4), 3, strides=2, padding="same", activation="relu")
+    >>> tuple(layer(tf.zeros([8, 28, 28, 32])).shape), layer.count_params()
+    ((8, 14, 14, 64), 4672)
+    """
+
+    def build(self, input_shape: Shape) -> None:
+        super().build(input_shape)
+        self._any_size = Convolution.for_any_size(self.channel_map, self._window, self.data_format)
+
+    def _kernel_map(self) -> ChannelMap:
+        return self.channel_map
+
+    def _output_size(self, window: Window, image_size: Shape) -> Shape:
+        if None not in image_size:
+            return window.on(image_size).output_size
+        return tuple(None if size is None else _axis_size(window, axis, size) for axis, size in enumerate(image_size))
+
+    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, activation: str) -> tf.Tensor:
+        convolution = self._any_size
+        # To an eager call every size is a run-time size: TensorFlow never frees an eager kernel, so tables in its
+        # attributes would cost a kernel for each size met, where the core's derived plans are bounded.
+        if tf.is_symbolic_tensor(images) and None not in (size := self._image_size(tuple(images.shape))):
+            convolution = Convolution.for_plan(Plan(self.channel_map, self._window.on(size)), self.data_format)
+        return convolution.fprop(images, kernel, bias, activation)
+
+
+def _axis_size(window: Window, axis: int, size: int) -> int:
+    padding = "same" if window.padding == "same" else [window.padding[axis]]
+    alone = Window(window.filter_size[axis], window.strides[axis], window.dilations[axis], padding)
+    return alone.on(size).output_size[0]

@@ -1,0 +1,62 @@
+"""Between a layer's flat kernel and Keras's dense layout, `(*kernel_size, inputs, outputs)`."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from ..lut import ChannelMap
+from ..lut.integers import Ints
+from ..lut.limits import MAX_WEIGHTS
+
+
+class KernelLayout:
+    def __init__(self, channel_map: ChannelMap, kernel_size: tuple[int, ...]) -> None:
+        self.channel_map = channel_map
+        self.taps = math.prod(kernel_size)
+        self.size = channel_map.pair_count * self.taps
+        self.dense_shape = (*kernel_size, channel_map.in_channels, channel_map.out_channels)
+        if self.size > MAX_WEIGHTS:
+            raise ValueError(
+                f"the map's {channel_map.pair_count} pairs with kernel_size {kernel_size} make {self.size} weights, "
+                f"and the limit is {MAX_WEIGHTS}"
+            )
+
+    @property
+    def repeats_pairs(self) -> bool:
+        """Whether several blocks hold the same (input, output) pair."""
+        return bool(self._holders.max() > 1)
+
+    def to_dense(self, flat: tf.Tensor) -> tf.Tensor:
+        """Zero outside the blocks, and the sum where blocks hold the same pair."""
+        by_pair = tf.reshape(flat, [-1, self.taps])
+        by_cell = tf.math.unsorted_segment_sum(by_pair, self._cells, np.int64(math.prod(self.dense_shape[-2:])))
+        return tf.reshape(tf.transpose(by_cell), self.dense_shape)
+
+    def to_flat(self, dense: tf.Tensor) -> tf.Tensor:
+        """Drops what lies outside the blocks, and shares a pair equally among the blocks that hold it."""
+        by_pair = tf.transpose(tf.gather(tf.reshape(dense, [self.taps, -1]), self._cells, axis=1))
+        if self.repeats_pairs:
+            by_pair /= tf.cast(self._holders[:, None], by_pair.dtype)
+        return tf.reshape(by_pair, [-1])
+
+    def pairs_outside(self, dense: NDArray[Any]) -> Ints:
+        """The (input, output) pairs that are in no block, yet not zero in `dense`."""
+        used = (dense != 0).reshape(self.taps, -1).any(axis=0)
+        used[self._cells] = False
+        return np.argwhere(used.reshape(self.dense_shape[-2:]))
+
+    @cached_property
+    def _cells(self) -> Ints:
+        """Each pair's place in the dense inputs × outputs matrix."""
+        inputs, outputs = self.channel_map.pair_channels()
+        return inputs.astype(np.int64) * self.channel_map.out_channels + outputs
+
+    @cached_property
+    def _holders(self) -> Ints:
+        """For each pair, how many blocks hold it."""
+        _, cell, counts = np.unique(self._cells, return_inverse=True, return_counts=True)
+        return counts[cell]
