@@ -85,7 +85,7 @@ class ChannelMap:
 
     @classmethod
     def random(cls, in_channels: int, out_channels: int, block: Any, density: float, seed: int = 0) -> "ChannelMap":
-        """A random share `density` of the tiles of `block` = (inputs, outputs) channels, leaving no channel unconnected.
+        """A random share `density` of the tiles of `block` = (inputs, outputs) channels. Every channel is connected.
 
         >>> ChannelMap.random(64, 64, block=(8, 8), density=0.25, seed=1).density
         0.25

@@ -69,7 +69,7 @@ def norm_lut(channel_map: ChannelMap, per_input: bool = False) -> Words:
 
 
 def _leaders(blocks: Ints, first: Ints) -> Ints:
-    """For each channel, the lowest channel in exactly the same blocks. Channel c is in blocks[first[c]:first[c + 1]]."""
+    """For each channel c, the lowest one in exactly the same blocks. Its own are blocks[first[c]:first[c + 1]]."""
     counts = np.diff(first)
     leaders = np.empty(len(counts), np.int64)
     by_count = np.argsort(counts, kind="stable")

@@ -1,0 +1,70 @@
+# Every target sets up what it needs in .venv. The native build itself is src/Makefile, which pip uses too.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+NATIVE := $(MAKE) --no-print-directory -j$(JOBS) -f src/Makefile PYTHON=$(BIN)/python
+CXX_SOURCES := $(shell find src tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+
+export PYTHONPATH := $(CURDIR)
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+
+.PHONY: all demo bench test lint format test-python test-native test-large clean
+.NOTPARALLEL:
+
+all: $(VENV)/has-runtime
+	$(NATIVE) WERROR=$(WERROR)
+
+demo: all $(VENV)/has-demo
+	$(BIN)/python examples/digits.py
+
+bench: all $(VENV)/has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+test: WERROR := -Werror
+test: lint test-native test-python
+
+lint: $(VENV)/has-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/has-test
+	$(BIN)/ruff check --fix --select I
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+test-python: all $(VENV)/has-test
+	$(BIN)/pytest -q --doctest-modules --doctest-glob='*.md' tests blocksparse README.md docs
+
+# The core's tests again, under ASan and UBSan. Python needs their runtime loaded first, and leaks by design.
+test-native: $(VENV)/has-test build/magic_test
+	build/magic_test
+	$(NATIVE) core BUILD=build/sanitized OUT=build/sanitized WERROR=-Werror \
+	    SANITIZE='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	    ASAN_OPTIONS=detect_leaks=0 \
+	    $(BIN)/pytest -q --capture=sys tests/core --core-library build/sanitized/libblocksparse_core.so
+
+test-large: all $(VENV)/has-test build/magic_test
+	build/magic_test --every-divisor
+	$(BIN)/pytest -q -m large
+
+build/magic_test: tests/native/magic_test.cc $(wildcard src/core/*.h) src/core/image_plan.cc
+	@mkdir -p $(@D)
+	$(CXX) -std=c++17 -O2 -Wall -Wextra -Werror -Isrc $< src/core/image_plan.cc \
+	    -ffunction-sections -Wl,--gc-sections -o $@
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "blocksparse needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet --group $*
+	@touch $@
+
+clean:
+	rm -rf build dist blocksparse/_native *.egg-info

@@ -1,0 +1,46 @@
+// What a back end derives from a plan and keeps between calls.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <typeindex>
+
+namespace blocksparse {
+
+// Thread-safe, and bounded so that a stream of new batch sizes cannot grow it.
+class Cache {
+ public:
+  using Key = std::array<int64_t, 6>;
+
+  // The Value under `key`, constructed from `arguments` if there is none.
+  template <typename Value, typename... Arguments>
+  std::shared_ptr<const Value> get(const Key& key, const Arguments&... arguments) const {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    const auto found = std::find_if(entries_.begin(), entries_.end(), [&](const Entry& entry) {
+      return entry.key == key && entry.type == typeid(Value);
+    });
+    if (found != entries_.end()) {
+      entries_.splice(entries_.begin(), entries_, found);
+    } else {
+      entries_.push_front({typeid(Value), key, std::make_shared<const Value>(arguments...)});
+      if (entries_.size() > kCapacity) entries_.pop_back();
+    }
+    return std::static_pointer_cast<const Value>(entries_.front().value);
+  }
+
+ private:
+  struct Entry {
+    std::type_index type;
+    Key key;
+    std::shared_ptr<const void> value;
+  };
+  static constexpr size_t kCapacity = 16;
+
+  mutable std::mutex mutex_;
+  mutable std::list<Entry> entries_;  // most recently used first
+};
+
+}  // namespace blocksparse

@@ -1,0 +1,49 @@
+#include "core/directory.h"
+
+namespace blocksparse {
+namespace {
+
+constexpr uint32_t kSignature = 'B' | 'S' << 8 | 'L' << 16 | 'T' << 24;
+constexpr uint32_t kFormatVersion = 1;
+constexpr int kHeaderWords = 3, kEntryWords = 4, kMaxTables = 1024;
+
+}  // namespace
+
+Directory::Directory(const void* bytes, size_t size) : bytes_(static_cast<const char*>(bytes)), words_(size / 4) {
+  require_intact(bytes && size % 4 == 0 && words_ >= kHeaderWords && size <= kMaxIndex, "tables cannot have ", size,
+                 " bytes");
+  require_intact(word(0) == kSignature, "the tables do not start with \"BSLT\"");
+  require(word(1) == kFormatVersion, "the plan has format version ", word(1), ", but this release reads version ",
+          kFormatVersion, "; upgrade blocksparse");
+  require_intact(word(2) <= kMaxTables && kHeaderWords + word(2) * kEntryWords <= words_, "a directory of ", word(2),
+                 " tables does not fit");
+}
+
+int64_t Directory::word(int64_t index) const {
+  uint32_t value;
+  std::memcpy(&value, bytes_ + 4 * index, 4);
+  return value;
+}
+
+std::pair<const char*, int64_t> Directory::find(const std::string& name, int number, size_t row_bytes) const {
+  for (int64_t entry = kHeaderWords; entry < kHeaderWords + word(2) * kEntryWords; entry += kEntryWords) {
+    if (word(entry) != number) continue;
+    const int64_t start = word(entry + 1), rows = word(entry + 2), columns = word(entry + 3);
+    require_intact(columns * 4 == static_cast<int64_t>(row_bytes), name.c_str(), " must have ", row_bytes / 4,
+                   " words in a row, got ", columns);
+    require_intact(start + rows * columns <= words_, name.c_str(), " is cut short: it ends at word ",
+                   start + rows * columns, " of ", words_);
+    return {bytes_ + 4 * start, rows};
+  }
+  fail(BS_INVALID_ARGUMENT, "damaged plan: ", name, " is missing");
+}
+
+std::string DirectoryWriter::bytes() const {
+  std::vector<uint32_t> words = entries_;
+  for (size_t start = 1; start < words.size(); start += kEntryWords) words[start] += kHeaderWords + entries_.size();
+  words.insert(words.begin(), {kSignature, kFormatVersion, static_cast<uint32_t>(entries_.size() / kEntryWords)});
+  words.insert(words.end(), body_.begin(), body_.end());
+  return {reinterpret_cast<const char*>(words.data()), words.size() * 4};
+}
+
+}  // namespace blocksparse

@@ -1,0 +1,78 @@
+// Validated plans. Once one exists, a kernel that follows its tables stays within its tensors and writes every
+// result exactly once.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "blocksparse.h"
+#include "core/cache.h"
+#include "core/directory.h"
+#include "core/tables.h"
+
+namespace blocksparse {
+
+// A private, aligned copy of the caller's tables.
+class TableStore {
+ public:
+  explicit TableStore(std::string_view bytes);
+  std::string_view bytes() const { return {words_.get(), size_}; }
+  Directory directory() const { return {words_.get(), size_}; }
+
+ private:
+  std::unique_ptr<char[]> words_;
+  size_t size_;
+};
+
+struct ChannelPlan {
+  // The one live plan with these bytes: a layer's three passes and all its image sizes share it.
+  static std::shared_ptr<const ChannelPlan> shared(std::string_view bytes);
+  explicit ChannelPlan(std::string_view bytes);
+
+  TableStore store;
+  Sizes sizes;
+  ChannelGrid fprop, bprop;
+  Table<UpdatItem> updat;
+  Cache cache;
+};
+
+Sizes read_sizes(const Directory& directory);
+
+struct ImagePlan {
+  explicit ImagePlan(std::string_view bytes);
+
+  TableStore store;
+  Table<Magic> magic_trs;
+  ImageGrid mpq, dhw;
+};
+
+Magic make_magic(int64_t divisor);
+
+// The same bytes as lut/image_tables.py gives.
+std::string derive_image_tables(const bs_axis axes[3]);
+
+int64_t element_bytes(int32_t dtype);
+const char* pass_name(int32_t pass);
+
+}  // namespace blocksparse
+
+struct bs_plan {
+  bs_plan(std::string_view channel_bytes, std::string_view image_bytes);
+
+  // The filter gradient follows the forward tables: its results are the output gradient that it reads.
+  const blocksparse::ChannelGrid& channel_grid(int32_t pass) const {
+    return pass == BS_BPROP ? channels->bprop : channels->fprop;
+  }
+  const blocksparse::ImageGrid& image_grid(int32_t pass) const { return pass == BS_BPROP ? image.dhw : image.mpq; }
+  int64_t weight_count() const { return channels->sizes.pairs * image.mpq.taps(); }
+
+  // These throw if the call or its tensors cannot be right for this plan.
+  void check(const bs_call& call) const;
+  void check(const bs_call& call, const bs_tensors& tensors, size_t scratch_needed) const;
+
+  std::shared_ptr<const blocksparse::ChannelPlan> channels;
+  blocksparse::ImagePlan image;
+  blocksparse::Cache cache;
+};

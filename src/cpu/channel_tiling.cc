@@ -1,0 +1,136 @@
+#include "cpu/channel_tiling.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/arithmetic.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+// Two cache lines of a pixel, and little enough that a panel's results stay in the first-level cache.
+constexpr int kPanelChannels = 32;
+
+// Sorts windows and joins those that start at the same channel.
+void unite(std::vector<ChannelWindow>& windows) {
+  std::sort(windows.begin(), windows.end(), [](auto a, auto b) { return a.first_channel < b.first_channel; });
+  std::vector<ChannelWindow> united;
+  for (const ChannelWindow& window : windows) {
+    if (united.empty() || united.back().first_channel != window.first_channel) united.push_back(window);
+    united.back().mask |= window.mask;
+  }
+  windows = std::move(united);
+}
+
+// Cuts an item into tiles. A channel that several links hold becomes one feed, whose weights are added when packed.
+void add_item(ChannelTiling& tiling, const ChannelGrid& grid, int32_t index, int tile_rows,
+              std::vector<int64_t>& last_feed_of_channel) {
+  const Item& item = grid.items[index];
+  const int64_t first_feed = tiling.feed_channels.size(), first_merged = tiling.merged_feeds.size();
+  for (const Link& link : grid.links.slice(item.first_link, item.link_count)) {
+    const BlockView block = grid.view(link);
+    for (int32_t channel : grid.channels.slice(block.first_source, block.source_count)) {
+      int64_t& feed = last_feed_of_channel[channel];
+      if (feed < first_feed) {
+        feed = tiling.feed_channels.size();
+        tiling.feed_channels.push_back(channel);
+      }
+      tiling.merged_feeds.push_back(feed - first_feed);
+    }
+  }
+  const int32_t feeds = tiling.feed_channels.size() - first_feed;
+  if (feeds == item.feed_count) tiling.merged_feeds.resize(first_merged);
+  const int32_t* merged = feeds == item.feed_count ? nullptr : &tiling.merged_feeds[first_merged];
+  for (int32_t row = 0; row < item.result_count; row += tile_rows) {
+    const int32_t rows = std::min(tile_rows, item.result_count - row);
+    tiling.tiles.push_back(
+        {index, row, rows, feeds, first_feed, tiling.weight_count, &grid.results[item.first_result + row], merged});
+    tiling.weight_count += int64_t{rows} * feeds;
+  }
+}
+
+// Panels end where no item straddles the cut, and after whole vectors of channels if such a cut comes soon.
+void add_panels(ChannelTiling& tiling, int32_t result_channels, int lanes) {
+  int32_t first_channel = 0, end_channel = 0, channels_seen = 0;
+  const Tile* first = tiling.tiles.data();
+  for (const Tile& tile : tiling.tiles) {
+    end_channel = std::max(end_channel, *std::max_element(tile.results, tile.results + tile.rows) + 1);
+    channels_seen += tile.rows;
+    if (&tile != &tiling.tiles.back() && (&tile)[1].first_row > 0) continue;
+    const int32_t width = end_channel - first_channel;
+    const bool good_cut = width >= 4 * kPanelChannels || (width >= kPanelChannels && width % lanes == 0);
+    if (channels_seen < end_channel || !(good_cut || end_channel == result_channels)) continue;
+
+    Panel panel{first_channel, width, {first, &tile + 1 - first}, first->first_weight, 0, {}, {}};
+    for (const Tile& member : panel.tiles) {
+      panel.weight_count += int64_t{member.rows} * member.feeds;
+      if (member.first_row > 0) continue;  // the tile before it has the same feeds
+      for (int32_t channel : table_of(tiling.feed_channels).slice(member.first_feed, member.feeds)) {
+        panel.sources.push_back({channel / lanes * lanes, 1u << channel % lanes});
+      }
+    }
+    unite(panel.sources);
+    for (int32_t channel = first_channel; channel < end_channel; channel += lanes) {
+      panel.results.push_back({channel, (1u << std::min(lanes, end_channel - channel)) - 1});
+    }
+    tiling.widest_panel = std::max(tiling.widest_panel, width);
+    tiling.panels.push_back(std::move(panel));
+    first = &tile + 1;
+    first_channel = end_channel;
+  }
+}
+
+Grouping make_grouping(const std::vector<Panel>& panels, int64_t group_count) {
+  const auto work = [](const Panel& panel) { return double(panel.weight_count + 4 * panel.channel_count); };
+  double total = 0, done = 0;
+  for (const Panel& panel : panels) total += work(panel);
+
+  Grouping grouping;
+  int64_t last_share = -1;
+  for (const Panel& panel : panels) {
+    const int64_t share = (done + work(panel) / 2) * group_count / total;
+    done += work(panel);
+    if (share != last_share) grouping.groups.push_back({int32_t(&panel - panels.data()), 0, {}, 0, 0});
+    last_share = share;
+    Group& group = grouping.groups.back();
+    ++group.panel_count;
+    group.weight_count += panel.weight_count;
+    group.sources.insert(group.sources.end(), panel.sources.begin(), panel.sources.end());
+  }
+  for (Group& group : grouping.groups) {
+    unite(group.sources);
+    for (const ChannelWindow& window : group.sources) group.source_count += __builtin_popcount(window.mask);
+    grouping.source_count += group.source_count;
+    grouping.window_count += group.sources.size();
+    grouping.most_sources = std::max(grouping.most_sources, group.source_count);
+    grouping.most_weights = std::max(grouping.most_weights, group.weight_count);
+  }
+  return grouping;
+}
+
+}  // namespace
+
+ChannelTiling::ChannelTiling(const ChannelPlan& plan, const ChannelGrid& grid, const Kernels& kernels) {
+  std::vector<int32_t> order(grid.items.size);
+  std::iota(order.begin(), order.end(), 0);
+  const auto head = [&](int32_t item) { return grid.results[grid.items[item].first_result]; };
+  std::sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return head(a) < head(b); });
+
+  int64_t feed_count = 0;
+  for (const Item& item : grid.items) feed_count += item.feed_count;
+  merged_feeds.reserve(feed_count);  // tiles point into it
+  std::vector<int64_t> last_feed_of_channel(grid.source_channels, -1);
+  for (int32_t item : order) add_item(*this, grid, item, kernels.tile_rows, last_feed_of_channel);
+  add_panels(*this, grid.result_channels, kernels.lanes);
+
+  const int64_t panel_count = panels.size();
+  for (int64_t count = 1; count < panel_count; count *= 2) groupings.push_back(make_grouping(panels, count));
+  groupings.push_back(make_grouping(panels, panel_count));
+
+  if (grid.forward) {
+    updat_spans.resize(grid.items.size);
+    for (const UpdatItem& span : plan.updat) updat_spans[span.item].push_back(span);
+  }
+}
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,53 @@
+"""The CPU kernels against the float64 answer, on each instruction set."""
+
+import numpy as np
+import pytest
+
+from blocksparse._binding import CorePlan, current_isa
+from blocksparse.lut import ChannelMap
+from tests.cases import DTYPES, PASSES, check_pass, make_plan, random_plan
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_random_layers(isa, seed):
+    assert current_isa() == isa
+    rng = np.random.default_rng(seed)
+    plan = CorePlan(random_plan(rng))
+    dtype, batch, threads = list(DTYPES)[seed % 4], int(rng.integers(1, 6)), int(rng.integers(1, 5))
+    for pass_name in PASSES:
+        for channels_last in (True, False):
+            check_pass(plan, pass_name, rng, dtype, batch, channels_last, fused=seed % 3 == 0, threads=threads)
+
+
+MANY_TASKS = {
+    "groups": make_plan(ChannelMap.grouped(128, 128, 32), (3, 3), (37, 41)),
+    "strided": make_plan(ChannelMap.grouped(96, 144, 3), (3, 3), (29, 28), strides=2),
+    "pruned": make_plan(ChannelMap.random(256, 256, 16, 0.25), (3, 3), (7, 7)),
+    "pointwise": make_plan(ChannelMap.random(512, 128, (1, 16), 0.2), (1, 1), (14, 14)),
+    "long": make_plan(ChannelMap.depthwise(40), 5, 9001, dilations=700),
+    "volume": make_plan(ChannelMap.banded(48, 48, 16), (3, 3, 3), (6, 11, 12)),
+}
+
+
+@pytest.mark.parametrize("channels_last", [True, False])
+@pytest.mark.parametrize("name", MANY_TASKS)
+def test_results_repeat_bit_for_bit_on_any_number_of_threads(isa, name, channels_last):
+    plan = CorePlan(MANY_TASKS[name])
+    for pass_name in PASSES:
+        assert "on 1 threads" not in plan.explain(pass_name, batch=3, dtype="float32", channels_last=True, threads=7)
+        check_pass(plan, pass_name, np.random.default_rng(0), batch=3, channels_last=channels_last, threads=2)
+        rng = np.random.default_rng(1)
+        arrays = [rng.standard_normal(shape, np.float32) for shape in plan.shapes(pass_name, 3, channels_last)[:2]]
+        runs = {plan.run(pass_name, *arrays, channels_last=channels_last, threads=n).tobytes() for n in (1, 2, 2, 7)}
+        assert len(runs) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_half_value_is_read_and_rounded_exactly(isa, dtype):
+    values = np.arange(2**16, dtype=np.uint16).view(DTYPES[dtype])
+    plan = CorePlan(make_plan([([0], [0])], 1, len(values)))
+    for weight in np.array([1, 1.5, 0.3337, 1.0078125, 1000], DTYPES[dtype]):
+        got = plan.run("fprop", values.reshape(1, -1, 1), np.array([weight]))
+        with np.errstate(all="ignore"):
+            want = (values.astype(np.float32) * np.float32(weight)).astype(DTYPES[dtype])
+            np.testing.assert_array_equal(got.ravel().astype(np.float32), want.astype(np.float32))

@@ -1,0 +1,122 @@
+"""What the core makes of tables: it derives the planner's own, and refuses damaged ones."""
+
+import copy
+import ctypes
+
+import numpy as np
+import pytest
+
+from blocksparse._binding import CorePlan, force_isa, make_call
+from blocksparse._c_api import Tensors, core
+from blocksparse.lut import ChannelMap, Plan, Window
+from blocksparse.lut.layouts import LAYOUTS
+from tests.cases import PASSES, make_plan, random_geometry, random_plan
+from tests.guarded import guarded
+from tests.tables import with_tables
+
+PLAN = make_plan(ChannelMap.banded(12, 10, 4), (3, 2), (19, 30), strides=(2, 1))
+SENT_TABLES = [name for name in LAYOUTS if name != "norm_lut"]
+
+
+def derived_image_tables(channel_bytes, axes):
+    handle, start, size = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_size_t()
+    core().bs_plan_derive(channel_bytes, len(channel_bytes), (ctypes.c_int64 * 18)(*np.ravel(axes)), handle)
+    core().bs_plan_image_tables(handle, start, size)
+    tables = ctypes.string_at(start, size.value)
+    core().bs_plan_destroy(handle)
+    return tables
+
+
+def test_derived_image_tables_are_the_planners():
+    rng = np.random.default_rng(0)
+    geometries = [random_geometry(rng) for _ in range(400)] + [
+        Window((3, 3), 2, padding="same").on((1000, 777)),
+        Window((3, 3, 3), padding="same").on((64, 50, 40)),
+        Window(2, 2**31 - 1, 2**31 - 2, padding=[(2**31 - 1, 5)]).on(9),
+        Window(1).on(9_000_000),
+    ]
+    for geometry in geometries:
+        plan = Plan(PLAN.channel_map, geometry)
+        assert derived_image_tables(plan.channel_bytes, geometry.axes) == plan.image_bytes, geometry
+
+
+@pytest.mark.parametrize("field", range(6))
+@pytest.mark.parametrize("value", [-(2**40), 2**31, 2**62])
+def test_absurd_axes_are_refused(field, value):
+    axes = np.array(PLAN.geometry.axes)
+    axes[2, field] = value
+    with pytest.raises(ValueError, match=f"must be from .* got {value}"):
+        derived_image_tables(PLAN.channel_bytes, axes)
+
+
+@pytest.mark.parametrize("name", SENT_TABLES)
+def test_a_missing_or_short_table_is_refused(name):
+    with pytest.raises(ValueError, match=f"damaged plan: {name} is missing"):
+        CorePlan(with_tables(PLAN, **{name: None}))
+    with pytest.raises(ValueError, match="damaged plan"):
+        CorePlan(with_tables(PLAN, **{name: PLAN.tables[name][:-1]}))
+
+
+@pytest.mark.parametrize("name", SENT_TABLES)
+@pytest.mark.parametrize("value", [2**31 - 1, 2**32 - 1])
+def test_any_word_out_of_range_is_refused(name, value):
+    for column in range(PLAN.tables[name].shape[1]):
+        table = PLAN.tables[name].copy()
+        table[-1, column] = value
+        with pytest.raises(ValueError, match="damaged plan"):
+            CorePlan(with_tables(PLAN, **{name: table}))
+
+
+@pytest.mark.parametrize("part", ["channel_bytes", "image_bytes"])
+def test_bytes_cut_anywhere_are_refused(part):
+    for length in range(len(getattr(PLAN, part))):
+        plan = copy.copy(PLAN)
+        setattr(plan, part, getattr(PLAN, part)[:length])
+        with pytest.raises(ValueError, match="damaged plan"):
+            CorePlan(plan)
+
+
+def test_a_later_format_asks_for_an_upgrade():
+    plan = copy.copy(PLAN)
+    plan.image_bytes = plan.image_bytes[:4] + (2).to_bytes(4, "little") + plan.image_bytes[8:]
+    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+        CorePlan(plan)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_mutated_plan_is_refused_or_stays_in_bounds_and_writes_everything(seed):
+    rng = np.random.default_rng(seed)
+    original = random_plan(rng)
+    for _ in range(150):
+        name = rng.choice([name for name in SENT_TABLES if name != "sizes" and not name.endswith("axes")])
+        table = original.tables[name].copy()
+        a, b = rng.integers(table.size, size=2)
+        table.flat[[a, b]] = [table.flat[[b, a]], [(int(table.flat[a]) + rng.integers(-2, 3)) % 2**32, table.flat[b]]][
+            rng.integers(2)
+        ]
+        try:
+            plan = CorePlan(with_tables(original, **{name: table}))
+        except ValueError:
+            continue
+        pass_name, channels_last = PASSES[rng.integers(3)], bool(rng.integers(2))
+        source, operand, out = (guarded(np.ones(s, np.float32)) for s in plan.shapes(pass_name, 1, channels_last))
+        out[...] = np.nan
+        assert np.isfinite(plan.run(pass_name, source, operand, channels_last=channels_last, out=out)).all()
+
+
+def test_bad_calls_are_refused():
+    plan = CorePlan(PLAN)
+    source, operand, result = (np.zeros(shape, np.float32).ctypes for shape in plan.shapes("fprop", 1, True))
+    good = make_call("fprop", "float32", True, 1)
+    for call, tensors, message in [
+        (good, Tensors(source.data, operand.data, None, result.data), "bytes of scratch, got 0"),
+        (good, Tensors(None, operand.data, None, result.data), "source tensor is null"),
+        (good, Tensors(source.data + 1, operand.data, None, result.data), "not aligned"),
+        (make_call("fprop", "float32", True, -1), Tensors(), "batch must not be negative"),
+        (make_call("fprop", "float32", True, 2**62), Tensors(), r"exceeds 2\^63"),
+        (make_call("updat", "float32", True, 1, relu=True), Tensors(), "activation"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            core().bs_cpu_run(plan.handle, call, tensors, None)
+    with pytest.raises(ValueError, match=r'"sse9", but this processor runs: .*baseline'):
+        force_isa("sse9")

@@ -1,0 +1,66 @@
+"""An independent float64 answer, from the definition of a convolution. It shares no code with the product."""
+
+import itertools
+
+import numpy as np
+
+
+def _dense(plan, weights):
+    """The flat filter as [outputs, inputs, taps]."""
+    dense = np.zeros((plan.channel_map.out_channels, plan.channel_map.in_channels, plan.geometry.taps))
+    start = 0
+    for inputs, outputs in plan.channel_map.blocks:
+        size = len(outputs) * len(inputs) * plan.geometry.taps
+        dense[np.ix_(outputs, inputs)] += weights[start : start + size].reshape(len(outputs), len(inputs), -1)
+        start += size
+    return dense
+
+
+def _taps(geometry):
+    """For each tap: its number, and the outputs and the inputs that it joins."""
+    axes = geometry.axes[-geometry.rank :]
+    for number, taps in enumerate(itertools.product(*(range(axis.filter_size) for axis in axes))):
+        outputs, inputs = [], []
+        for axis, tap in zip(axes, taps, strict=True):
+            read = np.arange(axis.output_size) * axis.stride + tap * axis.dilation - axis.pad_before
+            outputs.append(np.flatnonzero((read >= 0) & (read < axis.input_size)))
+            inputs.append(read[outputs[-1]])
+        yield number, (slice(None), *np.ix_(*outputs)), (slice(None), *np.ix_(*inputs))
+
+
+def answer(plan, pass_name, source, operand):
+    """A pass on channels-last arrays, with the arguments of `CorePlan.run`."""
+    source, operand = source.astype(np.float64), operand.astype(np.float64)
+    channel_map, geometry = plan.channel_map, plan.geometry
+    if pass_name == "updat":
+        dense = np.zeros((channel_map.out_channels, channel_map.in_channels, geometry.taps))
+        summed = list(range(geometry.rank + 1))
+        for tap, outputs, inputs in _taps(geometry):
+            dense[..., tap] = np.tensordot(operand[outputs], source[inputs], (summed, summed))
+        return np.concatenate([dense[np.ix_(outputs, inputs)].ravel() for inputs, outputs in channel_map.blocks])
+    dense = _dense(plan, operand)
+    if pass_name == "fprop":
+        result = np.zeros((len(source), *geometry.output_size, channel_map.out_channels))
+        for tap, outputs, inputs in _taps(geometry):
+            result[outputs] += source[inputs] @ dense[..., tap].T
+    else:
+        result = np.zeros((len(source), *geometry.input_size, channel_map.in_channels))
+        for tap, outputs, inputs in _taps(geometry):
+            result[inputs] += source[outputs] @ dense[..., tap]
+    return result
+
+
+# The relative error of one rounding of a result, and of one addition in its sum.
+_ROUNDING = {"float16": (2**-11, 2**-24), "bfloat16": (2**-8, 2**-24), "float32": (0, 2**-24), "float64": (0, 2**-53)}
+
+
+def assert_close(got, want, magnitude, term_error=0.0):
+    """Each element within one rounding of `want`, plus the error of summing terms whose sizes add up to `magnitude`."""
+    final, addition = _ROUNDING[got.dtype.name]
+    assert got.shape == want.shape
+    subnormal = 2**-25 if got.dtype.name == "float16" else 0
+    allowed = final * np.abs(want) + (16 * addition + term_error) * magnitude + subnormal
+    wrong = np.argwhere(~(np.abs(got.astype(np.float64) - want) <= allowed))
+    assert not len(wrong), (
+        f"{len(wrong)} of {got.size} wrong, first at {wrong[0]}: {got[tuple(wrong[0])]} for {want[tuple(wrong[0])]}"
+    )
