@@ -30,7 +30,7 @@ class DebugLog:
         core_plan = CorePlan(self._plan)
         for name in ("fprop", "bprop", "updat"):
             kernel = core_plan.explain(name, batch=batch, dtype=dtype, channels_last=False, threads=threads)
-            _log(f"{name}, batch {batch}, {dtype}: {kernel}")
+            _log(f"batch {batch}, {dtype}: {kernel}")
 
 
 def _log(message: str) -> None:

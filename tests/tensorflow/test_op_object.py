@@ -163,4 +163,6 @@ def test_debug_logs_the_plan_and_each_kernel_once(caplog):
                 op(tf.zeros(op.sizeF), tf.zeros(op.i_shape(2)))
     plan, *kernels = (record.message for record in caplog.records if record.name == "blocksparse")
     assert "2 blocks" in plan and "fprop_grid" in plan
-    assert [line.split(":")[0] for line in kernels] == [f"{p}, batch 2, float32" for p in ("fprop", "bprop", "updat")]
+    assert [line.split(" on ")[0] for line in kernels] == [
+        f"batch 2, float32: {p}" for p in ("fprop", "bprop", "updat")
+    ]
