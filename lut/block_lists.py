@@ -46,15 +46,15 @@ def _read_list(channels: Any, block: int, kind: str) -> Ints:
         raise ValueError(f"block {block}: the {kind}s must be a list of channels, got {reprlib.repr(channels)}")
     if len(channels[:1]) == 0 or len(channels[MAX_CHANNELS : MAX_CHANNELS + 1]):  # len() overflows on a huge range
         raise ValueError(f"block {block} must have 1 to {MAX_CHANNELS} {kind}s, got {reprlib.repr(channels)}")
-    plain = isinstance(channels, range) or (isinstance(channels, list | tuple) and set(map(type, channels)) == {int})
-    array = np.asarray(channels) if plain or hasattr(channels, "__array__") else None
-    if array is None or array.ndim != 1 or array.dtype.kind != "i":
-        # One by one, since NumPy would turn a boolean into a number and a huge number into an object.
-        name = f"block {block}: each {kind}"
-        array = np.array(
-            [integer(name, c, 0, MAX_CHANNELS - 1) for c in (channels if array is None else array.tolist())]
-        )
-    return array
+    if hasattr(channels, "__array__"):
+        array = np.asarray(channels)
+        if array.ndim == 1 and array.dtype.kind == "i":
+            return array
+        channels = array.tolist()
+    # NumPy would turn a boolean into a number, and a huge number into a float.
+    if set(map(type, channels)) != {int} or not 0 <= min(channels) <= max(channels) < MAX_CHANNELS:
+        channels = [integer(f"block {block}: each {kind}", channel, 0, MAX_CHANNELS - 1) for channel in channels]
+    return np.array(channels)
 
 
 def _read_side(lists: list[Ints], kind: str, size_name: str, size: Any) -> Side:

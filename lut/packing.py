@@ -51,7 +51,7 @@ class Layout:
 
     def unpack(self, table: Words) -> dict[str, NDArray[np.int64]]:
         """The columns of a table, under their names."""
-        fields = {}
+        fields: dict[str, NDArray[np.int64]] = {}
         for word, column in zip(self.words, table.T.astype(np.int64), strict=True):
             fields |= {word: column} if isinstance(word, str) else {word[0]: column & 0xFFFF, word[1]: column >> 16}
         return fields

@@ -1,19 +1,15 @@
 """An independent float64 answer, from the definition of a convolution. It shares no code with the product."""
 
+import functools
 import itertools
 
 import numpy as np
 
 
-def _dense(plan, weights):
-    """The flat filter as [outputs, inputs, taps]."""
-    dense = np.zeros((plan.channel_map.out_channels, plan.channel_map.in_channels, plan.geometry.taps))
-    start = 0
-    for inputs, outputs in plan.channel_map.blocks:
-        size = len(outputs) * len(inputs) * plan.geometry.taps
-        dense[np.ix_(outputs, inputs)] += weights[start : start + size].reshape(len(outputs), len(inputs), -1)
-        start += size
-    return dense
+@functools.lru_cache(4)
+def _pairs(channel_map):
+    """The output and the input of each filter in the flat order."""
+    return tuple(np.array([(k, c) for inputs, outputs in channel_map.blocks for k in outputs for c in inputs]).T)
 
 
 def _taps(geometry):
@@ -32,13 +28,13 @@ def answer(plan, pass_name, source, operand):
     """A pass on channels-last arrays, with the arguments of `CorePlan.run`."""
     source, operand = source.astype(np.float64), operand.astype(np.float64)
     channel_map, geometry = plan.channel_map, plan.geometry
+    dense = np.zeros((channel_map.out_channels, channel_map.in_channels, geometry.taps))
     if pass_name == "updat":
-        dense = np.zeros((channel_map.out_channels, channel_map.in_channels, geometry.taps))
         summed = list(range(geometry.rank + 1))
         for tap, outputs, inputs in _taps(geometry):
             dense[..., tap] = np.tensordot(operand[outputs], source[inputs], (summed, summed))
-        return np.concatenate([dense[np.ix_(outputs, inputs)].ravel() for inputs, outputs in channel_map.blocks])
-    dense = _dense(plan, operand)
+        return dense[_pairs(channel_map)].ravel()
+    np.add.at(dense, _pairs(channel_map), operand.reshape(-1, geometry.taps))
     if pass_name == "fprop":
         result = np.zeros((len(source), *geometry.output_size, channel_map.out_channels))
         for tap, outputs, inputs in _taps(geometry):

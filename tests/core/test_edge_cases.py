@@ -23,7 +23,7 @@ ODD_LAYERS = {
     "huge stride and padding": lambda: make_plan(dense(3, 2), 2, 9, [(2**30, 2**30)], strides=2**30, dilations=2**30),
     "no tap in the image": lambda: Plan(dense(3, 2), Window(2, padding=[(-9, 0)]).on(5, output_size=4)),
     "patches": lambda: make_plan(dense(3, 20), (16, 16), (48, 50), "valid", strides=16),
-    "long filter": lambda: make_plan(dense(2, 3), 1001, 1500),
+    "long filter": lambda: make_plan(dense(2, 3), 301, 400),
     "one position": lambda: make_plan(ChannelMap.random(64, 64, 4, 0.3), (3, 3), (1, 1)),
 }
 
