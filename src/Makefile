@@ -18,12 +18,18 @@ endif
 ISA_FLAGS_avx2 := -mavx2 -mfma -mf16c
 ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f -mavx512dq -mavx512bw -mavx512vl
 
-CORE_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(wildcard src/core/*.cc src/cpu/*.cc))
+CORE_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(wildcard src/core/*.cc src/cpu/*.cc src/cuda/*.cc))
+CORE_OBJECTS := $(filter-out %/cuda/absent.o,$(CORE_OBJECTS))
+DEVICE_SOURCES := src/cuda/runtime.cu $(wildcard src/cuda/kernels/*.cu)
 KERNEL_OBJECTS := $(ISAS:%=$(BUILD)/cpu/kernels/%.o)
 
 .PHONY: all core
 all: core tensorflow
 core: $(CORE_LIBRARY)
+
+# Defines DEVICE_OBJECTS and DEVICE_LIBRARIES. The tests have rules of their own, which build for the host.
+DEVICE_RULES ?= src/cuda/build.mk
+include $(DEVICE_RULES)
 
 $(CORE_OBJECTS): $(BUILD)/%.o: src/%.cc src/Makefile
 	@mkdir -p $(@D)
@@ -33,10 +39,11 @@ $(KERNEL_OBJECTS): $(BUILD)/cpu/kernels/%.o: src/cpu/kernels/kernels.cc src/Make
 	@mkdir -p $(@D)
 	$(CXX) $(CORE_FLAGS) $(ISA_FLAGS_$*) -ffp-contract=fast -DBS_ISA=$* -c $< -o $@
 
-$(CORE_LIBRARY): $(CORE_OBJECTS) $(KERNEL_OBJECTS) src/core/exports.map
+# TensorFlow exports CUDA symbols of its own, which ours must neither bind to nor replace.
+$(CORE_LIBRARY): $(CORE_OBJECTS) $(KERNEL_OBJECTS) $(DEVICE_OBJECTS) src/core/exports.map
 	@mkdir -p $(@D)
-	$(CXX) -shared -pthread $(SANITIZE) $(LDFLAGS) $(filter %.o,$^) -o $@ \
+	$(CXX) -shared -pthread $(SANITIZE) $(LDFLAGS) $(filter %.o,$^) $(DEVICE_LIBRARIES) -o $@ \
 	    -Wl,-soname,$(@F),--version-script=src/core/exports.map,--exclude-libs,ALL
 
 include src/tensorflow/build.mk
--include $(CORE_OBJECTS:.o=.d) $(KERNEL_OBJECTS:.o=.d)
+-include $(CORE_OBJECTS:.o=.d) $(KERNEL_OBJECTS:.o=.d) $(DEVICE_OBJECTS:.o=.d)

@@ -13,12 +13,12 @@ namespace blocksparse {
 // Thread-safe, and bounded so that a stream of new batch sizes cannot grow it.
 class Cache {
  public:
-  using Key = std::array<int64_t, 6>;
+  using Key = std::array<int64_t, 12>;
 
   // The Value under `key`, constructed from `arguments` if there is none.
   template <typename Value, typename... Arguments>
   std::shared_ptr<const Value> get(const Key& key, const Arguments&... arguments) const {
-    const std::lock_guard<std::mutex> lock(mutex_);
+    const std::lock_guard<std::recursive_mutex> lock(mutex_);
     const auto found = std::find_if(entries_.begin(), entries_.end(), [&](const Entry& entry) {
       return entry.key == key && entry.type == typeid(Value);
     });
@@ -37,10 +37,10 @@ class Cache {
     Key key;
     std::shared_ptr<const void> value;
   };
-  static constexpr size_t kCapacity = 16;
+  static constexpr size_t kCapacity = 48;
 
-  mutable std::mutex mutex_;
-  mutable std::list<Entry> entries_;  // most recently used first
+  mutable std::recursive_mutex mutex_;  // one value may be made of others
+  mutable std::list<Entry> entries_;    // most recently used first
 };
 
 }  // namespace blocksparse

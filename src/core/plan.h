@@ -14,6 +14,11 @@
 
 namespace blocksparse {
 
+template <typename Row>
+Table<Row> table_of(const std::vector<Row>& rows) {
+  return {rows.data(), static_cast<int64_t>(rows.size())};
+}
+
 // A private, aligned copy of the caller's tables.
 class TableStore {
  public:
@@ -39,6 +44,7 @@ struct ChannelPlan {
 };
 
 Sizes read_sizes(const Directory& directory);
+std::vector<int32_t> items_by_first_result(const ChannelGrid& grid);
 
 struct ImagePlan {
   explicit ImagePlan(std::string_view bytes);

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "core/arithmetic.h"
-#include "cpu/channel_tiling.h"
+#include "core/plan.h"
 
 namespace blocksparse::cpu {
 

@@ -1,7 +1,6 @@
 #include "cpu/channel_tiling.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/arithmetic.h"
 
@@ -111,16 +110,11 @@ Grouping make_grouping(const std::vector<Panel>& panels, int64_t group_count) {
 }  // namespace
 
 ChannelTiling::ChannelTiling(const ChannelPlan& plan, const ChannelGrid& grid, const Kernels& kernels) {
-  std::vector<int32_t> order(grid.items.size);
-  std::iota(order.begin(), order.end(), 0);
-  const auto head = [&](int32_t item) { return grid.results[grid.items[item].first_result]; };
-  std::sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return head(a) < head(b); });
-
   int64_t feed_count = 0;
   for (const Item& item : grid.items) feed_count += item.feed_count;
   merged_feeds.reserve(feed_count);  // tiles point into it
   std::vector<int64_t> last_feed_of_channel(grid.source_channels, -1);
-  for (int32_t item : order) add_item(*this, grid, item, kernels.tile_rows, last_feed_of_channel);
+  for (int32_t item : items_by_first_result(grid)) add_item(*this, grid, item, kernels.tile_rows, last_feed_of_channel);
   add_panels(*this, grid.result_channels, kernels.lanes);
 
   const int64_t panel_count = panels.size();

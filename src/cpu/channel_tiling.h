@@ -11,11 +11,6 @@
 
 namespace blocksparse::cpu {
 
-template <typename Row>
-Table<Row> table_of(const std::vector<Row>& rows) {
-  return {rows.data(), static_cast<int64_t>(rows.size())};
-}
-
 struct Panel {
   int32_t first_channel, channel_count;
   Table<Tile> tiles;

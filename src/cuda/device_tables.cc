@@ -1,0 +1,40 @@
+#include "cuda/device_tables.h"
+
+namespace blocksparse::cuda {
+
+DeviceScope::DeviceScope(int32_t device)
+    : previous_(current_device()), device_(device == BS_CURRENT_DEVICE ? previous_ : device) {
+  if (device_ != previous_) set_device(device_);
+}
+
+DeviceScope::~DeviceScope() {
+  if (device_ != previous_) guarded([&] { set_device(previous_); });
+}
+
+Upload::Upload(const bs_cuda_context& context, std::string_view bytes) {
+  const bs_allocator allocator = context.tables;
+  require(!allocator.allocate == !allocator.release, "an allocator needs both its functions");
+  void* memory = allocator.allocate ? allocator.allocate(allocator.pool, bytes.size()) : allocate(bytes.size());
+  if (!memory) fail(BS_OUT_OF_MEMORY, "the GPU has no room for ", bytes.size(), " bytes of tables");
+  memory_.reset(memory, [allocator, device = current_device()](void* own) {
+    if (allocator.release) return allocator.release(allocator.pool, own);
+    guarded([&] {  // fails harmlessly once the process has begun to unload the runtime
+      const DeviceScope scope(device);
+      release(own);
+    });
+  });
+  copy_on(context.stream, memory, bytes.data(), bytes.size());
+  synchronize(context.stream);
+}
+
+DeviceCells::DeviceCells(const bs_cuda_context& context, const CellTiling& tiling)
+    : channels(context, tiling.channels),
+      sources(context, tiling.sources),
+      results(context, tiling.results),
+      panels(context, tiling.panels),
+      first_cells(context, tiling.first_cells),
+      pairs(context, tiling.pairs()),
+      cells{channels.rows<int32_t>(),    sources.rows<Octet>(), results.rows<Octet>(),    panels.rows<Panel>(),
+            first_cells.rows<int32_t>(), pairs.rows<int32_t>(), tiling.first_cells.back()} {}
+
+}  // namespace blocksparse::cuda
