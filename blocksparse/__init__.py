@@ -11,11 +11,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import conv, layers, lut
+    from . import conv, core, layers, lut
     from .conv import BlocksparseConv
     from .lut import ChannelMap
 
-__all__ = ["BlocksparseConv", "ChannelMap", "conv", "layers", "lut"]
+__all__ = ["BlocksparseConv", "ChannelMap", "conv", "core", "layers", "lut"]
 
 # Names load on first use, so that the planner works where TensorFlow is not installed.
 _MODULE_OF = {"BlocksparseConv": "conv", "ChannelMap": "lut"}

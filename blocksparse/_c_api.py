@@ -1,10 +1,12 @@
-"""src/blocksparse.h through ctypes."""
+"""src/blocksparse.h and src/blocksparse_cuda.h through ctypes."""
 
 import ctypes
-from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 CORE_LIBRARY = Path(__file__).parent / "_native" / "libblocksparse_core.so"
 
@@ -30,6 +32,22 @@ class Threads(Structure):
     _fields_ = (("count", c_int32), ("pool", c_void_p), ("submit", Submit))
 
 
+class CudaDescription(Structure):
+    _fields_ = tuple((name, c_int32) for name in ("architecture", "multiprocessors", "shared_bytes"))
+
+
+class Allocator(Structure):
+    _fields_ = tuple((name, c_void_p) for name in ("pool", "allocate", "release"))
+
+
+class CudaContext(Structure):
+    _fields_ = (("stream", c_void_p), ("tables", Allocator), ("device", c_int32), ("allow_tf32", c_int32))
+
+
+class CudaAnswer(Structure):
+    _fields_ = (("kernel", c_char_p), ("text", c_char_p), ("flops", c_double), ("bytes", c_double))
+
+
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bs_plan_create": (c_char_p, c_size_t, c_char_p, c_size_t, POINTER(c_void_p)),
     "bs_plan_derive": (c_char_p, c_size_t, POINTER(c_int64), POINTER(c_void_p)),
@@ -39,8 +57,26 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bs_cpu_explain": (c_void_p, POINTER(Call), c_int32, POINTER(c_char_p)),
     "bs_cpu_isa": (POINTER(c_char_p),),
     "bs_cpu_force_isa": (c_char_p,),
+    "bs_cuda_device_count": (POINTER(c_int32),),
+    "bs_cuda_describe_device": (c_int32, POINTER(CudaDescription)),
+    "bs_cuda_scratch_bytes": (c_void_p, POINTER(Call), POINTER(CudaContext), POINTER(c_size_t)),
+    "bs_cuda_run": (c_void_p, POINTER(Call), POINTER(Tensors), POINTER(CudaContext)),
+    "bs_cuda_explain": (c_void_p, POINTER(Call), POINTER(CudaDescription), c_int32, POINTER(CudaAnswer)),
+    "bs_cuda_force_kernel": (c_char_p,),
+    "bs_cuda_allocate": (POINTER(CudaContext), c_size_t, POINTER(c_void_p)),
+    "bs_cuda_free": (POINTER(CudaContext), c_void_p),
+    "bs_cuda_copy": (POINTER(CudaContext), c_void_p, c_void_p, c_size_t),
+    "bs_cuda_synchronize": (POINTER(CudaContext),),
+    "bs_cuda_device_of": (c_void_p, POINTER(c_int32)),
 }
-_ERRORS = {1: ValueError, 2: MemoryError}
+_TEXTS = ("bs_last_error", "bs_cpu_available_isas", "bs_cuda_architectures", "bs_cuda_kernels")
+
+
+class UnavailableError(RuntimeError):
+    """There is no CUDA code, usable driver or GPU, or the forced kernel cannot run the call."""
+
+
+_ERRORS = {1: ValueError, 2: MemoryError, 3: UnavailableError}
 
 
 def load(path: Path) -> ctypes.CDLL:
@@ -56,7 +92,8 @@ def load(path: Path) -> ctypes.CDLL:
     for name, arguments in _SIGNATURES.items():
         function = getattr(library, name)
         function.argtypes, function.restype, function.errcheck = arguments, c_int, raise_on_failure
-    library.bs_last_error.restype = library.bs_cpu_available_isas.restype = c_char_p
+    for name in _TEXTS:
+        getattr(library, name).restype = c_char_p
     library.bs_plan_destroy.argtypes, library.bs_plan_destroy.restype = (c_void_p,), None
     return library
 
@@ -71,3 +108,15 @@ def read_text(function: Any, *arguments: Any) -> str:
     text = c_char_p()
     function(*arguments, text)
     return (text.value or b"").decode()
+
+
+def make_call(pass_name: str, dtype: Any, channels_last: bool, batch: int, relu: bool = False) -> Call:
+    dtype_name = dtype if isinstance(dtype, str) else getattr(dtype, "name", None) or np.dtype(dtype).name
+    pass_, dtype_code = choice("pass", pass_name, PASSES), choice("dtype", dtype_name, DTYPES)
+    return Call(pass_, dtype_code, bool(channels_last), bool(relu), batch)
+
+
+def choice(name: str, value: str, allowed: tuple[str, ...]) -> int:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(allowed)}, got {value!r}")
+    return allowed.index(value)

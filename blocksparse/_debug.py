@@ -5,7 +5,7 @@ import os
 
 import tensorflow as tf
 
-from ._binding import CorePlan
+from .core import CorePlan
 from .lut import Plan
 
 

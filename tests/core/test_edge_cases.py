@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from blocksparse._binding import CorePlan
+from blocksparse.core import CorePlan
 from blocksparse.lut import ChannelMap, Plan, Window
 from tests.cases import PASSES, check_pass, make_plan
 from tests.oracle import answer

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from blocksparse._binding import CorePlan, current_isa
+from blocksparse.core import CorePlan, current_isa
 from blocksparse.lut import ChannelMap
 from tests.cases import DTYPES, PASSES, check_pass, make_plan, random_plan
 

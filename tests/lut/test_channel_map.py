@@ -152,7 +152,7 @@ import sys
 sys.modules["tensorflow"] = sys.modules["keras"] = None
 import numpy as np
 from blocksparse import ChannelMap
-from blocksparse._binding import CorePlan
+from blocksparse.core import CorePlan
 from blocksparse.lut import Plan, Window
 plan = CorePlan(Plan(ChannelMap.depthwise(1), Window(2).on(3)))
 print(plan.run("fprop", np.ones((1, 3, 1)), np.array([1.0, 2.0])).ravel())

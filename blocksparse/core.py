@@ -1,0 +1,296 @@
+"""The three passes without TensorFlow: NumPy arrays run on the CPU, and those with `__cuda_array_interface__` on a GPU.
+
+>>> from blocksparse.lut import ChannelMap, Plan, Window
+>>> plan = CorePlan(Plan(ChannelMap.depthwise(1), Window(2).on(3)))
+>>> plan.run("fprop", np.ones((1, 3, 1)), np.array([1.0, 2.0])).ravel()
+array([3., 3.])
+>>> plan.explain_cuda("fprop", batch=1, dtype="float64").kernel
+'fma'
+"""
+
+import ctypes
+import os
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _c_api
+from ._c_api import PASSES, Call, CudaContext, Tensors, Threads, UnavailableError, core, make_call
+from ._cuda import (
+    H100,
+    CudaChoice,
+    CudaDevice,
+    CudaStatus,
+    cuda_architectures,
+    cuda_device,
+    cuda_kernels,
+    cuda_status,
+    force_cuda_kernel,
+)
+from ._device_array import DeviceArray, DeviceMemory
+from ._views import View, stream_handle, view_of
+from .lut import Plan
+from .lut.integers import integer
+
+__all__ = [
+    "H100",
+    "BoundPass",
+    "CorePlan",
+    "CudaChoice",
+    "CudaDevice",
+    "CudaStatus",
+    "DeviceArray",
+    "UnavailableError",
+    "available_isas",
+    "cuda_architectures",
+    "cuda_device",
+    "cuda_kernels",
+    "cuda_status",
+    "current_isa",
+    "force_cuda_kernel",
+    "force_isa",
+]
+
+
+def available_isas() -> list[str]:
+    """The instruction sets that this processor runs, best first.
+
+    >>> available_isas()[-1]
+    'baseline'
+    """
+    return str(core().bs_cpu_available_isas().decode()).split()
+
+
+def current_isa() -> str:
+    """The instruction set in use.
+
+    >>> current_isa() in available_isas()
+    True
+    """
+    return _c_api.read_text(core().bs_cpu_isa)
+
+
+def force_isa(name: str | None) -> None:
+    """Holds the whole process to one instruction set.
+
+    >>> force_isa("baseline")
+    >>> force_isa(None)  # back to the default
+    """
+    core().bs_cpu_force_isa(None if name is None else name.encode())
+
+
+class _Arguments(NamedTuple):
+    """A checked call. It holds the arrays, so that the views stay valid."""
+
+    call: Call
+    arrays: dict[str, Any]
+    views: dict[str, View]
+    result_shape: tuple[int, ...]
+
+    def tensors(self, scratch: int, scratch_bytes: int) -> Tensors:
+        addresses = {name: view.address for name, view in self.views.items()}
+        return Tensors(*map(addresses.get, ("source", "operand", "bias", "out")), scratch, scratch_bytes)
+
+    def add_result(self, result: Any) -> None:
+        self.arrays["out"], self.views["out"] = result, view_of("out", result)
+
+
+class CorePlan:
+    """A plan that the core has validated. Images are (batch, *image, channels), or channels first on request.
+
+    >>> from blocksparse.lut import ChannelMap, Plan, Window
+    >>> CorePlan(Plan(ChannelMap.grouped(8, 4, 2), Window(3).on(10))).shapes("fprop", batch=2)
+    ((2, 10, 8), (48,), (2, 8, 4))
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        if not isinstance(plan, Plan):
+            raise TypeError(f"plan must be a blocksparse.lut.Plan, got {type(plan).__name__}")
+        self.plan = plan
+        self.handle = ctypes.c_void_p()
+        channels, image = plan.channel_bytes, plan.image_bytes
+        core().bs_plan_create(channels, len(channels), image, len(image), self.handle)
+        weakref.finalize(self, core().bs_plan_destroy, self.handle)
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.plan,)  # a copy of the handle would outlive its plan
+
+    def explain(self, pass_name: str, *, batch: int, dtype: Any, channels_last: bool = True, threads: int = 1) -> str:
+        """One line on the CPU's kernel and tiling."""
+        call = make_call(pass_name, dtype, channels_last, integer("batch", batch, 0, 2**63 - 1))
+        return _c_api.read_text(core().bs_cpu_explain, self.handle, call, threads)
+
+    def explain_cuda(
+        self,
+        pass_name: str,
+        *,
+        batch: int,
+        dtype: Any,
+        channels_last: bool = True,
+        allow_tf32: bool = False,
+        device: CudaDevice = H100,
+    ) -> CudaChoice:
+        """The kernel that the described GPU would get. Needs no GPU, driver or CUDA code."""
+        if not isinstance(device, CudaDevice):
+            raise TypeError(f"device must be a CudaDevice, such as H100 or cuda_device(0), got {device!r}")
+        call = make_call(pass_name, dtype, channels_last, integer("batch", batch, 1, 2**63 - 1))
+        description, answer = _c_api.CudaDescription(*map(integer, device._fields, device)), _c_api.CudaAnswer()
+        core().bs_cuda_explain(self.handle, call, description, bool(allow_tf32), answer)
+        return CudaChoice(answer.kernel.decode(), answer.text.decode(), answer.flops, answer.bytes)
+
+    def shapes(self, pass_name: str, batch: int, channels_last: bool = True) -> tuple[tuple[int, ...], ...]:
+        """The shapes of a pass's source, operand and result."""
+
+        def image(channels: int, size: tuple[int, ...]) -> tuple[int, ...]:
+            return (batch, *size, channels) if channels_last else (batch, channels, *size)
+
+        inputs = image(self.plan.channel_map.in_channels, self.plan.geometry.input_size)
+        outputs = image(self.plan.channel_map.out_channels, self.plan.geometry.output_size)
+        weights = (self.plan.weight_count,)
+        orders = (inputs, weights, outputs), (outputs, weights, inputs), (inputs, outputs, weights)
+        return orders[_c_api.choice("pass", pass_name, PASSES)]
+
+    def run(
+        self,
+        pass_name: str,
+        source: Any,
+        operand: Any,
+        *,
+        bias: Any = None,
+        relu: bool = False,
+        channels_last: bool = True,
+        out: Any = None,
+        threads: int | None = None,
+        allow_tf32: bool = False,
+        stream: int | None = None,
+    ) -> Any:
+        """Pass fprop takes (input, filter), bprop (output gradient, filter) and updat (input, output gradient).
+
+        Returns `out`, or else a new NumPy array or `DeviceArray`. `threads` is for the CPU. On a GPU the pass is only
+        queued; `bind` explains `allow_tf32` and `stream`.
+        """
+        arguments = self._check(pass_name, source, operand, bias, out, relu, channels_last)
+        if arguments.views["source"].on_gpu:
+            if threads is not None:
+                raise ValueError("threads is for NumPy arrays, but these are on a GPU")
+            return BoundPass(self, arguments, allow_tf32, stream)()
+        if stream is not None:
+            raise ValueError("stream is for arrays on a GPU, but these are NumPy arrays")
+        return self._run_on_cpu(arguments, threads)
+
+    def bind(
+        self,
+        pass_name: str,
+        source: Any,
+        operand: Any,
+        *,
+        bias: Any = None,
+        relu: bool = False,
+        channels_last: bool = True,
+        out: Any = None,
+        allow_tf32: bool = False,
+        stream: int | None = None,
+    ) -> "BoundPass":
+        """Checks a pass on GPU arrays and allocates for it once, for callers that repeat it or capture it in a graph.
+
+        `allow_tf32` lets the tensor cores round float32 operands to 10 bits. `stream` is a handle, which must outlive
+        the result of this method; the default is the first stream that an array names, or else the default stream.
+        Where arrays name other streams, each call waits for those before the pass, and for the pass before it returns.
+        """
+        arguments = self._check(pass_name, source, operand, bias, out, relu, channels_last)
+        if not arguments.views["source"].on_gpu:
+            raise ValueError("bind is for arrays on a GPU, but these are NumPy arrays; use run")
+        return BoundPass(self, arguments, allow_tf32, stream)
+
+    def _check(
+        self, pass_name: str, source: Any, operand: Any, bias: Any, out: Any, relu: bool, channels_last: bool
+    ) -> _Arguments:
+        arrays = {"source": source, "operand": operand}
+        arrays |= {name: array for name, array in (("bias", bias), ("out", out)) if array is not None}
+        views = {name: view_of(name, array) for name, array in arrays.items()}
+        first = views["source"]
+        batch = first.shape[0] if first.shape else 1
+        call = make_call(pass_name, first.dtype, channels_last, batch, relu)
+        if pass_name == "updat" and (relu or bias is not None):
+            raise ValueError("updat takes neither bias nor relu")
+        shapes = dict(zip(("source", "operand", "out"), self.shapes(pass_name, batch, channels_last), strict=True))
+        shapes["bias"] = (shapes["out"][-1 if channels_last or pass_name == "updat" else 1],)
+        for name, view in views.items():
+            if view.on_gpu != first.on_gpu:
+                raise ValueError(f"{name} must be on the {'GPU' if first.on_gpu else 'host'}, as source is")
+            if (view.dtype, view.shape) != (first.dtype, shapes[name]):
+                raise ValueError(
+                    f"{name} must be {first.dtype} of shape {shapes[name]}, got {view.dtype} of shape {view.shape}"
+                )
+            if out is not None and name != "out" and view.overlaps(views["out"]):
+                raise ValueError(f"out must not overlap {name}")
+        if out is not None and views["out"].read_only:
+            raise ValueError("out is read-only")
+        return _Arguments(call, arrays, views, shapes["out"])
+
+    def _run_on_cpu(self, arguments: _Arguments, threads: int | None) -> Any:
+        threads = len(os.sched_getaffinity(0)) if threads is None else integer("threads", threads, 1, 1024)
+        if "out" not in arguments.arrays:
+            arguments.add_result(np.empty(arguments.result_shape, arguments.views["source"].dtype))
+        scratch_bytes = ctypes.c_size_t()
+        core().bs_cpu_scratch_bytes(self.handle, arguments.call, threads, scratch_bytes)
+        scratch = _host_scratch(scratch_bytes.value)
+        tensors = arguments.tensors(scratch.ctypes.data, scratch.size)
+        with ThreadPoolExecutor(threads) as pool:
+            submit = _c_api.Submit(lambda _, task, argument: pool.submit(task, argument))
+            core().bs_cpu_run(self.handle, arguments.call, tensors, Threads(threads, None, submit))
+        return arguments.arrays["out"]
+
+
+class BoundPass:
+    """A pass on fixed GPU arrays, from `CorePlan.bind`. A call queues it and returns its result.
+
+    >>> forward = plan.bind("fprop", images, weights, out=outputs)  # doctest: +SKIP
+    >>> forward() is outputs  # doctest: +SKIP
+    True
+    """
+
+    def __init__(self, plan: CorePlan, arguments: _Arguments, allow_tf32: bool, stream: int | None) -> None:
+        self._plan, self._arguments = plan, arguments
+        device = _common_device(arguments.views)
+        if "out" not in arguments.arrays:
+            arguments.add_result(DeviceArray(arguments.result_shape, arguments.views["source"].dtype, device))
+        named = dict.fromkeys(view.stream for view in arguments.views.values() if view.stream is not None)
+        own = next(iter(named), 0) if stream is None else stream_handle("stream", stream)
+        self._context = CudaContext(stream=own, device=device, allow_tf32=bool(allow_tf32))
+        self._other_streams = [CudaContext(stream=other, device=device) for other in named if other != own]
+        scratch_bytes = ctypes.c_size_t()
+        core().bs_cuda_scratch_bytes(plan.handle, arguments.call, self._context, scratch_bytes)
+        self._scratch = DeviceMemory(self._context, scratch_bytes.value)
+        self._tensors = arguments.tensors(self._scratch.address, self._scratch.size)
+
+    def __call__(self) -> Any:
+        for context in self._other_streams:
+            core().bs_cuda_synchronize(context)
+        core().bs_cuda_run(self._plan.handle, self._arguments.call, self._tensors, self._context)
+        if self._other_streams:  # their owners may reuse or free the arrays as soon as we return
+            core().bs_cuda_synchronize(self._context)
+        return self._arguments.arrays["out"]
+
+
+def _common_device(views: dict[str, View]) -> int:
+    devices = {}
+    for name, view in views.items():
+        if view.address:
+            ordinal = ctypes.c_int32()
+            try:
+                core().bs_cuda_device_of(view.address, ordinal)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+            devices[name] = ordinal.value
+    if len(set(devices.values())) > 1:
+        places = ", ".join(f"{name} on {device}" for name, device in devices.items())
+        raise ValueError(f"the arrays must be on one GPU, got {places}")
+    return next(iter(devices.values()), 0)
+
+
+def _host_scratch(size: int) -> NDArray[np.uint8]:
+    return np.empty(size, np.uint8)
