@@ -5,7 +5,13 @@ from blocksparse import core
 from tests.guarded import guarded
 
 
-@pytest.fixture(params=core.available_isas())
+def pytest_generate_tests(metafunc):
+    # Not at import, which comes before --core-library has taken effect.
+    if "isa" in metafunc.fixturenames:
+        metafunc.parametrize("isa", core.available_isas(), indirect=True)
+
+
+@pytest.fixture
 def isa(request):
     core.force_isa(request.param)
     yield request.param
