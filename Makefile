@@ -10,7 +10,7 @@ CXX_SOURCES := $(shell find src tests benchmarks -name '*.h' -o -name '*.cc' -o 
 export PYTHONPATH := $(CURDIR)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: all demo bench test lint format test-python test-native test-large clean
+.PHONY: all demo bench test lint format test-python test-native test-large shim clean
 .NOTPARALLEL:
 
 all: $(VENV)/has-runtime
@@ -47,6 +47,10 @@ test-native: $(VENV)/has-test build/magic_test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0 \
 	    $(BIN)/pytest -q --capture=sys tests/core --core-library build/sanitized/libblocksparse_core.so
+
+# The core with its CUDA code compiled for the host (tests/shim/README.md).
+shim:
+	$(NATIVE) core DEVICE_RULES=tests/shim/build.mk BUILD=build/shim OUT=build/shim WERROR=$(WERROR)
 
 test-large: all $(VENV)/has-test build/magic_test
 	build/magic_test --every-divisor

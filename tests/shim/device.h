@@ -1,0 +1,32 @@
+// The simulated GPU, as the hooks describe and observe it.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+
+namespace shim {
+
+// An H100 unless a test says otherwise.
+struct Settings {
+  int64_t devices = 1;
+  int64_t architecture = 90;
+  int64_t multiprocessors = 132;
+  int64_t shared_bytes = 227 << 10;
+  int64_t most_blocks_x = INT32_MAX, most_blocks_y = 65535;
+  int64_t memory_pools = 1;
+  int64_t seed = 0;
+  int64_t failing_call = 0;  // counts down with each runtime call, and the one that takes it to zero fails
+  int64_t edge_blocks = 0;   // if not zero, a launch runs only this many of its first blocks and of its last
+};
+
+struct Counters {
+  int64_t calls = 0, copies = 0, synchronizations = 0, launches = 0;
+  int64_t default_stream_uses = 0;
+  int64_t live_allocations = 0, live_events = 0;
+};
+
+inline Settings settings;
+inline Counters counters;
+inline std::recursive_mutex device_mutex;  // held by every runtime call, so one kernel runs at a time
+
+}  // namespace shim

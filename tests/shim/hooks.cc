@@ -1,0 +1,57 @@
+// What tests call to describe and observe the simulated GPU.
+#include <map>
+
+#include "core/error.h"
+#include "shim/device.h"
+
+namespace shim {
+namespace {
+
+int64_t& variable(const std::string& name) {
+  static const std::map<std::string, int64_t*> variables{
+      {"devices", &settings.devices},
+      {"architecture", &settings.architecture},
+      {"multiprocessors", &settings.multiprocessors},
+      {"shared_bytes", &settings.shared_bytes},
+      {"most_blocks_x", &settings.most_blocks_x},
+      {"most_blocks_y", &settings.most_blocks_y},
+      {"memory_pools", &settings.memory_pools},
+      {"seed", &settings.seed},
+      {"failing_call", &settings.failing_call},
+      {"edge_blocks", &settings.edge_blocks},
+      {"calls", &counters.calls},
+      {"copies", &counters.copies},
+      {"synchronizations", &counters.synchronizations},
+      {"launches", &counters.launches},
+      {"default_stream_uses", &counters.default_stream_uses},
+      {"live_allocations", &counters.live_allocations},
+      {"live_events", &counters.live_events},
+  };
+  blocksparse::require(variables.count(name), "the shim has no ", name);
+  return *variables.at(name);
+}
+
+}  // namespace
+
+extern "C" {
+
+BS_API bs_status bs_shim_set(const char* name, int64_t value) {
+  const std::lock_guard lock(device_mutex);
+  return blocksparse::guarded([&] { variable(name) = value; });
+}
+
+// -1 for an unknown name.
+BS_API int64_t bs_shim_get(const char* name) {
+  const std::lock_guard lock(device_mutex);
+  int64_t value = -1;
+  blocksparse::guarded([&] { value = variable(name); });
+  return value;
+}
+
+BS_API void bs_shim_reset() {
+  const std::lock_guard lock(device_mutex);
+  settings = {};
+}
+}
+
+}  // namespace shim

@@ -1,0 +1,35 @@
+// Finds the pointers among a kernel's arguments. On the host, one to host memory would otherwise work.
+#pragma once
+
+#include <type_traits>
+#include <vector>
+
+#include "cuda/arguments.h"
+
+namespace shim {
+
+using Pointers = std::vector<const void*>;
+
+template <typename T>
+void find_pointers(Pointers& found, const T& value) {
+  using namespace blocksparse::cuda;
+  const auto within = [&](const auto&... members) { (find_pointers(found, members), ...); };
+  if constexpr (std::is_pointer_v<T>) {
+    if (value) found.push_back(value);
+  } else if constexpr (std::is_same_v<T, Image>) {
+    within(value.runs, value.phases[0], value.phases[1], value.phases[2], value.tiles);
+  } else if constexpr (std::is_same_v<T, Tensor>) {
+    within(value.data);
+  } else if constexpr (std::is_same_v<T, Convolution>) {
+    within(value.image, value.source, value.result, value.bias);
+  } else if constexpr (std::is_same_v<T, Correlation>) {
+    within(value.image, value.source, value.result, value.partial_sums);
+  } else if constexpr (std::is_same_v<T, Cells>) {
+    within(value.channels, value.sources, value.results, value.panels, value.first_cells, value.pairs);
+  } else if constexpr (std::is_same_v<T, blocksparse::ChannelGrid>) {
+    within(value.blocks.rows, value.channels.rows, value.items.rows, value.results.rows, value.links.rows,
+           value.places.rows);
+  }
+}
+
+}  // namespace shim

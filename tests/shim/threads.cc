@@ -1,0 +1,186 @@
+#include "shim/threads.h"
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <numeric>
+#include <random>
+#include <utility>
+#include <vector>
+
+#include "core/error.h"
+#include "shim/device.h"
+#include "shim/fiber.h"
+
+namespace shim {
+namespace {
+
+struct Fault {
+  const char* cause;
+};
+
+// Where a thread waits: at a collective, at a barrier, or at line 0 for the end of the kernel.
+struct Stop {
+  Collective collective;
+  int line;
+  bool operator!=(const Stop& other) const { return collective != other.collective || line != other.line; }
+};
+
+struct Copy {
+  void* to;
+  char bytes[16];
+};
+
+void thread_main();
+
+struct Thread {
+  Fiber fiber{thread_main};
+  dim3 index;
+  Stop stop;
+  void* operands;
+  std::vector<Copy> copies;
+};
+
+std::deque<Thread>& threads = *new std::deque<Thread>;  // kept between launches, and for launches during exit
+Fiber scheduler;
+const std::function<void()>* running_kernel;
+const Mapping* shared;
+std::mt19937_64 generator;
+Thread* current;               // null while the scheduler runs
+Thread* const* waiting_lanes;  // of the current warp, ending in null
+const char* thread_fault;
+
+void switch_to_next_lane(Fiber& from) {
+  current = *waiting_lanes++;
+  if (current) threadIdx = current->index;
+  from.switch_to(current ? current->fiber : scheduler);
+}
+
+void wait_at(Stop stop) {
+  current->stop = stop;
+  switch_to_next_lane(current->fiber);
+}
+
+void thread_main() {
+  for (;;) {
+    (*running_kernel)();
+    if (!current->copies.empty()) fault("a thread ended without waiting for its copies");
+    wait_at({nullptr, 0});
+  }
+}
+
+// Runs a warp up to its next barrier, while the others stand still: the widest gap that a GPU could open.
+Stop run_warp(int first, int count) {
+  Thread *lanes[kLanes], *order[kLanes + 1];
+  for (int lane = 0; lane < count; ++lane) lanes[lane] = &threads[first + lane];
+  for (;;) {
+    const uint64_t bits = generator();
+    Thread** end = order;
+    for (uint32_t turn = 0; turn < kLanes; ++turn) {
+      const int lane = ((turn ^ bits) * (bits >> 8 | 1) + (bits >> 16)) % kLanes;  // a permutation, at little cost
+      if (lane < count) *end++ = lanes[lane];
+    }
+    *end = nullptr;
+    waiting_lanes = order;
+    switch_to_next_lane(scheduler);
+    if (thread_fault) fault(std::exchange(thread_fault, nullptr));
+
+    const Stop stop = lanes[0]->stop;
+    void* operands[kLanes];
+    for (int lane = 0; lane < count; ++lane) {
+      if (lanes[lane]->stop != stop) fault("the lanes of a warp wait at different places");
+      operands[lane] = lanes[lane]->operands;
+    }
+    if (!stop.collective) return stop;
+    if (count < kLanes) fault("a collective needs a whole warp");
+    stop.collective(operands);
+  }
+}
+
+void run_block(int thread_count) {
+  shared->fill_with_nan();
+  std::vector<int> firsts;
+  for (int first = 0; first < thread_count; first += kLanes) firsts.push_back(first);
+  Stop stop{};
+  do {
+    std::shuffle(firsts.begin(), firsts.end(), generator);
+    for (int first : firsts) {
+      const Stop own = run_warp(first, std::min(kLanes, thread_count - first));
+      if (first != firsts[0] && own != stop) fault("the warps of a block wait at different barriers");
+      stop = own;
+    }
+  } while (stop.line != 0);
+}
+
+dim3 unflatten(uint64_t number, dim3 size) {
+  return dim3(number % size.x, number / size.x % size.y, number / size.x / size.y);
+}
+
+std::vector<uint64_t> shuffled_blocks(uint64_t count) {
+  const uint64_t edge = settings.edge_blocks;
+  std::vector<uint64_t> blocks(edge ? std::min(count, 2 * edge) : count);
+  std::iota(blocks.begin(), blocks.end(), 0);
+  for (size_t i = edge; i < blocks.size(); ++i) blocks[i] += count - blocks.size();
+  std::shuffle(blocks.begin(), blocks.end(), generator);
+  return blocks;
+}
+
+}  // namespace
+
+std::string run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& kernel) {
+  const Mapping memory(shared_bytes, 16);
+  const size_t thread_count = block.x * block.y * block.z;
+  while (threads.size() < thread_count) threads.emplace_back();
+  for (size_t number = 0; number < thread_count; ++number) threads[number].index = unflatten(number, block);
+  gridDim = grid;
+  blockDim = block;
+  shared = &memory;
+  running_kernel = &kernel;
+  generator.seed(settings.seed);
+  try {
+    for (uint64_t number : shuffled_blocks(uint64_t{grid.x} * grid.y * grid.z)) {
+      blockIdx = unflatten(number, grid);
+      run_block(thread_count);
+    }
+  } catch (const Fault& caught) {
+    threads.clear();  // they are stuck within the kernel
+    return blocksparse::join(caught.cause, ", in block (", blockIdx.x, ", ", blockIdx.y, ")");
+  }
+  return {};
+}
+
+void fault(const char* cause) {
+  if (!current) throw Fault{cause};
+  thread_fault = cause;
+  std::exchange(current, nullptr)->fiber.switch_to(scheduler);
+  __builtin_unreachable();
+}
+
+void meet_block(int line) { wait_at({nullptr, line}); }
+
+void meet_warp(Collective collective, void* operands, int line) {
+  current->operands = operands;
+  wait_at({collective, line});
+}
+
+char* shared_memory() { return shared->start(); }
+
+void check_shared_chunk(const void* address) {
+  if (!shared->holds(address, 16)) fault("an access lies outside shared memory");
+  if (reinterpret_cast<uintptr_t>(address) % 16) fault("an access to shared memory is misaligned");
+}
+
+void start_copy(void* to, const void* bytes) {
+  check_shared_chunk(to);
+  Copy& copy = current->copies.emplace_back();
+  copy.to = to;
+  std::memcpy(copy.bytes, bytes, 16);
+  std::memset(to, 0xFF, 16);
+}
+
+void finish_copies() {
+  for (const Copy& copy : current->copies) std::memcpy(copy.to, copy.bytes, 16);
+  current->copies.clear();
+}
+
+}  // namespace shim

@@ -1,0 +1,35 @@
+// Runs the threads of a grid, and is what they call to meet one another.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+struct dim3 {
+  constexpr dim3(unsigned x_ = 1, unsigned y_ = 1, unsigned z_ = 1) : x(x_), y(y_), z(z_) {}
+  unsigned x, y, z;
+};
+
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace shim {
+
+constexpr int kLanes = 32;
+
+// Returns what went wrong, or nothing.
+std::string run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& kernel);
+
+// The rest is for a running kernel. Threads meet only if they come from the same line.
+[[noreturn]] void fault(const char* cause);
+void meet_block(int line);
+// The collective runs once for the warp, on the operands of all its lanes.
+using Collective = void (*)(void* const (&operands)[kLanes]);
+void meet_warp(Collective collective, void* operands, int line);
+
+char* shared_memory();
+void check_shared_chunk(const void* address);  // of 16 bytes
+void start_copy(void* shared, const void* bytes);
+void finish_copies();
+
+}  // namespace shim
