@@ -5,7 +5,8 @@ import os
 
 import tensorflow as tf
 
-from .core import CorePlan
+from ._c_api import PASSES
+from .core import H100, CorePlan, CudaDevice, UnavailableError, cuda_architectures, cuda_device
 from .lut import Plan
 
 
@@ -28,9 +29,28 @@ class DebugLog:
         self._explained.add((batch, dtype))
         threads = tf.config.threading.get_intra_op_parallelism_threads() or len(os.sched_getaffinity(0))
         core_plan = CorePlan(self._plan)
-        for name in ("fprop", "bprop", "updat"):
+        for name in PASSES:
             kernel = core_plan.explain(name, batch=batch, dtype=dtype, channels_last=False, threads=threads)
             _log(f"batch {batch}, {dtype}: {kernel}")
+        if not cuda_architectures():
+            return
+        tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
+        try:
+            label, gpu = _gpu()
+            for name in PASSES:
+                choice = core_plan.explain_cuda(
+                    name, batch=batch, dtype=dtype, channels_last=False, allow_tf32=tf32, device=gpu
+                )
+                _log(f"batch {batch}, {dtype}, {label}: {choice}")
+        except UnavailableError as problem:
+            _log(f"batch {batch}, {dtype}, GPU: {problem}")
+
+
+def _gpu() -> tuple[str, CudaDevice]:
+    """TensorFlow's first GPU, or one to stand for it."""
+    if not (gpus := tf.config.get_visible_devices("GPU")):
+        return "if there were an H100", H100
+    return "GPU", cuda_device(int(gpus[0].name.rsplit(":", 1)[1]))
 
 
 def _log(message: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..lut import Axis, ChannelMap, Plan, Window, channel_bytes
-from .library import raw_ops
+from .library import raw_ops, warn_of_an_unused_gpu
 
 _DTYPES = (tf.float32, tf.float16, tf.bfloat16, tf.float64)
 
@@ -75,6 +75,7 @@ class Convolution:
     def fprop(
         self, inputs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None = None, activation: str = "linear"
     ) -> tf.Tensor:
+        warn_of_an_unused_gpu()
         return raw_ops.blocksparse_fprop(inputs, kernel, _listed(bias), activation=activation, **vars(self))
 
     def bprop(
@@ -85,6 +86,7 @@ class Convolution:
         bias: tf.Tensor | None = None,
         activation: str = "linear",
     ) -> tf.Tensor:
+        warn_of_an_unused_gpu()
         return raw_ops.blocksparse_bprop(
             output_gradient, kernel, image_size, _listed(bias), activation=activation, **vars(self)
         )

@@ -9,6 +9,8 @@ from .convolution import Convolution
 Gradients = list[tf.Tensor | None]
 
 _BIAS_ADD_GRAD_LIMIT = 2**31 - 1
+# TensorFlow would put int64 sizes in a GPU's memory, and the host would then wait for the stream to read them back.
+_HOST = "/device:CPU:0"
 
 
 @tf.RegisterGradient("BlocksparseFprop")
@@ -67,7 +69,9 @@ def _input_gradient(
     image_axes = slice(1, -1) if convolution.channels_last else slice(2, None)
     static_size = inputs.shape[image_axes]
     # With a static size the graph need not keep the input alive for the sake of its shape.
-    size = static_size.as_list() if static_size.is_fully_defined() else tf.shape(inputs, tf.int64)[image_axes]
+    shape = None if static_size.is_fully_defined() else tf.shape(inputs, tf.int64)
+    with tf.device(_HOST):
+        size = tf.constant(static_size.as_list(), tf.int64) if shape is None else shape[image_axes]
     return convolution.bprop(output_gradient, kernel, size)
 
 
@@ -90,4 +94,7 @@ def _bias_gradient(convolution: Convolution, gradient: tf.Tensor) -> tf.Tensor:
 
     if (count := gradient.shape.num_elements()) is not None:
         return fast() if count < _BIAS_ADD_GRAD_LIMIT else of_any_size()
-    return tf.cond(tf.size(gradient, tf.int64) < _BIAS_ADD_GRAD_LIMIT, fast, of_any_size)
+    count = tf.size(gradient, tf.int64)
+    with tf.device(_HOST):
+        is_small = count < _BIAS_ADD_GRAD_LIMIT
+    return tf.cond(is_small, fast, of_any_size)

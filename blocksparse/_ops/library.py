@@ -2,10 +2,15 @@
 
 import shlex
 import sys
+import warnings
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
+
+from .. import _c_api
+from .._cuda import cuda_architectures
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -30,6 +35,18 @@ def load(folder: Path) -> Any:
         ) from problem
 
 
+@cache
+def warn_of_an_unused_gpu() -> None:
+    """Called when an op is first used, since at import the user may still want to hide the GPUs, or to fork."""
+    if not cuda_architectures() and tf.config.get_visible_devices("GPU"):
+        warnings.warn(
+            "TensorFlow has a GPU, but blocksparse was built without CUDA, so its layers run on the CPU. Put nvcc 12 "
+            f"or 13 on PATH and rebuild it:\n  {_build_command()}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
 def _minor(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
@@ -46,4 +63,4 @@ def _pip_install(*arguments: str) -> str:
     return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
 
 
-raw_ops = load(_PACKAGE / "_native")
+raw_ops = load(_c_api.CORE_LIBRARY.parent)

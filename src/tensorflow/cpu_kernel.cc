@@ -31,11 +31,7 @@ class CpuKernel final : public PassKernel {
                       bs_tensors tensors) const override {
     const bs_threads threads = IntraOpThreads(context);
     BS_RETURN_IF_ERROR(FromCore(bs_cpu_scratch_bytes(plan, &call, threads.count, &tensors.scratch_bytes)));
-    tensorflow::TensorShape shape;
-    BS_RETURN_IF_ERROR(
-        tensorflow::TensorShape::BuildTensorShape({static_cast<int64_t>(tensors.scratch_bytes)}, &shape));
-    tensorflow::Tensor scratch;
-    BS_RETURN_IF_ERROR(context->allocate_temp(tensorflow::DT_UINT8, shape, &scratch));
+    BS_DEFINE_OR_RETURN(scratch, AllocateScratch(context, tensors.scratch_bytes));
     tensors.scratch = scratch.data();
     return FromCore(bs_cpu_run(plan, &call, &tensors, &threads));
   }

@@ -26,6 +26,14 @@ class PassKernel : public tensorflow::OpKernel {
   virtual absl::Status Launch(tensorflow::OpKernelContext* context, const bs_plan* plan, const bs_call& call,
                               bs_tensors tensors) const = 0;
 
+  static absl::StatusOr<tensorflow::Tensor> AllocateScratch(tensorflow::OpKernelContext* context, size_t bytes) {
+    tensorflow::TensorShape shape;
+    BS_RETURN_IF_ERROR(tensorflow::TensorShape::BuildTensorShape({static_cast<int64_t>(bytes)}, &shape));
+    tensorflow::Tensor scratch;
+    BS_RETURN_IF_ERROR(context->allocate_temp(tensorflow::DT_UINT8, shape, &scratch));
+    return scratch;
+  }
+
  private:
   absl::Status Prepare() {
     const auto find = [this](const char* name) { return tensorflow::AttrSlice(def()).Find(name); };

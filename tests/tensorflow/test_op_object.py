@@ -8,6 +8,7 @@ import tensorflow as tf
 from hypothesis import given
 
 from blocksparse import BlocksparseConv, ChannelMap
+from blocksparse.core import cuda_architectures
 from tests.tensorflow import oracle
 from tests.tensorflow.oracle import BAD_INPUT, RAGGED, assert_all_close, normal, value_and_gradients
 
@@ -163,6 +164,9 @@ def test_debug_logs_the_plan_and_each_kernel_once(caplog):
                 op(tf.zeros(op.sizeF), tf.zeros(op.i_shape(2)))
     plan, *kernels = (record.message for record in caplog.records if record.name == "blocksparse")
     assert "2 blocks" in plan and "fprop_grid" in plan
+    gpu = ", GPU" if tf.config.get_visible_devices("GPU") else ", if there were an H100"
     assert [line.split(" on ")[0] for line in kernels] == [
-        f"batch 2, float32: {p}" for p in ("fprop", "bprop", "updat")
+        f"batch 2, float32{device}: {name}"
+        for device in (["", gpu] if cuda_architectures() else [""])
+        for name in ("fprop", "bprop", "updat")
     ]

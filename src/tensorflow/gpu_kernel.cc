@@ -1,0 +1,87 @@
+// The three passes on a GPU, on TensorFlow's stream and in TensorFlow's memory.
+//
+// The core has a CUDA runtime of its own, which works in whichever context is current. TensorFlow makes the device's
+// primary context current around every Compute, so the two agree on the device, virtual ones included.
+
+#include <algorithm>
+
+#include "blocksparse_cuda.h"
+#include "errors.h"
+#include "pass_kernel.h"
+#include "tensorflow/core/platform/tensor_float_32_utils.h"
+#include "xla/stream_executor/stream.h"
+
+namespace blocksparse {
+namespace {
+
+using tensorflow::Allocator;
+
+// The device's own allocator lives as long as the process, where the context's may be a wrapper for one step. It
+// reuses memory in the order of the compute stream, so a table may be released under a queued kernel.
+bs_allocator TableAllocator(tensorflow::OpKernelContext* context) {
+  const auto allocate = [](void* pool, size_t bytes) {
+    return static_cast<Allocator*>(pool)->AllocateRaw(Allocator::kAllocatorAlignment, std::max<size_t>(bytes, 1));
+  };
+  const auto release = [](void* pool, void* memory) { static_cast<Allocator*>(pool)->DeallocateRaw(memory); };
+  return {context->device()->GetAllocator({}), allocate, release};
+}
+
+absl::StatusOr<bs_cuda_context> CudaContext(tensorflow::OpKernelContext* context) {
+  const tensorflow::DeviceContext* device = context->op_device_context();
+  void* stream = device && device->stream() ? device->stream()->platform_specific_handle().stream : nullptr;
+  if (!stream) return absl::FailedPreconditionError("blocksparse needs a CUDA stream, and this GPU device has none");
+  return bs_cuda_context{stream, TableAllocator(context), BS_CURRENT_DEVICE,
+                         tensorflow::tensor_float_32_execution_enabled()};
+}
+
+// TensorFlow may run on a GPU that our runtime cannot use: its driver may be too old, or its architecture not built.
+absl::Status WithRemedy(bs_status status) {
+  const absl::Status failure = FromCore(status);
+  bs_cuda_device unused;
+  if (status != BS_UNAVAILABLE || bs_cuda_describe_device(BS_CURRENT_DEVICE, &unused) == BS_OK) return failure;
+  return absl::FailedPreconditionError(absl::StrCat(
+      "blocksparse cannot use this GPU: ", failure.message(), ". It holds code for ", bs_cuda_architectures(),
+      ". Update the driver, or rebuild blocksparse for this GPU with an nvcc no newer than the CUDA version that "
+      "nvidia-smi shows, or run the layer under tf.device(\"CPU\")"));
+}
+
+template <bs_pass kPass>
+class GpuKernel final : public PassKernel {
+ public:
+  explicit GpuKernel(tensorflow::OpKernelConstruction* context) : PassKernel(context, kPass) {}
+
+ private:
+  absl::Status Launch(tensorflow::OpKernelContext* context, const bs_plan* plan, const bs_call& call,
+                      bs_tensors tensors) const override {
+    BS_DEFINE_OR_RETURN(cuda, CudaContext(context));
+    BS_RETURN_IF_ERROR(WithRemedy(bs_cuda_scratch_bytes(plan, &call, &cuda, &tensors.scratch_bytes)));
+    // Freed while the kernels are still queued, which is safe in the order of the stream.
+    BS_DEFINE_OR_RETURN(scratch, AllocateScratch(context, tensors.scratch_bytes));
+    tensors.scratch = scratch.data();
+    return WithRemedy(bs_cuda_run(plan, &call, &tensors, &cuda));
+  }
+};
+
+template <bs_pass kPass>
+void Register(const char* op) {
+  tensorflow::KernelDefBuilder definition(op);
+  definition.Device(tensorflow::DEVICE_GPU);
+  if (kPass == BS_BPROP) definition.HostMemory("image_size");
+  const auto create = [](tensorflow::OpKernelConstruction* context) -> tensorflow::OpKernel* {
+    return new GpuKernel<kPass>(context);
+  };
+  tensorflow::kernel_factory::OpKernelRegistrar(definition.Build(), "GpuKernel", +create);
+}
+
+// Without CUDA code there must be no GPU kernel, so that TensorFlow places the ops on the CPU. The question touches
+// no driver.
+[[maybe_unused]] const bool kRegistered = [] {
+  if (!*bs_cuda_architectures()) return false;
+  Register<BS_FPROP>("BlocksparseFprop");
+  Register<BS_BPROP>("BlocksparseBprop");
+  Register<BS_UPDAT>("BlocksparseUpdat");
+  return true;
+}();
+
+}  // namespace
+}  // namespace blocksparse
