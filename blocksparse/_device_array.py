@@ -22,8 +22,8 @@ class DeviceMemory:
         memory = ctypes.c_void_p()
         core().bs_cuda_allocate(context, integer("the size in bytes", size, 0, 2**63 - 1), memory)
         self.context, self.address, self.size = context, memory.value or 0, size
-        # At exit the stream may be gone already, and the driver frees everything anyway.
-        weakref.finalize(self, core().bs_cuda_free, context, memory).atexit = False
+        self.free = weakref.finalize(self, core().bs_cuda_free, context, memory)
+        self.free.atexit = False  # the stream may be gone by then, and the driver frees everything anyway
 
     def __reduce__(self) -> Any:
         raise TypeError("GPU memory cannot be copied or pickled; use numpy() and DeviceArray.from_numpy()")

@@ -73,11 +73,11 @@ def _device_view(name: str, interface: Mapping[str, Any]) -> View:
 def _dtype(interface: Mapping[str, Any]) -> np.dtype[Any]:
     """No typestr means bfloat16. PyTorch and ml_dtypes give it as two opaque bytes."""
     has_fields = any(field[0] for field in interface.get("descr") or ())
-    if interface["typestr"] in ("<V2", "|V2") and not has_fields:
+    dtype: np.dtype[Any] = np.dtype(interface["typestr"])
+    if dtype.kind == "V" and dtype.itemsize == 2 and not has_fields:
         import ml_dtypes  # only bfloat16 needs it
 
-        return np.dtype(ml_dtypes.bfloat16)
-    dtype: np.dtype[Any] = np.dtype(interface["typestr"])
+        dtype = np.dtype(ml_dtypes.bfloat16)
     return dtype
 
 

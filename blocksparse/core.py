@@ -248,9 +248,11 @@ class CorePlan:
 class BoundPass:
     """A pass on fixed GPU arrays, from `CorePlan.bind`. A call queues it and returns its result.
 
-    >>> forward = plan.bind("fprop", images, weights, out=outputs)  # doctest: +SKIP
-    >>> forward() is outputs  # doctest: +SKIP
-    True
+    >>> from blocksparse.lut import ChannelMap, Plan, Window
+    >>> plan = CorePlan(Plan(ChannelMap.depthwise(1), Window(2).on(3)))
+    >>> forward = plan.bind("fprop", *map(DeviceArray.from_numpy, [np.ones((1, 3, 1)), np.ones(2)]))  # doctest: +SKIP
+    >>> forward().numpy().ravel()  # doctest: +SKIP
+    array([2., 2.])
     """
 
     def __init__(self, plan: CorePlan, arguments: _Arguments, allow_tf32: bool, stream: int | None) -> None:
@@ -268,12 +270,18 @@ class BoundPass:
         self._tensors = arguments.tensors(self._scratch.address, self._scratch.size)
 
     def __call__(self) -> Any:
+        if not self._scratch.free.alive:
+            raise ValueError("the pass has been closed")
         for context in self._other_streams:
             core().bs_cuda_synchronize(context)
         core().bs_cuda_run(self._plan.handle, self._arguments.call, self._tensors, self._context)
         if self._other_streams:  # their owners may reuse or free the arrays as soon as we return
             core().bs_cuda_synchronize(self._context)
         return self._arguments.arrays["out"]
+
+    def close(self) -> None:
+        """Frees the scratch now, so that the stream may be destroyed while this object lives."""
+        self._scratch.free()
 
 
 def _common_device(views: dict[str, View]) -> int:
