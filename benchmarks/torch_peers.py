@@ -1,5 +1,6 @@
 """The peers in PyTorch, on any device. Needs no TensorFlow."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,11 +20,11 @@ def configure(threads: int) -> dict[str, str]:
 
 def build(problem: Problem, name: str, device: str = "cpu") -> dict[str, Call]:
     """The passes of the arrangement called `name`. On a GPU they are asynchronous, so the timer must wait for them."""
-    peer = _Peer(problem, arrange(problem)[name], device)
+    peer = Peer(problem, arrange(problem)[name], device)
     return {"forward": Call(peer.forward, peer.read), "step": Call(peer.step, peer.read)}
 
 
-class _Peer:
+class Peer:
     """Tensors have PyTorch's axis order throughout, and the problem's layout in memory.
 
     Two changes of view, made before any timing, spare PyTorch a copy:
@@ -59,6 +60,13 @@ class _Peer:
             self.options["output_padding"] = axes([after - before for before, after in layer.padding], 0)
         self.convolve = getattr(torch, f"conv{'_transpose' * layer.transposed}{max(layer.rank, 2)}d")
 
+    def on(self, x: Tensor, dy: Tensor) -> "Peer":
+        """The same weights on copies of other channels-last images, of any batch size."""
+        other = copy.copy(self)
+        other.x, other.dy = (self._lay_out(image.movedim(-1, 1), self.format) for image in (x, dy))
+        other.x.requires_grad_()
+        return other
+
     def forward(self) -> list[Tensor]:
         with torch.no_grad():
             return [self._apply()]
@@ -69,15 +77,20 @@ class _Peer:
         return [y, dx.contiguous(memory_format=self.format), *dweights]
 
     def read(self, results: list[Tensor]) -> list[Array]:
-        arrays = [result.detach().float().cpu().numpy() for result in results]
-        if self.problem.layer.rank == 1:
-            arrays = [array.squeeze(2) for array in arrays]
-        arrays = [np.flip(array, self.mirrored) for array in arrays]
-        images = [np.moveaxis(array, 1, -1) for array in arrays[:2]]
-        if len(arrays) == 1:
-            return images
-        kernels = [self._kernel(part, array) for part, array in zip(self.parts, arrays[2:], strict=True)]
-        return [*images, self.problem.inside_blocks(self.arrangement.paste(kernels, self.x.shape[1]))]
+        images = [self.read_image(image).float().cpu().numpy() for image in results[:2]]
+        return [*images, self.read_kernel(results[2:])] if results[2:] else images
+
+    def read_image(self, image: Tensor) -> Tensor:
+        """Channels last, and still on the device."""
+        return self._restore(image).movedim(1, -1)
+
+    def read_kernel(self, weights: list[Tensor]) -> Array:
+        arrays = [self._restore(weight).float().cpu().numpy() for weight in weights]
+        kernels = [self._kernel(part, array) for part, array in zip(self.parts, arrays, strict=True)]
+        return self.problem.inside_blocks(self.arrangement.paste(kernels, self.x.shape[1]))
+
+    def _restore(self, tensor: Tensor) -> Tensor:
+        return (tensor.squeeze(2) if self.problem.layer.rank == 1 else tensor).detach().flip(self.mirrored)
 
     def _apply(self) -> Tensor:
         x = self.x.contiguous(memory_format=self.inner_format)
@@ -95,12 +108,12 @@ class _Peer:
         if (gather := as_runs(selection, channels)) is None:
             return lambda x: x
         run, indices = gather[0], torch.as_tensor(gather[1], device=self.device)
-        batch, _, *image_size = self.x.shape
+        image_size = self.x.shape[2:]
         if self.inner_first:
-            return lambda x: x.view(batch, channels // run, -1).index_select(1, indices).view(batch, -1, *image_size)
+            return lambda x: x.view(len(x), channels // run, -1).index_select(1, indices).view(len(x), -1, *image_size)
         # Selecting single channels has a fast path for matrices.
         runs = (-1, channels // run, run) if run > 1 else (-1, channels)
-        shape = (batch, *image_size, len(selection))
+        shape = (-1, *image_size, len(selection))
         return lambda x: x.movedim(1, -1).view(runs).index_select(1, indices).view(shape).movedim(-1, 1)
 
     def _image(self, array: Array) -> Tensor:
@@ -118,7 +131,10 @@ class _Peer:
         return np.moveaxis(weight, (0, 1), (-1, -2))
 
     def _tensor(self, array: Array, memory_format: Any) -> Tensor:
-        tensor = torch.from_numpy(np.flip(array, self.mirrored).copy())
+        return self._lay_out(torch.from_numpy(array.copy()), memory_format)
+
+    def _lay_out(self, tensor: Tensor, memory_format: Any) -> Tensor:
+        tensor = tensor.flip(self.mirrored)
         if self.problem.layer.rank == 1:
             tensor = tensor.unsqueeze(2)
         # Unlike `contiguous`, `to` also sets the strides of axes of size 1, by which PyTorch recognises the format.

@@ -1,0 +1,1 @@
+"""The core on a GPU beside PyTorch on cuDNN. Needs no TensorFlow."""

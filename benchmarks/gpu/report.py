@@ -1,0 +1,95 @@
+"""A run's results as text and as JSON. Needs no framework."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .results import Entry, Outcome, Trial, fastest, verdicts
+
+FORMAT_VERSION = 1
+
+_ROW = "{:<11} {:<8} {:<7} {:>8} {:>5} {:>6}  {:<8} {:>8} {:>6}  {}"
+HEADER = _ROW.format("layer", "dtype", "pass", "ours, us", "bytes", "matrix", "peer", "us", "ratio", "kernels")
+
+
+def row(outcome: Outcome) -> str:
+    seconds, peer = outcome.best_peer or (None, "-")
+    ours = (
+        _microseconds(outcome.ours.seconds),
+        _show(outcome.bandwidth_share, ".0%"),
+        _show(outcome.matrix_share, ".0%"),
+    )
+    theirs = peer, _microseconds(seconds), _show(outcome.ratio, ".2f")
+    return _ROW.format(outcome.layer, outcome.dtype, outcome.pass_name, *ours, *theirs, " ".join(outcome.kernels))
+
+
+def trial_row(trial: Trial) -> str:
+    best = fastest(trial.kernels)
+    times = ", ".join(f"{name} {_microseconds(entry.seconds)}" for name, entry in trial.kernels.items())
+    return f"  {trial.result}: chose {trial.chosen}, fastest {best[1] if best else '-'}; us: {times}"
+
+
+@dataclass
+class Report:
+    setting: dict[str, Any]
+    layer_count: int
+    outcomes: list[Outcome] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+    cases: dict[str, Entry] = field(default_factory=dict)  # those that did not run
+
+    def failures(self) -> list[str]:
+        """Ours alone. A peer that fails is left out, and listed as skipped."""
+        return [f"{name}: {_brief(entry.failure)}" for name, entry in self._own_entries() if entry.failure]
+
+    def skipped(self) -> list[str]:
+        peers = [
+            (f"{outcome.layer} {outcome.dtype} {outcome.pass_name}, peer {name}", entry.skipped or entry.failure)
+            for outcome in self.outcomes
+            for name, entry in outcome.peers.items()
+        ]
+        names_by_reason: dict[str, list[str]] = {}
+        for name, reason in [*((name, entry.skipped) for name, entry in self._own_entries()), *peers]:
+            if reason:
+                names_by_reason.setdefault(_brief(reason), []).append(name)
+        return [f"{reason}: {_some(names)}" for reason, names in names_by_reason.items()]
+
+    def verdict_lines(self) -> list[str]:
+        return [
+            f"{own.dtype} {own.pass_name}, {own.target}: {_show(own.measured, '.2f')} for {own.goal}, {own.verdict}"
+            for own in verdicts(self.outcomes, self.layer_count)
+        ]
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "setting": self.setting,
+            "results": [asdict(outcome) | {"ratio": outcome.ratio} for outcome in self.outcomes],
+            "forced_kernels": [asdict(trial) for trial in self.trials],
+            "verdicts": [asdict(verdict) for verdict in verdicts(self.outcomes, self.layer_count)],
+            "skipped": self.skipped(),
+            "failures": self.failures(),
+        }
+
+    def _own_entries(self) -> Iterator[tuple[str, Entry]]:
+        yield from self.cases.items()
+        for outcome in self.outcomes:
+            yield f"{outcome.layer} {outcome.dtype} {outcome.pass_name}", outcome.ours
+        for trial in self.trials:
+            for kernel, entry in trial.kernels.items():
+                yield f"{trial.layer} {trial.dtype} {trial.result} on {kernel}", entry
+
+
+def _show(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _microseconds(seconds: float | None) -> str:
+    return _show(seconds and seconds * 1e6, ".1f")
+
+
+def _brief(text: str) -> str:
+    return " ".join(text.split())[:200]
+
+
+def _some(names: list[str]) -> str:
+    return "; ".join(names[:6]) + (f"; and {len(names) - 6} more" if len(names) > 6 else "")
