@@ -1,6 +1,7 @@
 # Every target sets up what it needs in .venv. The native build itself is src/Makefile, which pip uses too.
 
 PYTHON ?= python3
+GPU_PYTHON ?= python3.12
 VENV := .venv
 BIN := $(VENV)/bin
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
@@ -10,7 +11,7 @@ CXX_SOURCES := $(shell find src tests benchmarks -name '*.h' -o -name '*.cc' -o 
 export PYTHONPATH := $(CURDIR)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: all demo bench test lint format test-python test-native test-large shim clean
+.PHONY: all demo bench gpu-check gpu-stage gpu-floors test lint format test-python test-native test-large shim clean
 .NOTPARALLEL:
 
 all: $(VENV)/has-runtime
@@ -21,6 +22,16 @@ demo: all $(VENV)/has-demo
 
 bench: all $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# These two use no .venv, since a machine with a GPU may have no network (docs/gpu.md).
+gpu-check:
+	$(PYTHON) -m gpu_check $(ARGS)
+
+gpu-stage:
+	$(PYTHON) -m gpu_check.stage --python $(GPU_PYTHON)
+
+gpu-floors: all
+	$(BIN)/python -m benchmarks.gpu.floors
 
 test: WERROR := -Werror
 test: lint test-native test-python
