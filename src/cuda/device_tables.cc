@@ -14,9 +14,10 @@ DeviceScope::~DeviceScope() {
 Upload::Upload(const bs_cuda_context& context, std::string_view bytes) {
   const bs_allocator allocator = context.tables;
   require(!allocator.allocate == !allocator.release, "an allocator needs both its functions");
+  const int32_t device = current_device();  // which may fail, so before there is memory to lose
   void* memory = allocator.allocate ? allocator.allocate(allocator.pool, bytes.size()) : allocate(bytes.size());
   if (!memory) fail(BS_OUT_OF_MEMORY, "the GPU has no room for ", bytes.size(), " bytes of tables");
-  memory_.reset(memory, [allocator, device = current_device()](void* own) {
+  memory_.reset(memory, [allocator, device](void* own) {
     if (allocator.release) return allocator.release(allocator.pool, own);
     guarded([&] {  // fails harmlessly once the process has begun to unload the runtime
       const DeviceScope scope(device);
