@@ -101,6 +101,9 @@ struct Halo {
   int32_t sample_pitch, slots;
 };
 
+// Shared memory starts with the row that each position of a tile reads. The offsets of the slots follow.
+constexpr int kSourceOffsetsAt = kTilePositions * sizeof(int32_t);
+
 // Shared memory holds `octets` sources at a time, a power of two. Offsets into it are in bytes.
 struct Staging {
   Halo halo;

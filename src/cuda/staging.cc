@@ -60,10 +60,9 @@ Staging make_staging(const Halo& halo, const ImageGrid& image, const bs_call& ca
   const int32_t tiles_in_flight = is_updat ? 2 : 1;
 
   Staging staging{halo, octets, row_bytes, 0, 0, 0, 0, 0};
-  staging.result_offsets_at = tiles_in_flight * halo.slots * sizeof(int64_t);
+  staging.result_offsets_at = kSourceOffsetsAt + tiles_in_flight * halo.slots * sizeof(int64_t);
   staging.tap_offsets_at = staging.result_offsets_at + tiles_in_flight * kTilePositions * sizeof(int64_t);
-  staging.buffers_at =
-      round_up(staging.tap_offsets_at + (is_updat ? kTilePositions : image.taps()) * sizeof(int32_t), 128);
+  staging.buffers_at = round_up(staging.tap_offsets_at + (is_updat ? 0 : image.taps()) * sizeof(int32_t), 128);
   staging.buffer_bytes = is_updat ? source_bytes + result_bytes : source_bytes;
   const int32_t buffers = is_updat || most_sources > octets ? 2 : 1;
   staging.shared_bytes = staging.buffers_at + std::max(buffers * staging.buffer_bytes, result_bytes);

@@ -17,20 +17,19 @@ class Strip {
   static constexpr int kChunks = sizeof(Element) / 2;  // in a slice
   using Weights = Packet<uint32_t, kOctets>;
 
-  BS_DEVICE Strip(const Image& image, const Staging& staging, const Weights* weights, int32_t first_slice,
-                  int32_t slice_total)
+  BS_DEVICE Strip(const Image& image, const Weights* weights, int32_t first_slice, int32_t slice_total)
       : weights_(weights + lanes_.lane),
         chunk_(first_slice * kChunks),
         last_chunk_(slice_total * kChunks - 1),
         has_last_row_tile_(tile_positions(image) > kTilePositions - 16) {
-    BS_UNROLL for (int m = 0; m < kRowTiles; ++m) {
-      rows_[m] = position_slot(image, staging.halo, m * 16 + lanes_.lane % 16) * staging.row_bytes;
-    }
     fetch_weights();
   }
 
   // `sources` has a bit for each staged octet that feeds the strip.
-  BS_DEVICE void multiply(const char* staged, uint32_t sources, const int32_t* tap_offsets, int32_t taps) {
+  BS_DEVICE void multiply(const char* staged, uint32_t sources, const int32_t* row_offsets, const int32_t* tap_offsets,
+                          int32_t taps) {
+    // Given the arithmetic rather than a table, the compiler repeats it in every round of the loop.
+    const auto rows = packet_at<int32_t, kRowTiles>(row_offsets + lanes_.lane % 16 * kRowTiles);
     // Lanes 16 to 31 address the second chunk, and keep their own place among the slices.
     const int half = lanes_.lane / 16;
     uint32_t sources_left = sources;
@@ -46,7 +45,7 @@ class Strip {
       BS_UNROLL for (int m = 0; m < kRowTiles; ++m) {
         if (m == kRowTiles - 1 && !has_last_row_tile_) break;
         uint32_t a[4];
-        load_matrices(a, column + rows_[m]);
+        load_matrices(a, column + rows.at[m]);
         BS_UNROLL for (int n = 0; n < kOctets; ++n) mma<Element>(sums_[m][n], a, first.at[n], second.at[n]);
       }
     }
@@ -82,7 +81,6 @@ class Strip {
   int32_t chunk_;
   const int32_t last_chunk_;
   const bool has_last_row_tile_;
-  int32_t rows_[kRowTiles];
   Weights next_[2];
   float sums_[kRowTiles][kOctets][4] = {};
 };
@@ -90,10 +88,12 @@ class Strip {
 template <typename Element, int kOctets, int kStrips, int kResident>
 __global__ void __launch_bounds__(kStrips* kWarpSize, kResident)
     mma_convolve_kernel(const Convolution job, const Cells cells, const Staging staging, const void* packed) {
+  require_sm_80();
   constexpr int kThreads = kStrips * kWarpSize;
   using Warp = Strip<Element, kOctets>;
   char* const shared = dynamic_shared();
-  auto* const source_offsets = reinterpret_cast<int64_t*>(shared);
+  auto* const row_offsets = reinterpret_cast<int32_t*>(shared);  // as [row of a row tile][row tile]
+  auto* const source_offsets = reinterpret_cast<int64_t*>(shared + kSourceOffsetsAt);
   auto* const result_offsets = reinterpret_cast<int64_t*>(shared + staging.result_offsets_at);
   auto* const tap_offsets = reinterpret_cast<int32_t*>(shared + staging.tap_offsets_at);
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
@@ -122,6 +122,8 @@ __global__ void __launch_bounds__(kStrips* kWarpSize, kResident)
 
   if (threadIdx.x < kTilePositions) {
     result_offsets[threadIdx.x] = tile.result_offset(job.image, job.result, tile.position(job.image, threadIdx.x));
+    row_offsets[threadIdx.x % 16 * kRowTiles + threadIdx.x / 16] =
+        position_slot(job.image, staging.halo, threadIdx.x) * staging.row_bytes;
   }
   for (int32_t tap = threadIdx.x; tap < taps.count; tap += kThreads) {
     int32_t ranks[3];
@@ -129,7 +131,7 @@ __global__ void __launch_bounds__(kStrips* kWarpSize, kResident)
     tap_offsets[tap] = tap_slot(job.image, staging.halo, taps, ranks) * staging.row_bytes;
   }
   const int32_t first_slice = taps.before * cells.count + cells.first_cells[panel_number * kStrips + warp] * taps.count;
-  Warp strip(job.image, staging, static_cast<const typename Warp::Weights*>(packed), first_slice,
+  Warp strip(job.image, static_cast<const typename Warp::Weights*>(packed), first_slice,
              cells.count * job.image.magic_trs[0].divisor);
 
   for (int32_t first = 0, which = 0; first < source_count; first += staging.octets, which ^= 1) {
@@ -142,7 +144,7 @@ __global__ void __launch_bounds__(kStrips* kWarpSize, kResident)
       reader = mover(first + staging.octets);
       reader.start_reading(buffer(which ^ 1));
     }
-    strip.multiply(buffer(which).start, __ballot_sync(~0u, feeds), tap_offsets, taps.count);
+    strip.multiply(buffer(which).start, __ballot_sync(~0u, feeds), row_offsets, tap_offsets, taps.count);
   }
 
   // Results pass through shared memory, so that they leave in whole sectors.

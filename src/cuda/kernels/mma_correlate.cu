@@ -99,13 +99,14 @@ template <typename Element, int kOctets, int kStrips, int kSlices, int kResident
 __global__ void __launch_bounds__(kThreads, kResident)
     mma_correlate_kernel(const Correlation pass, const Cells cells, const Staging staging, const Job* jobs,
                          const WarpJob* warp_jobs) {
+  require_sm_80();
   constexpr int kResultRowBytes = padded_row_bytes(kStrips * kOctets, sizeof(Element));
   const Image& image = pass.image;
   const int32_t slots = staging.halo.slots;
   char* const shared = dynamic_shared();
-  auto* const source_offsets = reinterpret_cast<int64_t*>(shared);
+  auto* const row_offsets = reinterpret_cast<int32_t*>(shared);
+  auto* const source_offsets = reinterpret_cast<int64_t*>(shared + kSourceOffsetsAt);
   auto* const result_offsets = reinterpret_cast<int64_t*>(shared + staging.result_offsets_at);
-  auto* const row_offsets = reinterpret_cast<int32_t*>(shared + staging.tap_offsets_at);
   const auto inputs = [&](int which) {
     return Rows{shared + staging.buffers_at + which * staging.buffer_bytes, slots, staging.row_bytes,
                 source_offsets + which * slots};

@@ -42,6 +42,14 @@ __device__ __forceinline__ BFloat16 round_to_bfloat16(float value) {
 #define BS_AMPERE_ASM(text, ...) asm volatile("trap;" __VA_ARGS__)
 #endif
 
+// Starts a kernel that needs sm_80, so that the compiler spends no time on the rest of it for sm_75.
+__device__ __forceinline__ void require_sm_80() {
+#if __CUDA_ARCH__ < 800
+  __trap();
+  __builtin_unreachable();
+#endif
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -55,8 +63,10 @@ __device__ __forceinline__ uint32_t round_to_tf32(uint32_t bits) {
 
 // Starts to copy 16 aligned bytes, or to write zeros without reading if `is_real` is false.
 __device__ __forceinline__ void copy_async(void* shared, const void* global, bool is_real) {
-  BS_AMPERE_ASM("cp.async.cg.shared.global [%0], [%1], 16, %2;", : : "r"(shared_address(shared)),
-                "l"(__cvta_generic_to_global(global)), "r"(is_real ? 16 : 0) : "memory");
+  const uint32_t to = shared_address(shared), flag = is_real;
+  const size_t from = __cvta_generic_to_global(global);
+  BS_AMPERE_ASM("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }",
+                : /* no results */ : "r"(to), "l"(from), "r"(flag) : "memory");
 }
 
 // Waits for this thread's copies. Other threads see them after a barrier.

@@ -17,20 +17,22 @@ inline BFloat16 round_to_bfloat16(float value) {
   return {shim::round_to_bfloat16(value)};
 }
 
+using shim::require_sm_80;
+
 inline uint32_t round_to_tf32(uint32_t bits) {
-  shim::require_sm_80();
+  require_sm_80();
   return shim::round_to_tf32(bits);
 }
 
 inline void copy_async(void* shared, const void* global, bool is_real) {
-  shim::require_sm_80();
+  require_sm_80();
   if (reinterpret_cast<uintptr_t>(global) % 16) shim::fault("the source of a copy is misaligned");
   const uint4 bytes = is_real ? *static_cast<const uint4*>(global) : uint4{};
   shim::start_copy(shared, &bytes);
 }
 
 inline void wait_for_copies() {
-  shim::require_sm_80();
+  require_sm_80();
   shim::finish_copies();
 }
 
