@@ -8,10 +8,17 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 NATIVE := $(MAKE) --no-print-directory -j$(JOBS) -f src/Makefile PYTHON=$(BIN)/python
 CXX_SOURCES := $(shell find src tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
+SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+# Python needs the sanitizers' runtime loaded first, and leaks by design.
+SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys
+
+include src/cuda/nvcc.mk
+
 export PYTHONPATH := $(CURDIR)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: all demo bench gpu-check gpu-stage gpu-floors test lint format test-python test-native test-large shim clean
+.PHONY: all demo bench gpu-check gpu-stage gpu-floors test lint format test-python test-native test-cuda test-large shim clean
 .NOTPARALLEL:
 
 all: $(VENV)/has-runtime
@@ -34,7 +41,8 @@ gpu-floors: all
 	$(BIN)/python -m benchmarks.gpu.floors
 
 test: WERROR := -Werror
-test: lint test-native test-python
+test: lint test-native $(if $(HAS_NVCC),test-cuda) test-python
+	$(if $(HAS_NVCC),,@echo "blocksparse: skipped test-cuda, which needs nvcc 12 or 13")
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check
@@ -50,14 +58,20 @@ format: $(VENV)/has-test
 test-python: all $(VENV)/has-test
 	$(BIN)/pytest -q --doctest-modules --doctest-glob='*.md' tests blocksparse README.md docs
 
-# The core's tests again, under ASan and UBSan. Python needs their runtime loaded first, and leaks by design.
+# The core's tests again, under ASan and UBSan.
 test-native: $(VENV)/has-test build/magic_test
 	build/magic_test
-	$(NATIVE) core BUILD=build/sanitized OUT=build/sanitized WERROR=-Werror \
-	    SANITIZE='-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all'
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	    ASAN_OPTIONS=detect_leaks=0 \
-	    $(BIN)/pytest -q --capture=sys tests/core --core-library build/sanitized/libblocksparse_core.so
+	$(NATIVE) core NVCC= BUILD=build/sanitized OUT=build/sanitized WERROR=-Werror SANITIZE='$(SANITIZERS)'
+	$(SANITIZED_PYTEST) tests/core --core-library build/sanitized/libblocksparse_core.so
+
+# The CUDA code without a GPU: what nvcc makes of it, and then what it computes on the shim, under the sanitizers.
+test-cuda: $(VENV)/has-test build/fragments_test
+	build/fragments_test
+	$(NATIVE) core WERROR=-Werror
+	$(BIN)/pytest -q -n $(JOBS) tests/cuda/check_machine_code.py
+	$(NATIVE) core DEVICE_RULES=tests/shim/build.mk BUILD=build/sanitized OUT=build/sanitized/shim WERROR=-Werror \
+	    SANITIZE='$(SANITIZERS)'
+	$(SANITIZED_PYTEST) -n $(JOBS) tests/cuda --core-library build/sanitized/shim/libblocksparse_core.so
 
 # The core with its CUDA code compiled for the host (tests/shim/README.md).
 shim:
@@ -71,6 +85,13 @@ build/magic_test: tests/native/magic_test.cc $(wildcard src/core/*.h) src/core/i
 	@mkdir -p $(@D)
 	$(CXX) -std=c++17 -O2 -Wall -Wextra -Werror -Isrc $< src/core/image_plan.cc \
 	    -ffunction-sections -Wl,--gc-sections -o $@
+
+# nvcc only passes this to the host's compiler, with the toolkit's headers that CuTe needs.
+build/fragments_test: tests/cuda/fragments_test.cc tests/shim/fragments.h $(VENV)/has-cuda-test
+	$(if $(HAS_NVCC),,$(error test-cuda needs nvcc 12 or 13))
+	@mkdir -p $(@D)
+	$(NVCC) -ccbin $(CXX) -std=c++17 -cudart none -Itests $< -o $@ \
+	    -isystem $$(echo $(VENV)/lib/python3*/site-packages/cutlass_library/source/include)
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "blocksparse needs Python 3.11 or later: set PYTHON")'

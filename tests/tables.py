@@ -5,6 +5,8 @@ import copy
 from blocksparse.lut.layouts import LAYOUTS
 from blocksparse.lut.packing import serialize
 
+SENT_TABLES = [name for name in LAYOUTS if name != "norm_lut"]
+
 
 def with_tables(plan, **changed):
     """A copy of the plan with some tables replaced, or left out where they are None."""
@@ -13,3 +15,20 @@ def with_tables(plan, **changed):
     altered.channel_bytes = serialize({n: t for n, t in tables.items() if LAYOUTS[n].number < 30}, LAYOUTS)
     altered.image_bytes = serialize({n: t for n, t in tables.items() if LAYOUTS[n].number >= 100}, LAYOUTS)
     return altered
+
+
+def accepted_mutants(make, plan, rng, attempts):
+    """Swaps or nudges words of the tables, and yields `make` of each plan that the core does not refuse."""
+    for _ in range(attempts):
+        name = rng.choice([name for name in SENT_TABLES if name != "sizes" and not name.endswith("axes")])
+        table = plan.tables[name].copy()
+        a, b = rng.integers(table.size, size=2)
+        if rng.integers(2):
+            table.flat[a] = (int(table.flat[a]) + rng.integers(-2, 3)) % 2**32
+        else:
+            table.flat[[a, b]] = table.flat[[b, a]]
+        try:
+            mutant = make(with_tables(plan, **{name: table}))
+        except ValueError:
+            continue
+        yield mutant

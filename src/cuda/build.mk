@@ -2,11 +2,10 @@
 #   NVCC=              builds for the CPU alone
 #   CUDA_ARCHS="80 90" builds for fewer architectures, and sooner
 
-NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc))
+include src/cuda/nvcc.mk
 CUDA_ARCHS ?= 75 80 86 89 90 100 120
-NVCC_MAJOR := $(if $(NVCC),$(shell $(NVCC) --version | sed -n 's/.*release \([0-9]*\).*/\1/p'))
 
-ifneq ($(filter 12 13,$(NVCC_MAJOR)),)
+ifneq ($(HAS_NVCC),)
 
 ARCHS := $(filter $(patsubst sm_%,%,$(shell $(NVCC) --list-gpu-code)),$(CUDA_ARCHS))
 PTX_ARCH := compute_$(or $(lastword $(ARCHS)),$(error $(NVCC) supports none of CUDA_ARCHS="$(CUDA_ARCHS)"))

@@ -6,6 +6,7 @@ import pytest
 from blocksparse.core import CorePlan, current_isa
 from blocksparse.lut import ChannelMap
 from tests.cases import DTYPES, PASSES, check_pass, make_plan, random_plan
+from tests.edge_cases import check_every_half_value
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -44,10 +45,4 @@ def test_results_repeat_bit_for_bit_on_any_number_of_threads(isa, name, channels
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_half_value_is_read_and_rounded_exactly(isa, dtype):
-    values = np.arange(2**16, dtype=np.uint16).view(DTYPES[dtype])
-    plan = CorePlan(make_plan([([0], [0])], 1, len(values)))
-    for weight in np.array([1, 1.5, 0.3337, 1.0078125, 1000], DTYPES[dtype]):
-        got = plan.run("fprop", values.reshape(1, -1, 1), np.array([weight]))
-        with np.errstate(all="ignore"):
-            want = (values.astype(np.float32) * np.float32(weight)).astype(DTYPES[dtype])
-            np.testing.assert_array_equal(got.ravel().astype(np.float32), want.astype(np.float32))
+    check_every_half_value(CorePlan, dtype)

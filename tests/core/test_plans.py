@@ -9,13 +9,11 @@ import pytest
 from blocksparse._c_api import Tensors, core, make_call
 from blocksparse.core import CorePlan, force_isa
 from blocksparse.lut import ChannelMap, Plan, Window
-from blocksparse.lut.layouts import LAYOUTS
 from tests.cases import PASSES, make_plan, random_geometry, random_plan
 from tests.guarded import guarded
-from tests.tables import with_tables
+from tests.tables import SENT_TABLES, accepted_mutants, with_tables
 
 PLAN = make_plan(ChannelMap.banded(12, 10, 4), (3, 2), (19, 30), strides=(2, 1))
-SENT_TABLES = [name for name in LAYOUTS if name != "norm_lut"]
 
 
 def derived_image_tables(channel_bytes, axes):
@@ -86,18 +84,7 @@ def test_a_later_format_asks_for_an_upgrade():
 @pytest.mark.parametrize("seed", range(30))
 def test_a_mutated_plan_is_refused_or_stays_in_bounds_and_writes_everything(seed):
     rng = np.random.default_rng(seed)
-    original = random_plan(rng)
-    for _ in range(150):
-        name = rng.choice([name for name in SENT_TABLES if name != "sizes" and not name.endswith("axes")])
-        table = original.tables[name].copy()
-        a, b = rng.integers(table.size, size=2)
-        table.flat[[a, b]] = [table.flat[[b, a]], [(int(table.flat[a]) + rng.integers(-2, 3)) % 2**32, table.flat[b]]][
-            rng.integers(2)
-        ]
-        try:
-            plan = CorePlan(with_tables(original, **{name: table}))
-        except ValueError:
-            continue
+    for plan in accepted_mutants(CorePlan, random_plan(rng), rng, 150):
         pass_name, channels_last = PASSES[rng.integers(3)], bool(rng.integers(2))
         source, operand, out = (guarded(np.ones(s, np.float32)) for s in plan.shapes(pass_name, 1, channels_last))
         out[...] = np.nan

@@ -1,13 +1,13 @@
 # Device rules for src/Makefile that compile the CUDA sources for the host. README.md has the rest.
 
 SHIM_FLAGS := -Itests/shim/include -Itests $(CORE_FLAGS) -fno-strict-aliasing
-SHIM_KERNELS := $(patsubst src/%.cu,$(BUILD)/%.o,$(DEVICE_SOURCES))
+SHIM_KERNELS := $(patsubst src/%.cu,$(BUILD)/shim/%.o,$(DEVICE_SOURCES))
 SHIM_OBJECTS := $(patsubst tests/%.cc,$(BUILD)/%.o,$(wildcard tests/shim/*.cc))
 DEVICE_OBJECTS := $(SHIM_KERNELS) $(SHIM_OBJECTS)
 DEVICE_LIBRARIES := -ldl
 
 # A GPU faults on a misaligned access, so even a build without the sanitizers traps on one.
-$(SHIM_KERNELS): $(BUILD)/%.o: src/%.cu tests/shim/build.mk
+$(SHIM_KERNELS): $(BUILD)/shim/%.o: src/%.cu tests/shim/build.mk
 	@mkdir -p $(@D)
 	$(CXX) $(SHIM_FLAGS) $(if $(SANITIZE),,-fsanitize=alignment -fsanitize-undefined-trap-on-error) \
 	    -DBS_CUDA_ARCHITECTURES='"host_shim"' -include cuda_runtime.h -x c++ -c $< -o $@

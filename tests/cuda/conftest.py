@@ -1,0 +1,77 @@
+import gc
+import zlib
+
+import pytest
+
+from blocksparse import core
+from tests.cuda.shim import Shim
+
+
+def pytest_generate_tests(metafunc):
+    # Not at import, which comes before --core-library has taken effect.
+    own = any("kernel" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "kernel" in metafunc.fixturenames and not own:
+        metafunc.parametrize("kernel", core.cuda_kernels(), indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except core.UnavailableError as error:
+        # The cases are sized so that a forced kernel fits an H100.
+        if "halo" in str(error) and not Shim.is_loaded() and core.cuda_device().shared_bytes < core.H100.shared_bytes:
+            pytest.skip(str(error))
+        raise
+
+
+@pytest.fixture
+def gpu(request):
+    """The description of a real GPU, or of the shim's, which gets another thread order in each test."""
+    if not Shim.is_loaded():
+        if problem := core.cuda_status().problem:
+            pytest.skip(problem)
+        yield core.cuda_device()
+        return
+    Shim().set(seed=zlib.crc32(request.node.name.encode()))
+    yield core.cuda_device()
+    Shim().reset()
+
+
+@pytest.fixture
+def shim(gpu):
+    if not Shim.is_loaded():
+        pytest.skip("needs the host shim")
+    return Shim()
+
+
+@pytest.fixture
+def no_leaks(shim):
+    gc.collect()
+    before = shim["live_allocations"]
+    yield
+    gc.collect()
+    assert shim["live_allocations"] == before
+
+
+@pytest.fixture
+def kernel(request, gpu):
+    """Forces each kernel in turn. None leaves the choice to the core."""
+    if request.param not in (None, "fma") and gpu.architecture < 80:
+        pytest.skip("tensor-core kernels need sm_80")
+    core.force_cuda_kernel(request.param)
+    yield request.param
+    core.force_cuda_kernel(None)
+
+
+@pytest.fixture
+def few_multiprocessors(gpu):
+    """Lets the shim reach with a small batch what a real GPU needs a large one for."""
+    if Shim.is_loaded():
+        Shim().set(multiprocessors=3)
+
+
+@pytest.fixture
+def thread_order(gpu):
+    """Seeds the shim's order of threads. A real GPU varies its own."""
+    return lambda seed: Shim.is_loaded() and Shim().set(seed=seed)
