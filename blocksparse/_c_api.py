@@ -57,6 +57,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bs_cpu_explain": (c_void_p, POINTER(Call), c_int32, POINTER(c_char_p)),
     "bs_cpu_isa": (POINTER(c_char_p),),
     "bs_cpu_force_isa": (c_char_p,),
+    "bs_cpu_force_algorithm": (c_char_p,),
     "bs_cuda_device_count": (POINTER(c_int32),),
     "bs_cuda_describe_device": (c_int32, POINTER(CudaDescription)),
     "bs_cuda_scratch_bytes": (c_void_p, POINTER(Call), POINTER(CudaContext), POINTER(c_size_t)),

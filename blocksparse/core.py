@@ -50,6 +50,7 @@ __all__ = [
     "cuda_kernels",
     "cuda_status",
     "current_isa",
+    "force_cpu_algorithm",
     "force_cuda_kernel",
     "force_isa",
 ]
@@ -80,6 +81,18 @@ def force_isa(name: str | None) -> None:
     >>> force_isa(None)  # back to the default
     """
     core().bs_cpu_force_isa(None if name is None else name.encode())
+
+
+def force_cpu_algorithm(name: str | None) -> None:
+    """Holds the whole process to one algorithm on the CPU, wherever that one can run; None restores the default.
+
+    The default is the fastest of "planes", "winograd" and "in-place". "direct" is the same without "winograd", whose
+    error is under 1e-5 of the result's norm, but not of each element.
+
+    >>> force_cpu_algorithm("direct")
+    >>> force_cpu_algorithm(None)
+    """
+    core().bs_cpu_force_algorithm(None if name is None else name.encode())
 
 
 class _Arguments(NamedTuple):

@@ -137,6 +137,7 @@ struct ImageGrid {
     const int32_t* first = &phases[first_phase(axis) + phase];
     return runs.slice(first[0], first[1] - first[0]);
   }
+  int64_t phase_count() const { return int64_t{axes[0].result_step} * axes[1].result_step * axes[2].result_step; }
   int64_t taps() const { return int64_t{axes[0].filter_size} * axes[1].filter_size * axes[2].filter_size; }
   int64_t result_positions() const { return int64_t{axes[0].result_size} * axes[1].result_size * axes[2].result_size; }
   int64_t source_positions() const { return int64_t{axes[0].source_size} * axes[1].source_size * axes[2].source_size; }

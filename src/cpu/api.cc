@@ -1,5 +1,6 @@
 // The C API's CPU calls.
-#include "cpu/schedule.h"
+#include "cpu/isa.h"
+#include "cpu/pass.h"
 
 using namespace blocksparse;
 using namespace blocksparse::cpu;
@@ -9,11 +10,11 @@ namespace {
 constexpr int32_t kMostThreads = 1024;
 
 // Null for an empty batch.
-std::shared_ptr<const Schedule> schedule_for(const bs_plan* plan, const bs_call* call, int32_t threads) {
+std::shared_ptr<const Pass> pass_for(const bs_plan* plan, const bs_call* call, int32_t threads) {
   require(plan && call, "plan or call is null");
   require(threads >= 1, "the thread count must be at least 1, got ", threads);
   plan->check(*call);
-  return call->batch == 0 ? nullptr : Schedule::of(*plan, *call, std::min(threads, kMostThreads));
+  return call->batch == 0 ? nullptr : Pass::of(*plan, *call, std::min(threads, kMostThreads));
 }
 
 }  // namespace
@@ -21,8 +22,8 @@ std::shared_ptr<const Schedule> schedule_for(const bs_plan* plan, const bs_call*
 bs_status bs_cpu_scratch_bytes(const bs_plan* plan, const bs_call* call, int32_t thread_count, size_t* bytes) {
   return guarded([&] {
     require(bytes, "bytes is null");
-    const auto schedule = schedule_for(plan, call, thread_count);
-    *bytes = schedule ? schedule->scratch_bytes() : 0;
+    const auto pass = pass_for(plan, call, thread_count);
+    *bytes = pass ? pass->scratch_bytes() : 0;
   });
 }
 
@@ -30,13 +31,11 @@ bs_status bs_cpu_run(const bs_plan* plan, const bs_call* call, const bs_tensors*
   return guarded([&] {
     require(tensors, "tensors is null");
     require(!threads || threads->count == 1 || threads->submit, "threads has no submit function");
-    const auto schedule = schedule_for(plan, call, threads ? threads->count : 1);
-    plan->check(*call, *tensors, schedule ? schedule->scratch_bytes() : 0);
-    if (call->pass != BS_UPDAT) {
-      if (schedule) convolve(*schedule, *tensors, call->activation == BS_RELU, threads);
-    } else if (schedule) {
-      filter_gradient(*schedule, *tensors, threads);
-    } else {
+    const auto pass = pass_for(plan, call, threads ? threads->count : 1);
+    plan->check(*call, *tensors, pass ? pass->scratch_bytes() : 0);
+    if (pass) {
+      pass->run(*tensors, call->activation == BS_RELU, threads);
+    } else if (call->pass == BS_UPDAT) {
       std::memset(tensors->result, 0, plan->weight_count() * element_bytes(call->dtype));
     }
   });
@@ -46,8 +45,8 @@ bs_status bs_cpu_explain(const bs_plan* plan, const bs_call* call, int32_t threa
   return guarded([&] {
     require(text, "text is null");
     thread_local std::string line;
-    const auto schedule = schedule_for(plan, call, thread_count);
-    line = schedule ? schedule->explain() : join(pass_name(call->pass), ": an empty batch needs no kernel");
+    const auto pass = pass_for(plan, call, thread_count);
+    line = pass ? pass->explain() : join(pass_name(call->pass), ": an empty batch needs no kernel");
     *text = line.c_str();
   });
 }
@@ -63,4 +62,8 @@ bs_status bs_cpu_isa(const char** name) {
 
 bs_status bs_cpu_force_isa(const char* name) {
   return guarded([&] { force_isa(name); });
+}
+
+bs_status bs_cpu_force_algorithm(const char* name) {
+  return guarded([&] { force_algorithm(name); });
 }

@@ -19,6 +19,31 @@ AxisTaps::AxisTaps(const ImageGrid& grid, int axis)
   }
 }
 
+bool AxisTaps::is_contiguous() const {
+  if (row.result_step > 1 || row.source_step > 1 || taps.size() != size_t(row.filter_size) || taps.size() < 2)
+    return false;
+  const int64_t direction = taps[1].offset > taps[0].offset ? 1 : -1;
+  for (int32_t tap = 0; tap < row.filter_size; ++tap) {
+    if (taps[tap].index != tap || taps[tap].offset != taps[0].offset + tap * direction) return false;
+  }
+  return true;
+}
+
+AxisTaps AxisTaps::in_runs(const WinogradSize& size) const {
+  AxisTaps runs = *this;
+  runs.is_in_runs = true;
+  runs.row.result_step = runs.row.source_step = size.results;
+  runs.row.filter_size = size.points();
+  runs.positions = ceil_div(positions, size.results);
+  runs.taps.clear();
+  runs.first_tap = {0};
+  for (int32_t point = 0; point < size.points(); ++point) {
+    runs.taps.push_back({point, std::min(taps.front().offset, taps.back().offset) + point});
+    runs.first_tap.push_back(point + 1);
+  }
+  return runs;
+}
+
 BandAxis::BandAxis(const AxisTaps& axis, int64_t band_length, int64_t longest_halo)
     : length(band_length), count(ceil_div(axis.positions, length)), pitch(length), places(axis.taps.size()) {
   const int64_t step = axis.row.source_step;
@@ -28,7 +53,7 @@ BandAxis::BandAxis(const AxisTaps& axis, int64_t band_length, int64_t longest_ha
   };
   std::vector<int32_t> order(axis.taps.size());
   std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return rank(a) < rank(b); });
+  if (!axis.is_in_runs) std::sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return rank(a) < rank(b); });
   for (int32_t tap : order) {
     const int64_t offset = axis.taps[tap].offset, distance = segments.empty() ? 0 : offset - segments.back().offset;
     if (segments.empty() || distance % step != 0 || distance / step > longest_halo) segments.push_back({offset, 0});
@@ -56,8 +81,8 @@ BandShape::BandShape(const std::array<const BandAxis*, 3>& axes, int64_t band_sa
     strides = {axes[1]->pitch * samples * row, samples * row, 1};
     sample_stride = row;
   }
-  result_vectors = vectors({axes[0]->length, axes[1]->length, axes[2]->length}, samples);
-  box_size = result_vectors * lanes;
+  box_size = slots({axes[0]->length, axes[1]->length, axes[2]->length}, samples);
+  result_vectors = ceil_div(box_size, lanes);
   for (int axis = 0; axis < 3; ++axis) {
     box_size += axes[axis]->halo * strides[axis];
     boxes *= axes[axis]->segments.size();
@@ -65,10 +90,10 @@ BandShape::BandShape(const std::array<const BandAxis*, 3>& axes, int64_t band_sa
   box_size = round_up(box_size, lanes);
 }
 
-int64_t BandShape::vectors(const std::array<int64_t, 3>& lengths, int64_t sample_count) const {
+int64_t BandShape::slots(const std::array<int64_t, 3>& lengths, int64_t sample_count) const {
   int64_t last = (sample_count - 1) * sample_stride;
   for (int axis = 0; axis < 3; ++axis) last += (lengths[axis] - 1) * strides[axis];
-  return last / lanes + 1;
+  return last + 1;
 }
 
 int64_t plane_size_for(int64_t slots, const Kernels& kernels) {
@@ -91,7 +116,7 @@ Bands::Bands(std::array<AxisTaps, 3> axis_taps, std::array<BandAxis, 3> band_axe
       batch_(batch) {
   std::array<std::vector<int32_t>, 3> with_taps;
   for (int axis = 0; axis < 3; ++axis) {
-    for (int32_t phase = 0; phase < image[axis].row.result_step; ++phase) {
+    for (size_t phase = 0; phase + 1 < image[axis].first_tap.size(); ++phase) {
       if (image[axis].first_tap[phase + 1] > image[axis].first_tap[phase]) with_taps[axis].push_back(phase);
     }
   }
@@ -152,7 +177,7 @@ Band Bands::operator[](int64_t index) const {
   }
   band.first_sample = index * shape.samples;
   band.samples = std::min(shape.samples, batch_ - band.first_sample);
-  band.vectors = shape.vectors(band.lengths, band.samples);
+  band.vectors = ceil_div(shape.slots(band.lengths, band.samples), shape.lanes);
   return band;
 }
 

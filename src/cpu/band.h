@@ -18,6 +18,12 @@ namespace blocksparse::cpu {
 struct AxisTaps {
   AxisTaps(const ImageGrid& grid, int axis);
 
+  // Whether every tap is live and reads the position next to the last one's, with no stride.
+  bool is_contiguous() const;
+  // A contiguous axis as Winograd's algorithm sees it. A position is a run of results, each in a phase of its own.
+  // Each of its sources is a tap with a segment of its own, and in place of the phases' taps come the points.
+  AxisTaps in_runs(const WinogradSize& size) const;
+
   struct Tap {
     int32_t index;
     int64_t offset;
@@ -26,6 +32,7 @@ struct AxisTaps {
   int64_t positions;  // in the longest phase
   std::vector<Tap> taps;
   std::vector<int32_t> first_tap;  // of each phase, and then the end
+  bool is_in_runs = false;
 };
 
 struct BandAxis {
@@ -48,13 +55,13 @@ struct BandAxis {
 struct BandShape {
   BandShape(const std::array<const BandAxis*, 3>& axes, int64_t band_samples, int64_t vector_lanes);
 
-  int64_t vectors(const std::array<int64_t, 3>& lengths, int64_t sample_count) const;
+  int64_t slots(const std::array<int64_t, 3>& lengths, int64_t sample_count) const;
 
   int64_t samples, lanes;
   std::array<int64_t, 3> strides;
   int64_t sample_stride;
   int64_t result_vectors;
-  int64_t box_size, boxes;  // whole vectors
+  int64_t box_size, boxes;  // whole vectors; the lanes past the last result may read on into the next box
 };
 
 // Planes lie an odd number of cache lines apart, so that they spread over the sets of a cache. There is room behind

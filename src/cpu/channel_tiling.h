@@ -1,7 +1,8 @@
 // A direction's work items, arranged for the CPU. This depends on the channel tables and the vector unit alone.
 //
-// An item is cut into register tiles. A panel is a range of result channels with all the tiles that compute them: it
-// leaves for the result tensor in one piece. A group is a range of panels whose sources are packed together.
+// An item is cut into parts, and those into register tiles. A panel is a range of result channels with all the tiles
+// that compute them: it leaves for the result tensor in one piece. A group is a range of panels whose sources are
+// packed together.
 #pragma once
 
 #include <vector>
@@ -10,6 +11,10 @@
 #include "cpu/kernels.h"
 
 namespace blocksparse::cpu {
+
+constexpr int kPartRows = 16;
+
+inline bool starts_part(const Tile& tile) { return tile.first_row % kPartRows == 0; }
 
 struct Panel {
   int32_t first_channel, channel_count;
@@ -42,6 +47,7 @@ struct ChannelTiling {
   std::vector<std::vector<UpdatItem>> updat_spans;  // by forward item
   int64_t weight_count = 0;                         // for one tap
   int32_t widest_panel = 0;
+  int64_t most_panel_weights = 0, most_tile_weights = 0;
 };
 
 }  // namespace blocksparse::cpu

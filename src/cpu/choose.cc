@@ -1,35 +1,20 @@
 #include "cpu/choose.h"
 
-#include <unistd.h>
-
 #include <cmath>
+#include <list>
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "cpu/costs.h"
 
 namespace blocksparse::cpu {
 namespace {
 
-// Rough costs in cycles. Only their proportions matter.
-constexpr double kFma = 0.5;          // one vector by one weight
-constexpr double kPackVector = 8;     // one vector of one channel, between tensor and plane
-constexpr double kMapSlot = 2;        // working out where a slot lies
-constexpr double kWeightFetch = 0.3;  // one weight that has left the second-level cache
-constexpr double kLaneSum = 3;        // summing the lanes of one weight's gradient
-constexpr double kTileStart = 2;      // one tile's start and end, for each of its rows and vectors
-constexpr double kTask = 1500;
-constexpr double kWakeThread = 30000;
-
+// A sum's error grows with the root of its terms. This bound on that root times a gain keeps it under 1e-5.
+constexpr double kMostErrorGain = 400;
+constexpr int64_t kCorrelatedBytes = 20 << 10;
 constexpr int64_t kMostBandSlots = 8192;
 constexpr int kNominalThreads = 4;
-
-double cache_bytes() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  static const long reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  if (reported > 0) return reported;
-#endif
-  return 1 << 20;
-}
 
 // The lengths that cut `size` into 1, 2, 3, 4, 6, 8, 12... nearly equal parts.
 std::vector<int64_t> band_lengths(int64_t size, int64_t shortest) {
@@ -51,25 +36,52 @@ std::vector<BandAxis> band_axes(const AxisTaps& taps, bool innermost, int64_t la
   return axes;
 }
 
-class CostModel {
- public:
-  struct Candidate {
-    std::array<const BandAxis*, 3> axes;
-    int64_t samples;
-    const Grouping* grouping;
-    int64_t shares = 0;
-    int32_t workers = 0;
-    double cycles = INFINITY;
-  };
+struct Candidate {
+  std::array<const BandAxis*, 3> axes{};
+  int64_t samples = 0;
+  const Grouping* grouping = nullptr;
+  int64_t shares = 0;
+  int32_t workers = 0;
+  bool has_own_weights = false;
+  double cycles = INFINITY, work = 0;  // until the last task ends, and of all tasks together
+};
 
-  CostModel(const ChannelTiling& tiling, const std::array<AxisTaps, 3>& image, const Kernels& kernels,
-            const bs_call& call)
-      : tiling_(tiling), image_(image), kernels_(kernels), call_(call) {
-    for (const AxisTaps& axis : image) {
-      taps_ *= axis.taps.size();
-      phases_ *= axis.row.result_step;
+// The search among bands and groupings, for one algorithm.
+class Search {
+ public:
+  Search(const ChannelTiling& tiling, std::array<AxisTaps, 3> image, const Kernels& kernels, const bs_call& call,
+         const Winograd* winograd)
+      : tiling_(tiling), image_(std::move(image)), kernels_(kernels), call_(call), winograd_(winograd) {
+    for (const AxisTaps& axis : image_) filter_weights_ *= axis.taps.size();
+    const bool in_filter_order =
+        image_[0].row.result_step * int64_t{image_[1].row.result_step} * image_[2].row.result_step == 1;
+    if (winograd) image_[1] = image_[1].in_runs(winograd->size);
+    for (int axis = 0; axis < 3; ++axis) {
+      taps_ *= image_[axis].taps.size();
+      phases_ *= image_[axis].row.result_step;
+      options_[axis] = band_axes(image_[axis], axis == 2, kernels.lanes);
     }
+    const bool by_vectors = in_filter_order && filter_weights_ >= 3 && tiling.merged_feeds.empty();
+    filter_weights_ *= tiling.weight_count;
+    weight_cycles_ = filter_weights_ * (by_vectors ? kPackWeight : kGatherWeight);
+    if (winograd) weight_cycles_ += tiling.weight_count * taps_ * kTransformVector / kernels.lanes;
     results_ = tiling.panels.back().first_channel + tiling.panels.back().channel_count;
+  }
+
+  Candidate best(int32_t threads) const {
+    Candidate best;
+    for (int64_t samples : band_lengths(call_.batch, 1)) {
+      for (const BandAxis& z : options_[0]) {
+        if (winograd_ && z.segments.size() > 1) continue;
+        for (const BandAxis& y : options_[1]) {
+          for (const BandAxis& x : options_[2]) {
+            if (samples * z.length * y.length * x.length <= kMostBandSlots)
+              consider({&z, &y, &x}, samples, threads, best);
+          }
+        }
+      }
+    }
+    return best;
   }
 
   // Tries every grouping with one shape of band.
@@ -77,96 +89,154 @@ class CostModel {
     const BandShape shape(axes, samples, kernels_.lanes);
     double bands = ceil_div(call_.batch, samples);
     for (const BandAxis* axis : axes) bands *= axis->count;
-    // A short last band saves work only along the outermost axis that is cut.
+    // A short last band saves work only if what is short lies outermost.
     const int outer = axes[0]->length > 1 ? 0 : axes[1]->length > 1 ? 1 : 2;
-    const double filled = double(image_[outer].positions) / (axes[outer]->count * axes[outer]->length);
-    const double vectors = shape.result_vectors * (samples == 1 || shape.sample_stride < shape.strides[1] ? filled : 1);
+    const double filled = samples > 1 && shape.sample_stride >= shape.strides[outer] * axes[outer]->length
+                              ? double(call_.batch) / round_up(call_.batch, samples)
+                              : double(image_[outer].positions) / (axes[outer]->count * axes[outer]->length);
+    const double vectors = shape.result_vectors * filled;
     const double shares = call_.pass == BS_UPDAT ? gradient_shares(bands, vectors) : bands;
 
     for (const Grouping& grouping : tiling_.groupings) {
       if (double(grouping.most_sources) * (shape.boxes * shape.box_size + 4 * kernels_.lanes) > kMaxIndex) continue;
       const double groups = grouping.groups.size(), tasks = groups * shares;
-      const double total = bands * band_cycles(shape, vectors, grouping);
+      const auto [weight_cycles, has_own_weights] = weight_traffic(shape, grouping, bands, shares);
+      const double total = bands * band_cycles(shape, vectors, grouping) + weight_cycles;
       const double uneven = grouping.most_weights * groups / std::max<double>(tiling_.weight_count, 1);
-      const double longest = total / (groups * bands) * std::ceil(bands / shares) * std::max(uneven, 1.0);
+      const double longest = total / (groups * bands) * std::ceil(bands / shares) * std::max(uneven, 1.0) / filled;
       const double workers = std::max(std::min({double(threads), tasks, std::floor(total / kWakeThread)}), 1.0);
       // Threads start at different times and run at different speeds, so the last task ends alone.
       const double rounds = std::ceil(tasks / workers) * total / tasks;
-      const double cycles = workers == 1 ? total : std::max(rounds, longest) + longest / 8;
-      if (cycles < best.cycles) best = {axes, samples, &grouping, int64_t(shares), int32_t(workers), cycles};
+      const double cycles = workers == 1 ? total : std::max(rounds, longest) + 0.3 * longest;
+      if (cycles < best.cycles)
+        best = {axes, samples, &grouping, int64_t(shares), int32_t(workers), has_own_weights, cycles, total};
     }
+  }
+
+  Choice choice(const Candidate& chosen, double cycles) const {
+    return {
+        chosen.grouping,
+        winograd_,
+        Bands(image_, {*chosen.axes[0], *chosen.axes[1], *chosen.axes[2]}, call_.batch, chosen.samples, kernels_.lanes),
+        chosen.shares,
+        chosen.workers,
+        chosen.has_own_weights,
+        cycles};
   }
 
  private:
   // As many partial sums as stay cheap to keep and to add.
   double gradient_shares(double bands, double vectors) const {
-    const double by_memory = (1 << 22) / std::max(tiling_.weight_count * taps_, 1.0);
-    return std::max(std::floor(std::min({bands, 64.0, bands * vectors / 32, by_memory})), 1.0);
+    const double by_memory = (1 << 22) / std::max(filter_weights_, 1.0);
+    const double most = std::max(std::floor(std::min({bands, 64.0, bands * vectors * phases_ / 24, by_memory})), 1.0);
+    return std::ceil(bands / std::ceil(bands / most));
+  }
+
+  double plane_bytes(const BandShape& shape, const Grouping& grouping) const {
+    double slots = double(grouping.most_sources) * shape.boxes * shape.box_size;
+    if (call_.pass == BS_UPDAT) slots += double(tiling_.widest_panel) * shape.result_vectors * shape.lanes * rows();
+    return slots * kernels_.real_bytes;
+  }
+
+  double rows() const { return winograd_ ? winograd_->size.points() : 1; }
+
+  // The cycles of bringing the weights to all bands, or their gradients back, and whether tasks keep their own.
+  std::pair<double, bool> weight_traffic(const BandShape& shape, const Grouping& grouping, double bands,
+                                         double shares) const {
+    const double stored = call_.pass == BS_UPDAT ? filter_weights_ : tiling_.weight_count * taps_;
+    const double group_bytes =
+        stored / std::max<double>(tiling_.weight_count, 1) * grouping.most_weights * kernels_.real_bytes;
+    const double fetch = kWeightFetch * (plane_bytes(shape, grouping) + group_bytes > 0.7 * cache_bytes() ? 1 : 0.2);
+    if (call_.pass == BS_UPDAT) {
+      if (bands == 1) return {weight_cycles_, true};
+      return {stored * (bands * fetch + 2 * shares * kWeightFetch) + weight_cycles_ * (winograd_ ? bands / 2 : 1),
+              false};
+    }
+    // Past several caches' worth, they come from memory. A panel that overflows the cache is fetched for every chunk.
+    const double distance = stored * kernels_.real_bytes > 8 * cache_bytes() ? 2 : 1;
+    const double panel_bytes = tiling_.most_panel_weights * taps_ * kernels_.real_bytes;
+    const double refetched =
+        panel_bytes > 0.3 * cache_bytes() ? bands * stored * kWeightFetch * std::ceil(shape.result_vectors / 6.0) : 0;
+    const double shared = weight_cycles_ + stored * distance * (2 * kWeightFetch + (bands - 1) * fetch);
+    const double own = bands * (winograd_ ? 1 : phases_) * weight_cycles_ + (bands - 1) * filter_weights_ * fetch;
+    return {refetched + std::min(own, shared), own < shared};
   }
 
   // One band, for all groups.
   double band_cycles(const BandShape& shape, double vectors, const Grouping& grouping) const {
     const double groups = grouping.groups.size(), weights = tiling_.weight_count * taps_;
     const double source_vectors = shape.boxes * shape.box_size / shape.lanes;
-    const double plane_bytes = grouping.most_sources * source_vectors * shape.lanes * kernels_.real_bytes;
-    const double weight_bytes = grouping.most_weights * taps_ * kernels_.real_bytes;
 
     // Channels last, a group reads whole windows, and a few cache lines of a pixel come slower than many.
     const double packed =
         call_.layout == BS_CHANNELS_LAST ? (grouping.window_count + groups / 2) * shape.lanes : grouping.source_count;
     double cycles = kPackVector * (packed * source_vectors + results_ * phases_ * vectors);
     cycles += groups * (kTask + kMapSlot * shape.lanes * (source_vectors + phases_ * vectors));
+    if (winograd_) cycles += kTransformVector * (grouping.source_count * source_vectors + results_ * rows() * vectors);
     cycles += weights * kFma * vectors;
     if (call_.pass == BS_UPDAT) {
       cycles += weights * kLaneSum * std::ceil(vectors / correlate_vectors(kernels_));
     } else {
       // Each pass over the weights is bound by its loads, unless it has three vectors to work on.
       cycles += weights * kFma * (std::ceil(shape.result_vectors / 3.0) * 3 - shape.result_vectors) / 3;
-      cycles += kTileStart * results_ * phases_ * vectors;
+      cycles += kTileStart * results_ * (winograd_ ? rows() : phases_) * vectors;
     }
-    cycles += weights * kWeightFetch * (plane_bytes + weight_bytes > 0.6 * cache_bytes() ? 1 : 0.25);
-    return cycles * (1 + 0.3 * std::log2(std::max(plane_bytes / (0.4 * cache_bytes()), 1.0)));
+    // Planes that outgrow the cache hurt the filter gradient less, as it reads them in long runs.
+    return cycles * (1 + (call_.pass == BS_UPDAT ? 0.1 : 0.5) *
+                             std::log2(std::max(plane_bytes(shape, grouping) / (kCacheShare * cache_bytes()), 1.0)));
   }
 
   const ChannelTiling& tiling_;
-  const std::array<AxisTaps, 3>& image_;
+  std::array<AxisTaps, 3> image_;
   const Kernels& kernels_;
   const bs_call& call_;
-  double taps_ = 1, phases_ = 1, results_;
+  const Winograd* const winograd_;
+  std::array<std::vector<BandAxis>, 3> options_;
+  double taps_ = 1, phases_ = 1, filter_weights_ = 1, weight_cycles_, results_;
 };
+
+bool suits(const WinogradSize& size, const std::array<AxisTaps, 3>& image, const ChannelTiling& tiling) {
+  double terms = 1;
+  for (const Tile& tile : tiling.tiles) terms = std::max<double>(terms, tile.feeds);
+  for (const AxisTaps& axis : {image[0], image[2]}) {
+    const auto is_earlier = [](const AxisTaps::Tap& a, const AxisTaps::Tap& b) { return a.index < b.index; };
+    if (axis.row.result_step > 1 || axis.taps.size() != size_t(axis.row.filter_size)) return false;
+    if (!std::is_sorted(axis.taps.begin(), axis.taps.end(), is_earlier)) return false;
+    terms *= axis.taps.size();
+  }
+  return image[1].is_contiguous() && image[1].row.filter_size == size.taps &&
+         size.error_gain * std::sqrt(terms) <= kMostErrorGain;
+}
 
 }  // namespace
 
 int64_t correlate_vectors(const Kernels& kernels) {
-  return 20480 / (kernels.tile_rows * kernels.lanes * kernels.real_bytes);
+  return kCorrelatedBytes / (kernels.tile_rows * kernels.lanes * kernels.real_bytes);
 }
 
 Choice choose(const ChannelTiling& tiling, const ImageGrid& grid, const Kernels& kernels, const bs_call& call,
-              int32_t threads) {
-  std::array<AxisTaps, 3> image{AxisTaps(grid, 0), AxisTaps(grid, 1), AxisTaps(grid, 2)};
-  const CostModel model(tiling, image, kernels, call);
-  const auto depths = band_axes(image[0], false, kernels.lanes), heights = band_axes(image[1], false, kernels.lanes),
-             widths = band_axes(image[2], true, kernels.lanes);
+              int32_t threads, Algorithm setting) {
+  const std::array<AxisTaps, 3> image{AxisTaps(grid, 0), AxisTaps(grid, 1), AxisTaps(grid, 2)};
+  std::list<Search> searches;
+  searches.emplace_back(tiling, image, kernels, call, nullptr);
+  for (const Winograd& winograd : kernels.winograds) {
+    if ((setting == Algorithm::kFastest || setting == Algorithm::kWinograd) && suits(winograd.size, image, tiling))
+      searches.emplace_back(tiling, image, kernels, call, &winograd);
+  }
 
-  CostModel::Candidate best{};
-  for (int64_t samples : band_lengths(call.batch, 1)) {
-    for (const BandAxis& z : depths) {
-      for (const BandAxis& y : heights) {
-        for (const BandAxis& x : widths) {
-          if (samples * z.length * y.length * x.length > kMostBandSlots) continue;
-          model.consider({&z, &y, &x}, samples, call.pass == BS_UPDAT ? kNominalThreads : threads, best);
-        }
-      }
-    }
+  const Search* search = nullptr;
+  Candidate best;
+  for (const Search& other : searches) {
+    const Candidate candidate = other.best(kNominalThreads);
+    const bool must_win = setting == Algorithm::kWinograd && search == &searches.front() && candidate.grouping;
+    if (candidate.cycles < best.cycles || must_win) search = &other, best = candidate;
   }
-  if (!best.grouping) fail(BS_OUT_OF_MEMORY, "the smallest band of this layer needs over 2^31 elements of scratch");
-  if (call.pass == BS_UPDAT) {
-    const CostModel::Candidate nominal = std::exchange(best, {});
-    model.consider(nominal.axes, nominal.samples, threads, best);
-  }
-  return {best.grouping,
-          Bands(image, {*best.axes[0], *best.axes[1], *best.axes[2]}, call.batch, best.samples, kernels.lanes),
-          best.shares, best.workers};
+  if (!search) fail(BS_OUT_OF_MEMORY, "the smallest band of this layer needs over 2^31 elements of scratch");
+  // The threads have no say in what decides the rounding: the algorithm, and the bands of the filter gradient.
+  if (call.pass != BS_UPDAT) return search->choice(search->best(threads), best.work);
+  Candidate regrouped;
+  search->consider(best.axes, best.samples, threads, regrouped);
+  return search->choice(regrouped, best.work);
 }
 
 }  // namespace blocksparse::cpu

@@ -7,75 +7,122 @@
 namespace blocksparse::cpu {
 namespace {
 
-class FilterGradient {
+class Task {
  public:
-  FilterGradient(const Schedule& schedule, const bs_tensors& tensors)
+  Task(const Schedule& schedule, const bs_tensors& tensors, const Scratch& scratch, int worker, int64_t task)
       : schedule_(schedule),
         kernels_(schedule.kernels),
+        bands_(schedule.bands),
+        winograd_(schedule.winograd),
         tensors_(tensors),
-        scratch_(schedule.lay_out(tensors.scratch)) {}
+        scratch_(scratch),
+        workspace_(schedule.workspace(scratch, worker)),
+        shares_(schedule.choice.shares),
+        share_(task % shares_),
+        group_(schedule.choice.grouping->groups[task / shares_]) {}
 
-  void run_task(int worker, int64_t task) const {
-    const Bands& bands = schedule_.bands;
-    const Workspace workspace = schedule_.workspace(scratch_, worker);
-    const int64_t shares = schedule_.choice.shares, share = task % shares;
-    const Group& group = schedule_.choice.grouping->groups[task / shares];
-    const int64_t first = part_start(bands.count(), shares, share), end = part_start(bands.count(), shares, share + 1);
+  void run() const {
+    const int64_t first = part_start(bands_.count(), shares_, share_),
+                  end = part_start(bands_.count(), shares_, share_ + 1);
     for (int64_t index = first; index < end; ++index) {
-      const Band band = bands[index];
-      schedule_.pack_sources(tensors_.source, band, group, workspace);
-      bands.map_results(band, {0, 0, 0}, schedule_.result_strides, workspace.offsets);
-      const SlotMap slots = schedule_.slot_map(workspace.offsets, band.vectors, false, true, workspace.pieces);
-      for (int32_t number = group.first_panel; number < group.first_panel + group.panel_count; ++number) {
+      const Band band = bands_[index];
+      schedule_.pack_sources(tensors_.source, band, group_, workspace_);
+      const SlotMap slots = map_gradients(band);
+      for (int32_t number = group_.first_panel; number < group_.first_panel + group_.panel_count; ++number) {
         const Panel& panel = schedule_.tiling->panels[number];
-        kernels_.pack[schedule_.call.layout](
-            {tensors_.operand, slots, table_of(panel.results), workspace.results, schedule_.result_plane_size});
-        correlate(panel, band, workspace, scratch_.weights + share * schedule_.weight_bytes, index > first);
-        if (index == end - 1 && ++scratch_.panel_states[number] == shares) finish(panel);
+        run_panel(panel, band, slots, index > first);
+        if (index == end - 1 && ++scratch_.panel_states[number] == shares_) finish(panel);
       }
     }
   }
 
  private:
-  void correlate(const Panel& panel, const Band& band, const Workspace& workspace, char* sums, bool add) const {
-    Product product = schedule_.product(panel, workspace, sums);
+  // With Winograd's algorithm, the phases lie end to end.
+  SlotMap map_gradients(const Band& band) const {
+    const int32_t phases = winograd_ ? winograd_->size.results : 1;
+    for (int32_t phase = 0; phase < phases; ++phase) {
+      bands_.map_results(band, {0, phase, 0}, schedule_.result_strides,
+                         workspace_.offsets + phase * band.vectors * kernels_.lanes);
+    }
+    return schedule_.slot_map(workspace_.offsets, phases * band.vectors, false, true, workspace_.pieces);
+  }
+
+  void run_panel(const Panel& panel, const Band& band, const SlotMap& slots, bool add) const {
+    kernels_.pack[schedule_.call.layout](
+        {tensors_.operand, slots, table_of(panel.results), workspace_.results, schedule_.result_plane_size});
+    if (winograd_) {
+      const int64_t length = band.vectors * kernels_.lanes;
+      const Transform::Rows planes{workspace_.results, length, schedule_.result_plane_size};
+      winograd_->spread_results({planes, planes, panel.channel_count, length, false});
+    }
+    Product product =
+        schedule_.product(panel, workspace_, schedule_.panel_weights(scratch_, workspace_, panel, share_));
+    product.add = add;
+    for (const Tile& tile : panel.tiles)
+      winograd_ ? correlate_at_points(product, tile, band) : correlate(product, tile, band);
+  }
+
+  void correlate(const Product& whole, const Tile& tile, const Band& band) const {
+    Product product = whole;
     const int64_t chunks = ceil_div(band.vectors, correlate_vectors(kernels_));
-    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+    for (int64_t chunk = 0; chunk < chunks; ++chunk, product.add = true) {
       const int64_t first = part_start(band.vectors, chunks, chunk),
                     skip = first * kernels_.lanes * kernels_.real_bytes;
       product.vectors = part_start(band.vectors, chunks, chunk + 1) - first;
-      product.sources = workspace.sources + skip;
-      product.results = workspace.results + skip;
-      product.add = add || chunk > 0;
-      kernels_.correlate(product);
+      product.sources = static_cast<const char*>(whole.sources) + skip;
+      product.results = static_cast<char*>(whole.results) + skip;
+      kernels_.correlate(product, tile);
     }
   }
 
+  void correlate_at_points(const Product& whole, const Tile& tile, const Band& band) const {
+    Tile alone = tile;
+    alone.first_weight = 0;
+    Product product = whole;
+    product.weights = workspace_.tile_weights;
+    product.add = false;
+    for (const TapRange& point : schedule_.taps.phases) {
+      product.taps = point;
+      correlate(product, alone, band);
+      product.results = static_cast<char*>(product.results) + band.vectors * kernels_.lanes * kernels_.real_bytes;
+    }
+    char* sums = schedule_.tile_weights(static_cast<char*>(whole.weights), tile);
+    Transform back = schedule_.weight_transform(tile, sums, workspace_.tile_weights);
+    back.add = whole.add;
+    winograd_->collect_weights(back);
+  }
+
   void finish(const Panel& panel) const {
-    const int64_t taps = schedule_.taps.live.size;
-    char* sums = scratch_.weights + panel.first_weight * taps * kernels_.real_bytes;
-    for (int64_t share = 1; share < schedule_.choice.shares; ++share) {
-      kernels_.add(sums + share * schedule_.weight_bytes, sums, panel.weight_count * taps);
+    const Taps& taps = schedule_.filter_taps;
+    char* sums = schedule_.panel_weights(scratch_, workspace_, panel, 0);
+    for (int64_t share = 1; share < shares_; ++share) {
+      kernels_.add(schedule_.panel_weights(scratch_, workspace_, panel, share), sums,
+                   panel.weight_count * taps.live.size);
     }
     for (const Tile& tile : panel.tiles) {
       for (const UpdatItem& span : schedule_.tiling->updat_spans[tile.item]) {
-        kernels_.unpack_weights(schedule_.grid, tile, span, schedule_.taps, scratch_.weights, tensors_.result);
+        kernels_.unpack_weights(schedule_.grid, tile, span, taps, schedule_.tile_weights(sums, tile), tensors_.result);
       }
     }
   }
 
   const Schedule& schedule_;
   const Kernels& kernels_;
+  const Bands& bands_;
+  const Winograd* const winograd_;
   const bs_tensors& tensors_;
-  const Scratch scratch_;
+  const Scratch& scratch_;
+  const Workspace workspace_;
+  const int64_t shares_, share_;
+  const Group& group_;
 };
 
 }  // namespace
 
 void filter_gradient(const Schedule& schedule, const bs_tensors& tensors, const bs_threads* threads) {
-  const FilterGradient gradient(schedule, tensors);
+  const Scratch scratch = schedule.lay_out(tensors.scratch);
   run_tasks(threads, schedule.choice.workers, schedule.task_count(),
-            [&](int worker, int64_t task) { gradient.run_task(worker, task); });
+            [&](int worker, int64_t task) { Task(schedule, tensors, scratch, worker, task).run(); });
 }
 
 }  // namespace blocksparse::cpu

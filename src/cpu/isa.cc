@@ -37,7 +37,17 @@ const Isa& find_isa(const char* setting, const char* name) {
   fail(BS_INVALID_ARGUMENT, setting, " is \"", name, "\", but this processor runs: ", available_isa_names());
 }
 
+Algorithm find_algorithm(const char* setting, const char* name) {
+  std::istringstream names(kAlgorithmNames);
+  int number = 1;
+  for (std::string known; names >> known; ++number) {
+    if (strcasecmp(known.c_str(), name) == 0) return static_cast<Algorithm>(number);
+  }
+  fail(BS_INVALID_ARGUMENT, setting, " is \"", name, "\", but the algorithms are: ", kAlgorithmNames);
+}
+
 std::atomic<const Isa*> forced{nullptr};
+std::atomic<Algorithm> forced_algorithm{Algorithm::kFastest};
 
 }  // namespace
 
@@ -58,5 +68,17 @@ const Isa& current_isa() {
 }
 
 void force_isa(const char* name) { forced = name ? &find_isa("the instruction set", name) : nullptr; }
+
+Algorithm algorithm_setting() {
+  if (const Algorithm algorithm = forced_algorithm.load(); algorithm != Algorithm::kFastest) return algorithm;
+  static const char* const setting = std::getenv("BLOCKSPARSE_CPU_ALGORITHM");
+  static const Algorithm preferred =
+      setting && *setting ? find_algorithm("BLOCKSPARSE_CPU_ALGORITHM", setting) : Algorithm::kFastest;
+  return preferred;
+}
+
+void force_algorithm(const char* name) {
+  forced_algorithm = name ? find_algorithm("the algorithm", name) : Algorithm::kFastest;
+}
 
 }  // namespace blocksparse::cpu

@@ -1,4 +1,4 @@
-// Chooses the instruction set at run time.
+// The settings of the process: the instruction set, which is chosen at run time, and the algorithm.
 #pragma once
 
 #include <string>
@@ -15,5 +15,11 @@ struct Isa {
 const std::string& available_isa_names();
 const Isa& current_isa();
 void force_isa(const char* name);
+
+enum class Algorithm { kFastest, kDirect, kPlanes, kWinograd, kInPlace };
+constexpr char kAlgorithmNames[] = "direct planes winograd in-place";  // in that order, after the first
+
+Algorithm algorithm_setting();
+void force_algorithm(const char* name);
 
 }  // namespace blocksparse::cpu

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "core/tables.h"
+#include "cpu/strip_kernels.h"
 
 namespace blocksparse::cpu {
 
@@ -33,7 +34,7 @@ struct SlotMap {
   int64_t step, channel_stride;
 };
 
-// Copies the windows' channels into consecutive planes, with zeros for padding.
+// Copies the windows' channels into consecutive planes, with zeros for padding and in one more vector behind.
 struct Pack {
   const void* tensor;
   SlotMap slots;
@@ -51,14 +52,17 @@ struct Unpack {
   int64_t plane_size;
   const void* bias;
   bool relu;
+  // What the next call will write, to fetch meanwhile: as many slots as here.
+  const int64_t* next_offsets;
+  int32_t next_channel;
 };
 
 // The results of a work item that fit the registers together. Its weights are packed as [phase][feed][tap][row].
 struct Tile {
   int32_t item, first_row, rows;
   int32_t feeds;         // distinct source channels
-  int64_t first_feed;    // of the item, over all items
-  int64_t first_weight;  // for one tap, over all tiles
+  int64_t first_feed;    // over all parts of items, whose tiles share their feeds
+  int64_t first_weight;  // for one tap, within its panel
   const int32_t* results;
   const int32_t* merged_feeds;  // the distinct feed behind each of the item's feeds, or null if none repeats
 };
@@ -77,17 +81,50 @@ struct Taps {
 
 // For some vectors of positions, multiplies sources by weights into results, or results by sources into weights.
 struct Product {
-  Table<Tile> tiles;
   int32_t live_taps;
   TapRange taps;
   int32_t vectors;
   const void* sources;
-  const int32_t* offsets;  // into the sources, as [item][phase][feed][tap]
+  const int32_t* offsets;  // into the sources, as [part][phase][feed][tap]
   void* weights;
   void* results;  // one plane for each channel from first_channel on
   int64_t result_plane_size;
   int32_t first_channel;
   bool add;  // to the weights that are there
+};
+
+// Winograd's F(results, taps). Its pairs of points are those that magnify rounding errors least, by `error_gain`.
+struct WinogradSize {
+  int32_t results, taps;
+  double pairs[4], error_gain;
+
+  constexpr int32_t points() const { return results + taps - 1; }
+};
+constexpr WinogradSize kWinogradSizes[] = {
+    {4, 3, {0.625, 1.5}, 2.2},
+    {7, 3, {0.25, 0.625, 1.125, 2.25}, 7.0},
+    {8, 3, {0.4375, 0.75, 1.25, 2.5}, 10.9},
+    {5, 5, {0.25, 0.625, 1.125, 2.25}, 6.5},
+};
+
+// Multiplies rows of `length` reals by a small matrix, for each of some parts. It may work in place.
+struct Transform {
+  struct Rows {
+    void* start;
+    int64_t row_step, part_step;
+  } from, to;
+  int64_t parts, length;
+  bool add;  // to the weights that are there
+};
+
+// "Spread" goes to one row for each point, and "collect" comes back.
+struct Winograd {
+  WinogradSize size;
+  void (*spread_sources)(const Transform&);
+  void (*spread_results)(const Transform&);
+  void (*spread_weights)(const Transform&);
+  void (*collect_results)(const Transform&);
+  void (*collect_weights)(const Transform&);
 };
 
 struct Kernels {
@@ -100,9 +137,11 @@ struct Kernels {
   void (*pack_weights)(const ChannelGrid&, const Tile&, const Taps&, const void* filter, void* weights);
   void (*unpack_weights)(const ChannelGrid&, const Tile&, const UpdatItem&, const Taps&, const void* weights,
                          void* filter);
-  void (*multiply)(const Product&);
-  void (*correlate)(const Product&);
+  void (*multiply)(const Product&, const Tile&);
+  void (*correlate)(const Product&, const Tile&);
   void (*add)(const void* terms, void* sums, int64_t count);
+  Table<Winograd> winograds;
+  InPlaceKernels in_place;
 };
 
 // Indexed by bs_dtype.

@@ -1,49 +1,68 @@
 #include "cpu/schedule.h"
 
+#include <numeric>
+
 #include "core/arithmetic.h"
 
 namespace blocksparse::cpu {
 namespace {
 
-constexpr int64_t kLine = 64;
-
 TensorStrides strides_of(const bs_call& call, int64_t channels, const ImageGrid& image, int32_t AxisRow::* size) {
   return {call.layout == BS_CHANNELS_LAST, channels, {image.axes[0].*size, image.axes[1].*size, image.axes[2].*size}};
 }
 
-}  // namespace
-
-std::shared_ptr<const Schedule> Schedule::of(const bs_plan& plan, const bs_call& call, int32_t threads) {
-  const Isa& isa = current_isa();
-  const Cache::Key key{call.pass, call.dtype, call.layout, call.batch, reinterpret_cast<intptr_t>(&isa), threads};
-  return plan.cache.get<Schedule>(key, plan, call, isa, threads);
+std::vector<int32_t> count_to(int64_t end) {
+  std::vector<int32_t> numbers(end);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
 }
 
-Schedule::Schedule(const bs_plan& plan, const bs_call& the_call, const Isa& the_isa, int32_t threads)
+}  // namespace
+
+Schedule::Schedule(const bs_plan& plan, const bs_call& the_call, const Isa& the_isa,
+                   std::shared_ptr<const ChannelTiling> the_tiling, Choice the_choice)
     : call(the_call),
       isa(the_isa),
       kernels(isa.kernels[call.dtype]),
       grid(plan.channel_grid(call.pass)),
-      tiling(plan.channels->cache.get<ChannelTiling>({grid.forward, kernels.lanes, kernels.tile_rows}, *plan.channels,
-                                                     grid, kernels)),
-      choice(choose(*tiling, plan.image_grid(call.pass), kernels, call, threads)),
+      tiling(std::move(the_tiling)),
+      choice(std::move(the_choice)),
       bands(choice.bands),
+      winograd(choice.winograd),
       taps(bands.taps()),
+      every_tap(count_to(winograd ? plan.image.mpq.taps() : 0)),
+      every_tap_range{0, static_cast<int32_t>(every_tap.size())},
+      filter_taps(winograd ? Taps{every_tap_range.count, table_of(every_tap), {&every_tap_range, 1}, true} : taps),
       source_strides(strides_of(call, grid.source_channels, plan.image_grid(call.pass), &AxisRow::source_size)),
       result_strides(strides_of(call, grid.result_channels, plan.image_grid(call.pass), &AxisRow::result_size)),
       source_plane_size(plane_size_for(bands.shape.boxes * bands.shape.box_size, kernels)),
-      result_plane_size(plane_size_for(
-          (call.pass == BS_UPDAT ? bands.shape.result_vectors : kernels.multiply_vectors) * kernels.lanes, kernels)),
-      weight_bytes(round_up(tiling->weight_count * taps.live.size * kernels.real_bytes, kLine)) {
+      result_row_size((call.pass == BS_UPDAT ? bands.shape.result_vectors : kernels.multiply_vectors) * kernels.lanes),
+      result_plane_size(plane_size_for(result_row_size * (!winograd               ? 1
+                                                          : call.pass == BS_UPDAT ? winograd->size.points()
+                                                                                  : winograd->size.results),
+                                       kernels)),
+      stored_taps_((call.pass == BS_UPDAT ? filter_taps : taps).live.size),
+      flips_taps_(winograd && AxisTaps(plan.image_grid(call.pass), 1).taps[0].offset > bands.image[1].taps[0].offset) {
   fill_source_offsets();
+
+  const int64_t real = kernels.real_bytes, phases = winograd ? winograd->size.results : 1;
+
   const int64_t slots = std::max<int64_t>(bands.shape.boxes, 1) * bands.shape.box_size;
-  states_bytes_ = round_up(tiling->panels.size() * sizeof(int32_t), kLine);
-  sources_bytes_ = std::max<int64_t>(choice.grouping->most_sources, 1) * source_plane_size * kernels.real_bytes;
-  results_bytes_ = tiling->widest_panel * result_plane_size * kernels.real_bytes;
-  offsets_bytes_ = round_up(slots * sizeof(int64_t), kLine);
-  pieces_bytes_ = call.layout == BS_CHANNELS_FIRST ? round_up(slots * sizeof(Piece), kLine) : 0;
-  const int64_t chunks_bytes = round_up(bands.shape.result_vectors * sizeof(SlotMap), kLine);
-  workspace_bytes_ = sources_bytes_ + results_bytes_ + offsets_bytes_ + pieces_bytes_ + chunks_bytes;
+  const int64_t member_bytes[] = {
+      std::max<int64_t>(choice.grouping->most_sources, 1) * source_plane_size * real,
+      tiling->widest_panel * result_plane_size * real,
+      choice.has_own_weights ? tiling->most_panel_weights * stored_taps_ * real : 0,
+      winograd ? tiling->most_tile_weights * taps.live.size * real : 0,
+      winograd && call.pass != BS_UPDAT ? kernels.tile_rows * winograd->size.points() * result_row_size * real : 0,
+      (slots + kernels.multiply_vectors * kernels.lanes) * int64_t{sizeof(int64_t)},  // prefetches look a chunk ahead
+      call.layout == BS_CHANNELS_FIRST ? slots * int64_t{sizeof(Piece)} : 0,
+      bands.shape.result_vectors * phases * int64_t{sizeof(SlotMap)},
+  };
+  for (size_t member = 0; member < std::size(member_bytes); ++member) {
+    workspace_starts_[member + 1] = workspace_starts_[member] + round_up(member_bytes[member], kCacheLine);
+  }
+  states_bytes_ = round_up(tiling->panels.size() * sizeof(int32_t), kCacheLine);
+  share_bytes_ = choice.has_own_weights ? 0 : round_up(tiling->weight_count * stored_taps_ * real, kCacheLine);
 }
 
 void Schedule::fill_source_offsets() {
@@ -58,7 +77,7 @@ void Schedule::fill_source_offsets() {
     }
     for (const Panel& panel : table_of(tiling->panels).slice(group.first_panel, group.panel_count)) {
       for (const Tile& tile : panel.tiles) {
-        if (tile.first_row > 0) continue;  // the tiles of an item share their offsets
+        if (!starts_part(tile)) continue;
         int32_t* offset = source_offsets_.data() + tile.first_feed * taps.live.size;
         for (const TapRange& phase : taps.phases) {
           for (int32_t channel : table_of(tiling->feed_channels).slice(tile.first_feed, tile.feeds)) {
@@ -74,24 +93,51 @@ void Schedule::fill_source_offsets() {
 
 size_t Schedule::scratch_bytes() const {
   const int64_t weight_sets = call.pass == BS_UPDAT ? choice.shares : 1;
-  return kLine + states_bytes_ + weight_sets * weight_bytes + choice.workers * workspace_bytes_;
+  return kCacheLine + states_bytes_ + weight_sets * share_bytes_ + choice.workers * workspace_starts_.back();
+}
+
+void Schedule::run(const bs_tensors& tensors, bool relu, const bs_threads* threads) const {
+  call.pass == BS_UPDAT ? filter_gradient(*this, tensors, threads) : convolve(*this, tensors, relu, threads);
 }
 
 Scratch Schedule::lay_out(void* memory) const {
-  char* start = static_cast<char*>(memory) + (kLine - reinterpret_cast<uintptr_t>(memory) % kLine);
-  auto* states = reinterpret_cast<std::atomic<int32_t>*>(start);
-  for (size_t panel = 0; panel < tiling->panels.size(); ++panel) new (states + panel) std::atomic<int32_t>(0);
-  char* workspaces = start + states_bytes_;
-  return {states, workspaces + choice.workers * workspace_bytes_, workspaces};
+  std::atomic<int32_t>* states = make_counters(memory, tiling->panels.size());
+  char* workspaces = reinterpret_cast<char*>(states) + states_bytes_;
+  return {states, workspaces + choice.workers * workspace_starts_.back(), workspaces};
 }
 
 Workspace Schedule::workspace(const Scratch& scratch, int worker) const {
-  char* sources = scratch.workspaces + worker * workspace_bytes_;
-  char* results = sources + sources_bytes_;
-  char* offsets = results + results_bytes_;
-  char* pieces = offsets + offsets_bytes_;
-  return {sources, results, reinterpret_cast<int64_t*>(offsets), reinterpret_cast<Piece*>(pieces),
-          reinterpret_cast<SlotMap*>(pieces + pieces_bytes_)};
+  const auto at = [&](int member) {
+    return scratch.workspaces + worker * workspace_starts_.back() + workspace_starts_[member];
+  };
+  return {at(0),
+          at(1),
+          at(2),
+          at(3),
+          at(4),
+          reinterpret_cast<int64_t*>(at(5)),
+          reinterpret_cast<Piece*>(at(6)),
+          reinterpret_cast<SlotMap*>(at(7))};
+}
+
+char* Schedule::panel_weights(const Scratch& scratch, const Workspace& workspace, const Panel& panel,
+                              int64_t share) const {
+  if (choice.has_own_weights) return workspace.weights;
+  return scratch.weights + share * share_bytes_ + panel.first_weight * stored_taps_ * kernels.real_bytes;
+}
+
+char* Schedule::tile_weights(char* of_panel, const Tile& tile) const {
+  return of_panel + tile.first_weight * stored_taps_ * kernels.real_bytes;
+}
+
+Transform Schedule::weight_transform(const Tile& tile, char* of_filter, char* of_points) const {
+  const int64_t length = bands.image[2].taps.size() * tile.rows, parts = bands.image[0].taps.size() * tile.feeds;
+  const int64_t height = winograd->size.taps, first_row = flips_taps_ ? height - 1 : 0;
+  const Transform::Rows filter{of_filter + first_row * length * kernels.real_bytes, flips_taps_ ? -length : length,
+                               height * length};
+  const Transform::Rows points{of_points, parts * length, length};
+  return call.pass == BS_UPDAT ? Transform{points, filter, parts, length, false}
+                               : Transform{filter, points, parts, length, false};
 }
 
 SlotMap Schedule::slot_map(const int64_t* offsets, int64_t vectors, bool of_sources, bool cover_padding,
@@ -115,12 +161,15 @@ void Schedule::pack_sources(const void* tensor, const Band& band, const Group& g
   const int64_t vectors = bands.shape.boxes * bands.shape.box_size / kernels.lanes;
   kernels.pack[call.layout]({tensor, slot_map(workspace.offsets, vectors, true, true, workspace.pieces),
                              table_of(group.sources), workspace.sources, source_plane_size});
+  if (!winograd) return;
+  const int64_t row_size = bands.axes[2].segments.size() * bands.shape.box_size;
+  const Transform::Rows planes{workspace.sources, row_size, source_plane_size};
+  winograd->spread_sources({planes, planes, group.source_count, row_size, false});
 }
 
 Product Schedule::product(const Panel& panel, const Workspace& workspace, char* weights) const {
   const int32_t live = taps.live.size;
-  return {panel.tiles,
-          live,
+  return {live,
           {0, live},
           0,
           workspace.sources,
@@ -133,12 +182,14 @@ Product Schedule::product(const Panel& panel, const Workspace& workspace, char* 
 }
 
 std::string Schedule::explain() const {
-  return join(pass_name(call.pass), " on ", isa.name, ": ", tiling->tiles.size(), " register tiles in ",
+  const std::string algorithm =
+      winograd ? join(" by Winograd's F(", winograd->size.results, ", ", winograd->size.taps, ")") : " on planes";
+  return join(pass_name(call.pass), " on ", isa.name, algorithm, ": ", tiling->tiles.size(), " register tiles in ",
               tiling->panels.size(), " panels and ", choice.grouping->groups.size(), " groups; ", bands.count(),
               " bands of ", bands.shape.samples, " samples by ", bands.axes[0].length, "x", bands.axes[1].length, "x",
               bands.axes[2].length, " positions, in ", bands.shape.result_vectors, " vectors from ", bands.shape.boxes,
-              " boxes; ", task_count(), " tasks on ", choice.workers, " threads; ", scratch_bytes(),
-              " bytes of scratch");
+              " boxes; ", task_count(), " tasks on ", choice.workers, " threads",
+              choice.has_own_weights ? " with weights of their own; " : "; ", scratch_bytes(), " bytes of scratch");
 }
 
 }  // namespace blocksparse::cpu

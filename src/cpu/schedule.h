@@ -1,4 +1,4 @@
-// All that a call on the CPU needs besides its tensors, worked out once for each batch size and thread count.
+// The passes that run on planes: what their tasks share.
 #pragma once
 
 #include <atomic>
@@ -6,12 +6,15 @@
 
 #include "cpu/choose.h"
 #include "cpu/isa.h"
+#include "cpu/pass.h"
 
 namespace blocksparse::cpu {
 
 // One thread's scratch.
 struct Workspace {
   char *sources, *results;
+  char* weights;                      // of one panel
+  char *tile_weights, *tile_results;  // on their way to or from Winograd's points
   int64_t* offsets;
   Piece* pieces;
   SlotMap* chunks;
@@ -23,15 +26,17 @@ struct Scratch {
   char* workspaces;
 };
 
-class Schedule {
+class Schedule final : public Pass {
  public:
-  static std::shared_ptr<const Schedule> of(const bs_plan& plan, const bs_call& call, int32_t threads);
-  Schedule(const bs_plan& plan, const bs_call& call, const Isa& isa, int32_t threads);
+  Schedule(const bs_plan& plan, const bs_call& call, const Isa& isa, std::shared_ptr<const ChannelTiling> tiling,
+           Choice choice);
 
-  std::string explain() const;
+  size_t scratch_bytes() const override;
+  void run(const bs_tensors& tensors, bool relu, const bs_threads* threads) const override;
+  std::string explain() const override;
+
   int64_t task_count() const { return choice.grouping->groups.size() * choice.shares; }
 
-  size_t scratch_bytes() const;
   Scratch lay_out(void* memory) const;
   Workspace workspace(const Scratch& scratch, int worker) const;
 
@@ -40,6 +45,12 @@ class Schedule {
   SlotMap slot_map(const int64_t* offsets, int64_t vectors, bool of_sources, bool cover_padding, Piece* pieces) const;
   Product product(const Panel& panel, const Workspace& workspace, char* weights) const;
 
+  // The weights of a panel in the given share, and of a tile among those of its panel.
+  char* panel_weights(const Scratch& scratch, const Workspace& workspace, const Panel& panel, int64_t share) const;
+  char* tile_weights(char* of_panel, const Tile& tile) const;
+  // From a tile's weights in the order of the filter to those of Winograd's points, or back for the filter gradient.
+  Transform weight_transform(const Tile& tile, char* of_filter, char* of_points) const;
+
   const bs_call call;
   const Isa& isa;
   const Kernels& kernels;
@@ -47,23 +58,25 @@ class Schedule {
   const std::shared_ptr<const ChannelTiling> tiling;
   const Choice choice;
   const Bands& bands;
-  const Taps taps;
+  const Winograd* const winograd;
+  const Taps taps;  // that the products step through
+  const std::vector<int32_t> every_tap;
+  const TapRange every_tap_range;
+  const Taps filter_taps;  // that are packed: the same, but for Winograd's algorithm
   const TensorStrides source_strides, result_strides;
-  const int64_t source_plane_size, result_plane_size;
-  const int64_t weight_bytes;
+  // A plane of results has a row of slots for each phase or point of Winograd's algorithm, or else one.
+  const int64_t source_plane_size, result_row_size, result_plane_size;
 
  private:
   void fill_source_offsets();
 
+  const int64_t stored_taps_;  // that a panel's weights have
+  const bool flips_taps_;
   std::vector<int32_t> source_offsets_;
-  // Sizes in bytes, in whole cache lines.
-  int64_t states_bytes_, sources_bytes_, results_bytes_, offsets_bytes_, pieces_bytes_, workspace_bytes_;
+  // In bytes, and whole cache lines.
+  int64_t states_bytes_, share_bytes_;
+  std::array<int64_t, 9> workspace_starts_{};  // of the members of Workspace, and then its end
 };
-
-// Where part `index` starts when `count` things are cut into `parts` nearly equal ones.
-inline int64_t part_start(int64_t count, int64_t parts, int64_t index) {
-  return count / parts * index + std::min(index, count % parts);
-}
 
 // The forward pass and the input gradient.
 void convolve(const Schedule& schedule, const bs_tensors& tensors, bool relu, const bs_threads* threads);

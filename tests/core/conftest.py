@@ -19,5 +19,13 @@ def isa(request):
 
 
 @pytest.fixture(autouse=True)
+def on_planes():
+    """The algorithm that takes every call. The others have tests of their own."""
+    core.force_cpu_algorithm("planes")
+    yield
+    core.force_cpu_algorithm(None)
+
+
+@pytest.fixture(autouse=True)
 def poisoned_scratch(monkeypatch):
     monkeypatch.setattr(core, "_host_scratch", lambda size: guarded(np.full(size, 0xFF, np.uint8)))

@@ -142,6 +142,7 @@ BS_INLINE void store_first(Element* to, VectorFor<Element> values, int count) {
 #else
   // AVX2's masked store is slower than this on AMD processors.
   if (count == kLanes<RealOf<Element>>) return store_bytes(to, stored);
+  if (count == kLanes<RealOf<Element>> / 2) return void(__builtin_memcpy(to, &stored, sizeof stored / 2));
   BS_UNROLL for (int i = 0; i < kLanes<RealOf<Element>> - 1; ++i) {
     if (i < count) to[i] = static_cast<Element>(stored[i]);
   }

@@ -29,6 +29,13 @@ class Pixels {
   uintptr_t start_[kCount], is_real_[kCount];
 };
 
+// Padding's negative offset lands somewhere harmless, since a prefetch cannot fault.
+template <bool kForWriting, typename Element>
+BS_INLINE void prefetch(const Element* channel, int64_t offset) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(channel) + offset * sizeof(Element);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), kForWriting, 2);
+}
+
 template <typename Element>
 void pack_channels_last(const Pack& job) {
   using Real = RealOf<Element>;
@@ -36,25 +43,38 @@ void pack_channels_last(const Pack& job) {
   alignas(kVectorBytes) static constexpr Element kZeros[kCount] = {};
   const auto* tensor = static_cast<const Element*>(job.tensor);
   const int64_t plane_size = job.plane_size;
-  for (int64_t slot = 0; slot < int64_t{job.slots.vectors} * kCount; slot += kCount) {
+  const int64_t slots = int64_t{job.slots.vectors} * kCount, lead = (job.windows.size >= 4 ? 1 : 3) * kCount;
+  for (int64_t slot = 0; slot < slots; slot += kCount) {
     const Pixels<const Element> pixels(tensor, job.slots.offsets + slot, kZeros);
+    const int64_t* ahead = job.slots.offsets + smaller(slot + lead, slots - kCount);
     Real* to = static_cast<Real*>(job.planes) + slot;
     for (int64_t index = 0; index < job.windows.size; ++index) {
       const ChannelWindow window = job.windows.rows[index];
       Vector<Real> rows[kCount];
       if (window.mask == (1u << kCount) - 1) {
-        BS_UNROLL for (int i = 0; i < kCount; ++i) rows[i] = load(pixels.at(i, window.first_channel));
+        BS_UNROLL for (int i = 0; i < kCount; ++i) {
+          rows[i] = load(pixels.at(i, window.first_channel));
+          prefetch<false>(tensor + window.first_channel, ahead[i]);
+        }
         transpose<Real>(rows);
         BS_UNROLL for (int i = 0; i < kCount; ++i, to += plane_size) store(to, rows[i]);
         continue;
       }
       const int width = 32 - __builtin_clz(window.mask);
-      BS_UNROLL for (int i = 0; i < kCount; ++i) rows[i] = load_first(pixels.at(i, window.first_channel), width);
+      BS_UNROLL for (int i = 0; i < kCount; ++i) {
+        rows[i] = load_first(pixels.at(i, window.first_channel), width);
+        prefetch<false>(tensor + window.first_channel, ahead[i]);
+      }
       transpose<Real>(rows);
       BS_UNROLL for (int i = 0; i < kCount; ++i) {
         if (window.mask >> i & 1) store(to, rows[i]), to += plane_size;
       }
     }
+  }
+  Real* behind = static_cast<Real*>(job.planes) + slots;
+  for (int64_t index = 0; index < job.windows.size; ++index) {
+    for (uint32_t mask = job.windows.rows[index].mask; mask; mask &= mask - 1, behind += plane_size)
+      store(behind, Vector<Real>{});
   }
 }
 
@@ -84,6 +104,7 @@ void pack_channels_first(const Pack& job) {
       for (const Piece* piece = slots.pieces; piece != slots.pieces + slots.piece_count; ++piece) {
         store(plane + piece->slot, load_spaced(image + piece->offset, slots.step, piece->count));
       }
+      store(plane + slots.vectors * kLanes<RealOf<Element>>, VectorFor<Element>{});
     }
   }
 }
@@ -117,7 +138,11 @@ void unpack_channels_last(const Unpack& job) {
       if (width == kCount) {
         BS_UNROLL for (int i = 0; i < kCount; ++i) rows[i] = load(from + i * plane_size);
         transpose<Real>(rows);
-        BS_UNROLL for (int i = 0; i < kCount; ++i) store(pixels.at(i, channel), activate(rows[i] + bias, floor));
+        const Element* next = static_cast<Element*>(job.tensor) + job.next_channel + (channel - job.first_channel);
+        BS_UNROLL for (int i = 0; i < kCount; ++i) {
+          store(pixels.at(i, channel), activate(rows[i] + bias, floor));
+          prefetch<true>(next, job.next_offsets[slot + i]);
+        }
         continue;
       }
       BS_UNROLL for (int i = 0; i < kCount; ++i) rows[i] = load(from + smaller(i, width - 1) * plane_size);

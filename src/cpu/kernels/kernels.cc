@@ -3,7 +3,9 @@
 
 #include "cpu/kernels/images.h"
 #include "cpu/kernels/products.h"
+#include "cpu/kernels/strips.h"
 #include "cpu/kernels/weights.h"
+#include "cpu/kernels/winograd.h"
 
 #define BS_PASTE(a, b) a##b
 #define BS_KERNELS(isa) BS_PASTE(kernels_, isa)
@@ -24,6 +26,8 @@ constexpr Kernels kKernels{
     multiply<Real>,
     correlate<Real>,
     add<Real>,
+    {kWinograds, std::is_same_v<Real, float> ? sizeof kWinograds / sizeof *kWinograds : 0},
+    in_place_kernels<Element>(),
 };
 
 }  // namespace

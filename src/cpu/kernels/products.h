@@ -57,14 +57,22 @@ BS_INLINE Real* result_plane(const Product& job, const Tile& tile, int row) {
   return static_cast<Real*>(job.results) + (tile.results[row] - job.first_channel) * job.result_plane_size;
 }
 
+// Hides how a pointer was made, or the compiler would add its parts again in every address.
+template <typename T>
+BS_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 template <typename Real, int kRows, int kVectors>
 [[gnu::noinline]] void multiply_tile(const Product& job, const Tile& tile, int first_slot) {
   const Operands<Real> operands(job, tile);
-  const Real *sources = operands.sources + first_slot, *weights = operands.weights;
+  const Real *sources = opaque(operands.sources + first_slot), *weights = operands.weights;
+  const int32_t* end = operands.offsets + operands.steps;
   Vector<Real> sums[kVectors * kRows];
   BS_UNROLL for (auto& sum : sums) sum = Vector<Real>{};
-  for (int64_t step = 0; step < operands.steps; ++step, weights += kRows) {
-    const Real* source = sources + operands.offsets[step];
+  for (int64_t step = -operands.steps; step != 0; ++step, weights = opaque(weights + kRows)) {
+    const Real* source = sources + end[step];
     add_outer_product<kRows, kVectors>(
         sums, [=](int r) { return weights[r] - Vector<Real>{}; },
         [=](int v) { return load(source + v * kLanes<Real>); });
@@ -76,18 +84,16 @@ template <typename Real, int kRows, int kVectors>
 }
 
 template <typename Real>
-void multiply(const Product& job) {
-  for (const Tile* tile = job.tiles.rows; tile != job.tiles.rows + job.tiles.size; ++tile) {
-    with_constant<kTileRows>(tile->rows, [&](auto rows) {
-      constexpr int kRows = rows, kMost = tile_width(kRows, kMultiplyVectors);
-      for (int done = 0, parts = (job.vectors + kMost - 1) / kMost; parts > 0; --parts) {
-        const int vectors = parts == 1 ? job.vectors - done : (job.vectors - done) / parts;
-        with_constant<kMost>(vectors,
-                             [&](auto count) { multiply_tile<Real, kRows, count>(job, *tile, done * kLanes<Real>); });
-        done += vectors;
-      }
-    });
-  }
+void multiply(const Product& job, const Tile& tile) {
+  with_constant<kTileRows>(tile.rows, [&](auto rows) {
+    constexpr int kRows = rows, kMost = tile_width(kRows, kMultiplyVectors);
+    for (int done = 0, parts = (job.vectors + kMost - 1) / kMost; parts > 0; --parts) {
+      const int vectors = parts == 1 ? job.vectors - done : (job.vectors - done) / parts;
+      with_constant<kMost>(vectors,
+                           [&](auto count) { multiply_tile<Real, kRows, count>(job, tile, done * kLanes<Real>); });
+      done += vectors;
+    }
+  });
 }
 
 template <typename Real, int kRows>
@@ -121,10 +127,8 @@ template <typename Real, int kRows>
 }
 
 template <typename Real>
-void correlate(const Product& job) {
-  for (const Tile* tile = job.tiles.rows; tile != job.tiles.rows + job.tiles.size; ++tile) {
-    with_constant<kTileRows>(tile->rows, [&](auto rows) { correlate_tile<Real, rows>(job, *tile); });
-  }
+void correlate(const Product& job, const Tile& tile) {
+  with_constant<kTileRows>(tile.rows, [&](auto rows) { correlate_tile<Real, rows>(job, tile); });
 }
 
 template <typename Real>

@@ -7,8 +7,15 @@
 #include <cstdint>
 #include <utility>
 
+#ifdef __SANITIZE_ADDRESS__  // instrumenting unrolled code takes minutes
+#define BS_INLINE inline
+#define BS_INLINE_LAMBDA
+#define BS_UNROLL
+#else
 #define BS_INLINE [[gnu::always_inline]] inline
+#define BS_INLINE_LAMBDA __attribute__((always_inline))
 #define BS_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace blocksparse::cpu {
 namespace {

@@ -22,10 +22,10 @@ struct LinkRows {
   int32_t feeds;
 };
 
-// Whether a row of the filter holds its weights in the order of the tile's steps, so that vectors can move them.
+// Whether the filter holds a feed's weights in the order of the tile's steps, so that vectors can move them.
 template <int kRows>
-BS_INLINE bool is_in_order(const ChannelGrid& grid, const Tile& tile, const Taps& taps) {
-  return (kRows & (kRows - 1)) == 0 && grid.forward && !tile.merged_feeds && taps.in_filter_order;
+BS_INLINE bool is_in_order(const Tile& tile, const Taps& taps) {
+  return (kRows & (kRows - 1)) == 0 && !tile.merged_feeds && taps.in_filter_order;
 }
 
 template <typename Element, int kRows>
@@ -67,9 +67,13 @@ void pack_tile_weights(const ChannelGrid& grid, const Tile& tile, const Taps& ta
   for (int32_t index = 0; index < item.link_count; ++index) {
     const Link& link = grid.links.rows[item.first_link + index];
     const LinkRows<kRows> rows(grid, tile, link, taps.filter_count);
-    if (is_in_order<kRows>(grid, tile, taps) && rows.feeds * taps.live.size >= 4) {
-      interleave_rows<Element, kRows>(filter, rows.start, rows.feeds * taps.live.size,
-                                      weights + link.first_feed * taps.live.size * kRows);
+    // Forward, a row's feeds lie end to end as well.
+    const int32_t together = rows.feed_step == taps.live.size ? rows.feeds : 1;
+    if (is_in_order<kRows>(tile, taps) && together * taps.live.size >= 3) {
+      for (int32_t source = 0; source < rows.feeds; source += together) {
+        interleave_rows<Element, kRows>(filter + source * rows.feed_step, rows.start, together * taps.live.size,
+                                        weights + (link.first_feed + source) * taps.live.size * kRows);
+      }
       continue;
     }
     for (const TapRange* phase = taps.phases.rows; phase != taps.phases.rows + taps.phases.size; ++phase) {
@@ -99,7 +103,7 @@ void unpack_tile_weights(const ChannelGrid& grid, const Tile& tile, const UpdatI
     const int32_t first = index == 0 ? span.first_feed : link.first_feed;
     const int32_t count = smaller(link.first_feed + rows.feeds, span.first_feed + span.feed_count) - first;
     Element* to = filter + (first - link.first_feed) * rows.feed_step;
-    if (is_in_order<kRows>(grid, tile, taps) && count * live >= 4) {
+    if (is_in_order<kRows>(tile, taps) && count * live >= 4) {
       deinterleave_rows<Element, kRows>(weights + first * live * kRows, count * live, to, rows.start);
       continue;
     }
@@ -119,7 +123,7 @@ template <typename Element>
 void pack_weights(const ChannelGrid& grid, const Tile& tile, const Taps& taps, const void* filter, void* weights) {
   with_constant<kTileRows>(tile.rows, [&](auto rows) {
     pack_tile_weights<Element, rows>(grid, tile, taps, static_cast<const Element*>(filter),
-                                     static_cast<RealOf<Element>*>(weights) + tile.first_weight * taps.live.size);
+                                     static_cast<RealOf<Element>*>(weights));
   });
 }
 
@@ -127,7 +131,7 @@ template <typename Element>
 void unpack_weights(const ChannelGrid& grid, const Tile& tile, const UpdatItem& span, const Taps& taps,
                     const void* weights, void* filter) {
   with_constant<kTileRows>(tile.rows, [&](auto rows) {
-    const auto* from = static_cast<const RealOf<Element>*>(weights) + tile.first_weight * taps.live.size;
+    const auto* from = static_cast<const RealOf<Element>*>(weights);
     unpack_tile_weights<Element, rows>(grid, tile, span, taps, from, static_cast<Element*>(filter));
   });
 }

@@ -1,0 +1,52 @@
+#include "cpu/pass.h"
+
+#include <cmath>
+
+#include "cpu/in_place.h"
+#include "cpu/schedule.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+// The algorithm decides the rounding, so the threads have no say in it.
+struct ChosenPass {
+  ChosenPass(const bs_plan& plan, const bs_call& call, const Isa& isa, int32_t threads, Algorithm setting) {
+    const Kernels& kernels = isa.kernels[call.dtype];
+    const ChannelGrid& grid = plan.channel_grid(call.pass);
+    const ImageGrid& image = plan.image_grid(call.pass);
+    const Cache& cache = plan.channels->cache;
+    const auto tiling =
+        cache.get<ChannelTiling>({grid.forward, kernels.lanes, kernels.tile_rows}, *plan.channels, grid, kernels);
+    Choice planes = choose(*tiling, image, kernels, call, threads, setting);
+
+    if (call.layout == BS_CHANNELS_LAST && setting != Algorithm::kPlanes && setting != Algorithm::kWinograd) {
+      const auto strips =
+          cache.get<StripTiling>({grid.forward, reinterpret_cast<intptr_t>(&kernels)}, grid, tiling, kernels);
+      const double cycles = in_place_cycles(*strips, image, call);
+      if (cycles < (setting == Algorithm::kInPlace ? INFINITY : planes.cycles)) {
+        pass = make_in_place_pass(plan, call, isa, strips, cycles, threads);
+        return;
+      }
+    }
+    pass = std::make_shared<Schedule>(plan, call, isa, tiling, std::move(planes));
+  }
+
+  std::shared_ptr<const Pass> pass;
+};
+
+}  // namespace
+
+std::shared_ptr<const Pass> Pass::of(const bs_plan& plan, const bs_call& call, int32_t threads) {
+  const Isa& isa = current_isa();
+  const Algorithm setting = algorithm_setting();
+  const Cache::Key key{call.pass,
+                       call.dtype,
+                       call.layout,
+                       call.batch,
+                       reinterpret_cast<intptr_t>(&isa),
+                       threads,
+                       static_cast<int>(setting)};
+  return plan.cache.get<ChosenPass>(key, plan, call, isa, threads, setting)->pass;
+}
+
+}  // namespace blocksparse::cpu

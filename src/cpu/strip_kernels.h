@@ -1,0 +1,71 @@
+// The inner loops that work on channels-last tensors in place, with vectors along the channels. They skip all packing
+// of images, but need results that lie side by side. Positions come as tables of addresses, so strides, dilation and
+// padding cost nothing here.
+#pragma once
+
+#include <cstdint>
+
+#include "core/tables.h"
+
+namespace blocksparse::cpu {
+
+// Every tile's height divides it.
+constexpr int kChunkPositions = 96;
+
+// Neighbouring result channels, of one of two kinds.
+//
+// A wide strip is up to a few vectors of an item's results. A source is broadcast, and its weights are [tap][feed]
+// [vector].
+//
+// A diagonal strip is one vector whose results each read their own aligned group of `group_size` lanes, as in a
+// depthwise or narrowly grouped layer. Its weights are [tap][turn], where turn t takes source lane i to result i ^ t.
+struct Strip {
+  int32_t first_channel, channel_count;
+  int32_t feeds;  // or the group size
+  const int32_t* feed_channels;
+  int64_t first_weight;  // for one tap
+};
+
+// Up to kChunkPositions positions of one phase. The tables are full: padding reads zeros and writes to a spare row.
+struct Chunk {
+  int32_t positions, taps;
+  const char* const* sources;  // [tap][position]
+  char* const* results;
+};
+
+struct StripProduct {
+  Chunk chunk;
+  Table<Strip> strips;
+  float* weights;  // of all strips, each with `live_taps` taps
+  int32_t live_taps, first_tap;
+  const void* bias;
+  bool relu;
+  bool add;            // to the gradient that is there
+  int64_t lead;        // for diagonal strips: elements from what is in use to what should be fetched
+  int32_t newest_tap;  // the one that reads furthest on
+  float* gradients;    // room for a chunk of a strip
+};
+
+struct StripKernels {
+  void (*multiply)(const StripProduct&);
+  void (*correlate)(const StripProduct&);
+};
+
+// Copies `count` rows of `length` floats, up to a vector.
+struct RowCopy {
+  const float* from;
+  float* to;
+  int64_t from_step, to_step, count;
+  int32_t length;
+};
+
+struct InPlaceKernels {
+  StripKernels wide, diagonal;  // null where the dtype has none
+  int32_t wide_vectors;
+  void (*copy_rows)(const RowCopy&);
+  // Between `count` floats and the elements of the filter at indices[i] + tap.
+  void (*gather)(const void* filter, const int32_t* indices, int32_t tap, float* to, int64_t count);
+  void (*scatter)(const float* from, const int32_t* indices, int32_t tap, void* filter, int64_t count);
+};
+
+}  // namespace blocksparse::cpu
