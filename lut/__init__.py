@@ -9,5 +9,18 @@ from .channel_map import ChannelMap
 from .geometry import Axis, Geometry, Window
 from .packing import PackingError
 from .plan import Plan, channel_bytes
+from .routing import CudnnRule, Routing, route, route_bytes
 
-__all__ = ["Axis", "ChannelMap", "Geometry", "PackingError", "Plan", "Window", "channel_bytes"]
+__all__ = [
+    "Axis",
+    "ChannelMap",
+    "CudnnRule",
+    "Geometry",
+    "PackingError",
+    "Plan",
+    "Routing",
+    "Window",
+    "channel_bytes",
+    "route",
+    "route_bytes",
+]

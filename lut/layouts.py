@@ -27,6 +27,8 @@ LAYOUTS = {
         Layout("bprop_links", 22, _LINKS),
         Layout("bprop_places", 23, ("place",)),
         Layout("norm_lut", 30, ("first_pair", "pair_count", "pair_step")),
+        Layout("cudnn_calls", 40, ("first_block", "block_count")),
+        Layout("cudnn_blocks", 41, ("block",)),
         Layout("magic_trs", 100, _MAGIC),
         Layout("mpq_axes", 110, _AXES),
         Layout("mpq_lut", 111, _RUNS),

@@ -13,6 +13,7 @@ from .image_tables import image_tables
 from .layouts import LAYOUTS
 from .limits import MAX_WEIGHTS
 from .packing import Words, serialize
+from .routing import CudnnRule, route, route_bytes
 
 _channel_parts: WeakKeyDictionary[ChannelMap, tuple[dict[str, Words], bytes]] = WeakKeyDictionary()
 
@@ -33,13 +34,15 @@ def channel_bytes(channel_map: ChannelMap) -> bytes:
 class Plan:
     """The tables of one convolution, each an attribute and an entry of `tables`. See docs/plan.md.
 
+    `routing` says which blocks go to cuDNN on a GPU, and why.
+
     >>> from blocksparse.lut import Window
     >>> plan = Plan([([0, 1], [0]), ([1, 2], [1])], Window(3, padding="same").on(10))
     >>> plan.ck_lut.ravel().tolist()
     [0, 1, 0, 1, 2, 1]
     """
 
-    def __init__(self, channel_map: Any, geometry: Geometry) -> None:
+    def __init__(self, channel_map: Any, geometry: Geometry, cudnn_rule: CudnnRule | None = None) -> None:
         self.channel_map = ChannelMap.of(channel_map)
         self.geometry = geometry
         self.weight_count = self.channel_map.pair_count * geometry.taps
@@ -51,6 +54,8 @@ class Plan:
         self._channel_tables, self.channel_bytes = _channel_part(self.channel_map)
         self._image_tables = image_tables(geometry)
         self.image_bytes = serialize(self._image_tables, LAYOUTS)
+        self.routing = route(self.channel_map, geometry.taps, cudnn_rule)
+        self.route_bytes = route_bytes(self.channel_map, self.routing)
 
     @cached_property
     def _norm_lut(self) -> Words:
@@ -61,6 +66,6 @@ class Plan:
         return MappingProxyType({**self._channel_tables, **self._image_tables, "norm_lut": self._norm_lut})
 
     def __getattr__(self, name: str) -> Words:
-        if name not in LAYOUTS:
+        if name not in LAYOUTS or name not in self.tables:
             raise AttributeError(f"a Plan has no attribute or table {name!r}")
         return self.tables[name]

@@ -18,7 +18,7 @@ endif
 ISA_FLAGS_avx2 := -mavx2 -mfma -mf16c
 ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f -mavx512dq -mavx512bw -mavx512vl
 
-CORE_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(wildcard src/core/*.cc src/cpu/*.cc src/cuda/*.cc))
+CORE_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(wildcard src/core/*.cc src/cpu/*.cc src/cuda/*.cc src/cudnn/*.cc))
 CORE_OBJECTS := $(filter-out %/cuda/absent.o,$(CORE_OBJECTS))
 DEVICE_SOURCES := src/cuda/runtime.cu $(wildcard src/cuda/kernels/*.cu)
 KERNEL_OBJECTS := $(ISAS:%=$(BUILD)/cpu/kernels/%.o)
@@ -30,6 +30,7 @@ core: $(CORE_LIBRARY)
 # Defines DEVICE_OBJECTS and DEVICE_LIBRARIES. The tests have rules of their own, which build for the host.
 DEVICE_RULES ?= src/cuda/build.mk
 include $(DEVICE_RULES)
+include src/cudnn/build.mk
 
 $(CORE_OBJECTS): $(BUILD)/%.o: src/%.cc src/Makefile
 	@mkdir -p $(@D)
@@ -40,10 +41,10 @@ $(KERNEL_OBJECTS): $(BUILD)/cpu/kernels/%.o: src/cpu/kernels/kernels.cc src/Make
 	$(CXX) $(CORE_FLAGS) $(ISA_FLAGS_$*) -ffp-contract=fast -DBS_ISA=$* -c $< -o $@
 
 # TensorFlow exports CUDA symbols of its own, which ours must neither bind to nor replace.
-$(CORE_LIBRARY): $(CORE_OBJECTS) $(KERNEL_OBJECTS) $(DEVICE_OBJECTS) src/core/exports.map
+$(CORE_LIBRARY): $(CORE_OBJECTS) $(KERNEL_OBJECTS) $(DEVICE_OBJECTS) $(CUDNN_OBJECTS) src/core/exports.map
 	@mkdir -p $(@D)
-	$(CXX) -shared -pthread $(SANITIZE) $(LDFLAGS) $(filter %.o,$^) $(DEVICE_LIBRARIES) -o $@ \
+	$(CXX) -shared -pthread $(SANITIZE) $(LDFLAGS) $(filter %.o,$^) $(DEVICE_LIBRARIES) -ldl -o $@ \
 	    -Wl,-soname,$(@F),--version-script=src/core/exports.map,--exclude-libs,ALL
 
 include src/tensorflow/build.mk
--include $(CORE_OBJECTS:.o=.d) $(KERNEL_OBJECTS:.o=.d) $(DEVICE_OBJECTS:.o=.d)
+-include $(CORE_OBJECTS:.o=.d) $(KERNEL_OBJECTS:.o=.d) $(DEVICE_OBJECTS:.o=.d) $(CUDNN_OBJECTS:.o=.d)

@@ -46,6 +46,8 @@ BS_API bs_status bs_plan_create(const void* channel_tables, size_t channel_bytes
 /* The same for an image size that the planner never saw: the core derives the image tables. */
 BS_API bs_status bs_plan_derive(const void* channel_tables, size_t channel_bytes, const bs_axis axes[3],
                                 bs_plan** plan);
+/* Names the blocks that go to cuDNN on a GPU; no bytes stand for none. Once, before the plan is shared or run. */
+BS_API bs_status bs_plan_set_routes(bs_plan* plan, const void* route_tables, size_t route_bytes);
 BS_API void bs_plan_destroy(bs_plan* plan);
 BS_API bs_status bs_plan_describe(const bs_plan* plan, bs_plan_info* info);
 /* The plan's own copy of its image tables, valid while the plan lives. */

@@ -17,19 +17,28 @@ typedef struct {
   int32_t shared_bytes; /* the most that one block may have */
 } bs_cuda_device;
 
-/* Device memory for a plan's tables, which stay until the plan is destroyed. `allocate` gives memory aligned to 16
- * bytes, or NULL. `release` may come while kernels that read the memory are still queued on the stream. */
+/* Device memory. `allocate` gives memory aligned to 16 bytes, or NULL. `release` may come while kernels that read the
+ * memory are still queued on the stream. */
 typedef struct {
   void* pool;
   void* (*allocate)(void* pool, size_t bytes);
   void (*release)(void* pool, void* memory);
 } bs_allocator;
 
+typedef enum { BS_FASTEST, BS_AUTOTUNE, BS_LIMITED_WORKSPACE, BS_NO_WORKSPACE } bs_cudnn_preference;
+
 typedef struct {
   void* stream;
-  bs_allocator tables; /* all NULL for cudaMalloc */
+  bs_allocator tables; /* kept until the plan is destroyed; all NULL for cudaMalloc */
   int32_t device;      /* an ordinal, or BS_CURRENT_DEVICE */
   int32_t allow_tf32;  /* whether float32 operands may be rounded to 10 bits for the tensor cores */
+
+  /* Serves the cuDNN path, and our kernels where bs_tensors has no scratch. It is released before the call returns.
+   * All NULL for cudaMallocAsync. */
+  bs_allocator scratch;
+  int64_t workspace_byte_limit; /* on all the scratch of the cuDNN path; 0 leaves every block to our kernels */
+  int32_t cudnn_prefer;         /* bs_cudnn_preference */
+  int32_t deterministic;        /* turns BS_AUTOTUNE into BS_FASTEST */
 } bs_cuda_context;
 
 /* What the kernels were compiled for, such as "sm_80 sm_90 compute_90"; empty in a build without them. */
@@ -38,12 +47,34 @@ BS_API const char* bs_cuda_architectures(void);
 BS_API bs_status bs_cuda_device_count(int32_t* count);
 BS_API bs_status bs_cuda_describe_device(int32_t device, bs_cuda_device* description);
 
+/* What our own kernels need. */
 BS_API bs_status bs_cuda_scratch_bytes(const bs_plan* plan, const bs_call* call, const bs_cuda_context* context,
                                        size_t* bytes);
 /* Queues a pass on the stream. The first call that needs a table uploads it and waits for the stream; later calls
- * neither copy nor wait. Results repeat bit for bit on one kind of device. */
+ * neither copy nor wait. Results repeat bit for bit on one kind of device, unless BS_AUTOTUNE is chosen or an
+ * allocation fails. */
 BS_API bs_status bs_cuda_run(const bs_plan* plan, const bs_call* call, const bs_tensors* tensors,
                              const bs_cuda_context* context);
+
+/* What became of a call's routes. The strings are valid until the thread's next call that fills a report. */
+typedef struct {
+  int32_t cudnn_calls;     /* 0 where our kernels ran every block */
+  int64_t scratch_bytes;   /* of the cuDNN path, in all */
+  int64_t workspace_bytes; /* cuDNN's own part of that */
+  const char* text;        /* the engines, or why there are none */
+  const char* warning;     /* the first time that a plan falls back for lack of memory or of cuDNN; else NULL */
+} bs_cudnn_report;
+
+/* Of the calling thread's last bs_cuda_run. */
+BS_API const bs_cudnn_report* bs_cudnn_last_report(void);
+/* Has cuDNN build a call's plans for a device that `properties`, its own JSON, describes. Needs no GPU. */
+BS_API bs_status bs_cudnn_explain(const bs_plan* plan, const bs_call* call, const bs_cuda_context* context,
+                                  const bs_cuda_device* device, const char* properties);
+/* Where to look if the process has not loaded cuDNN 9, before the dynamic linker's own places. The environment's
+ * BLOCKSPARSE_CUDNN_LIBRARY overrides all of them. */
+BS_API bs_status bs_cudnn_suggest_library(const char* path);
+/* Loads cuDNN. BS_UNAVAILABLE, with the cause, where that fails. */
+BS_API bs_status bs_cudnn_version(int64_t* version);
 
 typedef struct {
   const char* kernel; /* one of bs_cuda_kernels() */

@@ -40,6 +40,13 @@ bs_status bs_plan_derive(const void* channel_tables, size_t channel_bytes, const
   });
 }
 
+bs_status bs_plan_set_routes(bs_plan* plan, const void* route_tables, size_t route_bytes) {
+  return guarded([&] {
+    require(plan && !plan->routes, "plan is null, or has its routes already");
+    if (route_bytes > 0) plan->set_routes(view(route_tables, route_bytes));
+  });
+}
+
 void bs_plan_destroy(bs_plan* plan) { delete plan; }
 
 bs_status bs_plan_describe(const bs_plan* plan, bs_plan_info* info) {

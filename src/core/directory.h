@@ -66,6 +66,7 @@ class Coverage {
     claimed_[index] = true;
     --left_;
   }
+  bool has(int64_t index) const { return claimed_[index]; }
   void finish() const { require_intact(left_ == 0, name_.c_str(), " lacks ", left_, " entries"); }
 
  private:

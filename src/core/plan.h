@@ -2,6 +2,7 @@
 // result exactly once.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -46,6 +47,18 @@ struct ChannelPlan {
 Sizes read_sizes(const Directory& directory);
 std::vector<int32_t> items_by_first_result(const ChannelGrid& grid);
 
+// Which blocks go to cuDNN.
+struct RoutePlan {
+  RoutePlan(std::string_view bytes, const ChannelPlan& channels);
+
+  Table<int32_t> blocks_of(const CudnnCall& call) const { return blocks.slice(call.first_block, call.block_count); }
+
+  TableStore store;
+  Table<CudnnCall> calls;
+  Table<int32_t> blocks;
+  std::vector<int32_t> other_blocks;  // in order; the same bytes hold channel tables of these alone
+};
+
 struct ImagePlan {
   explicit ImagePlan(std::string_view bytes);
 
@@ -74,11 +87,16 @@ struct bs_plan {
   const blocksparse::ImageGrid& image_grid(int32_t pass) const { return pass == BS_BPROP ? image.dhw : image.mpq; }
   int64_t weight_count() const { return channels->sizes.pairs * image.mpq.taps(); }
 
+  void set_routes(std::string_view route_bytes);
+
   // These throw if the call or its tensors cannot be right for this plan.
   void check(const bs_call& call) const;
   void check(const bs_call& call, const bs_tensors& tensors, size_t scratch_needed) const;
 
   std::shared_ptr<const blocksparse::ChannelPlan> channels;
   blocksparse::ImagePlan image;
+  std::unique_ptr<const blocksparse::RoutePlan> routes;  // or null
+  std::unique_ptr<const bs_plan> rest;                   // the plan of the routes' other blocks, or null
+  mutable std::atomic<bool> has_warned{false};
   blocksparse::Cache cache;
 };

@@ -34,6 +34,8 @@ enum TableNumber {
   kUpdatGrid = 4,
   kFpropBase = 10,
   kBpropBase = 20,
+  kCudnnCalls = 40,
+  kCudnnBlocks = 41,
   kMagicTrs = 100,
   kMpqBase = 110,
   kDhwBase = 120,
@@ -76,6 +78,11 @@ struct Link {
 struct UpdatItem {
   int32_t item, first_feed, first_link;
   uint16_t feed_count, link_count;
+};
+
+// Blocks of one size, listed in cudnn_blocks, that are the groups of one call of cuDNN.
+struct CudnnCall {
+  int32_t first_block, block_count;
 };
 
 // A block as one direction sees it. Its source s and result r meet at first_pair + s * source_step + r * result_step.

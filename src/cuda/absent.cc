@@ -24,6 +24,7 @@ void release_on(void*, void*) { absent(); }
 void copy_on(void*, void*, const void*, size_t) { absent(); }
 void zero_on(void*, void*, size_t) { absent(); }
 void synchronize(void*) { absent(); }
+float milliseconds_of(void*, const std::function<void()>&) { absent(); }
 
 void fma_convolve(const Queue&, int32_t, int32_t, const Convolution&, const ChannelGrid&, const void*) { absent(); }
 void fma_correlate(const Queue&, int32_t, int32_t, const Correlation&, const ChannelGrid&, Table<UpdatItem>, int32_t) {
@@ -38,5 +39,9 @@ void mma_correlate(const Queue&, int32_t, int, const Correlation&, const Cells&,
   absent();
 }
 void sum_shares(const Queue&, int32_t, const Correlation&, const int32_t*, int32_t, void*) { absent(); }
+
+void gather_channels(const Queue&, int32_t, const Planes&, const void*, int32_t, Table<int32_t>, void*) { absent(); }
+void combine(const Queue&, int32_t, const Combination&) { absent(); }
+void move_weights(const Queue&, int32_t, Table<WeightMove>, int64_t, int32_t, bool, void*, void*) { absent(); }
 
 }  // namespace blocksparse::cuda

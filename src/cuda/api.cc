@@ -1,5 +1,6 @@
 // The C API's CUDA calls.
 #include "cuda/schedule.h"
+#include "cudnn/routes.h"
 
 using namespace blocksparse;
 using namespace blocksparse::cuda;
@@ -21,6 +22,19 @@ std::shared_ptr<const Schedule> schedule_for(const bs_plan* plan, const bs_call*
   require(plan && call, "plan or call is null");
   plan->check(*call);
   return call->batch == 0 ? nullptr : Schedule::of(*plan, *call, context);
+}
+
+void run_own_kernels(const bs_plan& plan, const bs_call& call, bs_tensors tensors, const bs_cuda_context& context) {
+  const auto schedule = Schedule::of(plan, call, context);
+  Scratch scratch;
+  if (!tensors.scratch && schedule->scratch_bytes() > 0) {
+    tensors.scratch_bytes = schedule->scratch_bytes();
+    scratch = try_scratch(context, tensors.scratch_bytes);
+    if (!scratch) fail(BS_OUT_OF_MEMORY, "the GPU has no room for ", tensors.scratch_bytes, " bytes of scratch");
+    tensors.scratch = scratch.get();
+  }
+  plan.check(call, tensors, schedule->scratch_bytes());
+  schedule->run(tensors, call.activation == BS_RELU, context.stream);
 }
 
 }  // namespace
@@ -55,13 +69,13 @@ bs_status bs_cuda_run(const bs_plan* plan, const bs_call* call, const bs_tensors
                       const bs_cuda_context* context) {
   return on_device(context, [&] {
     require(tensors, "tensors is null");
-    const auto schedule = schedule_for(plan, call, *context);
-    plan->check(*call, *tensors, schedule ? schedule->scratch_bytes() : 0);
-    if (schedule) {
-      schedule->run(*tensors, call->activation == BS_RELU, context->stream);
-    } else if (call->pass == BS_UPDAT) {
+    require(plan && call, "plan or call is null");
+    plan->check(*call);
+    plan->check(*call, *tensors, 0);
+    if (cudnn::try_routes(*plan, *call, *tensors, *context)) return;
+    if (call->batch > 0) return run_own_kernels(*plan, *call, *tensors, *context);
+    if (call->pass == BS_UPDAT)
       zero_on(context->stream, tensors->result, plan->weight_count() * element_bytes(call->dtype));
-    }
   });
 }
 
@@ -69,10 +83,7 @@ bs_status bs_cuda_explain(const bs_plan* plan, const bs_call* call, const bs_cud
                           bs_cuda_choice* answer) {
   return guarded([&] {
     require(plan && call && device && answer, "plan, call, device or choice is null");
-    plan->check(*call);
-    require_range("batch", call->batch, 1, INT64_MAX);
-    require_range("multiprocessors", device->multiprocessors, 1, 4096);
-    require_range("shared_bytes", device->shared_bytes, 64 << 10, 16 << 20);
+    check_description(*plan, *call, *device);
     const Choice choice(*plan, *call, *device, allow_tf32, forced_kernel());
     thread_local std::string line;
     line = choice.explain();

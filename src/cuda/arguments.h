@@ -124,4 +124,37 @@ struct MmaShape {
 };
 constexpr MmaShape kMmaShapes[] = {{1, 8, 10, 3, 2}, {2, 4, 18, 3, 1}, {4, 4, 18, 2, 1}};
 
+// ---- The copies around cuDNN ----
+
+// Dense tensors of one layout that differ in their channels alone.
+struct Planes {
+  int64_t batch, positions;
+  bool channels_last;
+};
+
+// One term of a result channel: a column of the partial results that start at `offset` elements into the scratch.
+struct Term {
+  int64_t offset;
+  int32_t width, column;
+};
+
+struct Combination {
+  Planes planes;
+  int32_t channels;
+  void* result;
+  bool adds_result;  // it already holds a term
+  const void* scratch;
+  const int32_t* first_terms;  // of each channel, and then the end
+  const Term* terms;
+  const void* bias;
+  bool relu;
+};
+
+// A block's weights in the filter and in a copy, which may hold them as [output][tap][input].
+struct WeightMove {
+  int64_t first_in_copy;
+  int32_t first_in_filter, count, inputs;
+  bool inputs_last;
+};
+
 }  // namespace blocksparse::cuda

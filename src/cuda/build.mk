@@ -19,6 +19,7 @@ DEVICE_OBJECTS := $(patsubst src/%.cu,$(BUILD)/%.o,$(DEVICE_SOURCES))
 
 # nvcc knows where its toolkit is, even behind a wrapper script. The runtime is static, and opens the driver on first use.
 CUDA_TOP := $(shell $(NVCC) --dryrun -c src/cuda/runtime.cu 2>&1 | sed -n 's/^.. TOP=//p' | tail -n 1)
+CUDA_INCLUDE := $(wildcard $(CUDA_TOP)/include $(CUDA_TOP)/targets/*/include)
 DEVICE_LIBRARIES := $(addprefix -L,$(wildcard $(CUDA_TOP)/lib64 $(CUDA_TOP)/lib $(CUDA_TOP)/targets/*/lib)) \
     -lcudart_static -ldl -lrt
 

@@ -239,6 +239,13 @@ std::string Choice::explain() const {
   return text + join("; ", scratch_bytes, " bytes of scratch");
 }
 
+void check_description(const bs_plan& plan, const bs_call& call, const bs_cuda_device& device) {
+  plan.check(call);
+  require_range("batch", call.batch, 1, INT64_MAX);
+  require_range("multiprocessors", device.multiprocessors, 1, 4096);
+  require_range("shared_bytes", device.shared_bytes, 64 << 10, 16 << 20);
+}
+
 const std::string& kernel_names() {
   static const std::string& names = *new std::string([] {
     std::string text;

@@ -45,6 +45,9 @@ struct Choice {
   friend class Chooser;
 };
 
+// Throws unless a choice can be made for a call on a device that the caller has described.
+void check_description(const bs_plan& plan, const bs_call& call, const bs_cuda_device& device);
+
 // Scratch may have any alignment, and its use starts at the next multiple of this.
 constexpr int64_t kScratchAlignment = 256;
 

@@ -12,6 +12,7 @@ DeviceScope::~DeviceScope() {
 }
 
 Upload::Upload(const bs_cuda_context& context, std::string_view bytes) {
+  if (bytes.empty()) return;
   const bs_allocator allocator = context.tables;
   require(!allocator.allocate == !allocator.release, "an allocator needs both its functions");
   const int32_t device = current_device();  // which may fail, so before there is memory to lose
@@ -26,6 +27,22 @@ Upload::Upload(const bs_cuda_context& context, std::string_view bytes) {
   });
   copy_on(context.stream, memory, bytes.data(), bytes.size());
   synchronize(context.stream);
+}
+
+Scratch try_scratch(const bs_cuda_context& context, size_t bytes) {
+  const bs_allocator allocator = context.scratch;
+  require(!allocator.allocate == !allocator.release, "an allocator needs both its functions");
+  if (allocator.allocate) {
+    void* memory = allocator.allocate(allocator.pool, bytes);
+    return memory ? Scratch(memory, [allocator](void* own) { allocator.release(allocator.pool, own); }) : nullptr;
+  }
+  try {
+    return {allocate_on(context.stream, bytes),
+            [stream = context.stream](void* own) { guarded([&] { release_on(stream, own); }); }};
+  } catch (const Error& error) {
+    if (error.status != BS_OUT_OF_MEMORY) throw;
+    return nullptr;
+  }
 }
 
 DeviceCells::DeviceCells(const bs_cuda_context& context, const CellTiling& tiling)

@@ -43,6 +43,10 @@ class Upload {
   std::shared_ptr<void> memory_;
 };
 
+// Scratch from the context's allocator, for the length of a call. Null if there is no room.
+using Scratch = std::shared_ptr<void>;
+Scratch try_scratch(const bs_cuda_context& context, size_t bytes);
+
 struct DeviceCells {
   DeviceCells(const bs_cuda_context& context, const CellTiling& tiling);
 

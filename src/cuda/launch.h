@@ -27,6 +27,14 @@ void mma_correlate(const Queue& queue, int32_t dtype, int shape, const Correlati
 void sum_shares(const Queue& queue, int32_t dtype, const Correlation& job, const int32_t* pairs, int32_t cell_entries,
                 void* filter_gradient);
 
+void gather_channels(const Queue& queue, int32_t dtype, const Planes& planes, const void* from, int32_t from_channels,
+                     Table<int32_t> channels, void* to);
+// Adds each result's terms in float32, in a fixed order, then applies bias and activation.
+void combine(const Queue& queue, int32_t dtype, const Combination& job);
+// `moves` are in the order of the copy, which has `count` elements.
+void move_weights(const Queue& queue, int32_t dtype, Table<WeightMove> moves, int64_t count, int32_t taps, bool to_copy,
+                  void* filter, void* copy);
+
 // The architecture of the code that the current device would run.
 int32_t compiled_architecture();
 

@@ -72,4 +72,21 @@ void zero_on(void* stream, void* memory, size_t bytes) { BS_CHECKED(cudaMemsetAs
 
 void synchronize(void* stream) { BS_CHECKED(cudaStreamSynchronize(typed(stream))); }
 
+float milliseconds_of(void* stream, const std::function<void()>& work) {
+  struct Event {
+    Event() { BS_CHECKED(cudaEventCreate(&handle)); }
+    ~Event() {
+      guarded([&] { BS_CHECKED(cudaEventDestroy(handle)); });
+    }
+    cudaEvent_t handle;
+  } start, end;
+  BS_CHECKED(cudaEventRecord(start.handle, typed(stream)));
+  work();
+  BS_CHECKED(cudaEventRecord(end.handle, typed(stream)));
+  BS_CHECKED(cudaEventSynchronize(end.handle));
+  float milliseconds;
+  BS_CHECKED(cudaEventElapsedTime(&milliseconds, start.handle, end.handle));
+  return milliseconds;
+}
+
 }  // namespace blocksparse::cuda

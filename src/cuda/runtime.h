@@ -2,6 +2,8 @@
 // kernels, in a build without nvcc.
 #pragma once
 
+#include <functional>
+
 #include "blocksparse_cuda.h"
 #include "cuda/launch.h"
 
@@ -27,5 +29,7 @@ void release_on(void* stream, void* memory);
 void copy_on(void* stream, void* to, const void* from, size_t bytes);
 void zero_on(void* stream, void* memory, size_t bytes);
 void synchronize(void* stream);
+// Waits for what `work` queues on the stream.
+float milliseconds_of(void* stream, const std::function<void()>& work);
 
 }  // namespace blocksparse::cuda

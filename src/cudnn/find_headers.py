@@ -1,0 +1,13 @@
+"""Prints the folder that holds cuDNN's headers, or nothing: python find_headers.py [FOLDER to try last...]
+
+TensorFlow's wheel carries them, so a build downloads nothing for cuDNN.
+"""
+
+import sys
+from pathlib import Path
+
+_IN_PACKAGES = ("tensorflow/include/third_party/gpus/cudnn/include", "nvidia/cudnn/include")
+
+if __name__ == "__main__":
+    folders = [Path(root, inner) for inner in _IN_PACKAGES for root in sys.path] + list(map(Path, sys.argv[1:]))
+    print(next((folder for folder in folders if (folder / "cudnn_graph.h").exists()), ""))

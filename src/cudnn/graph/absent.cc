@@ -1,0 +1,19 @@
+// Stands in for this folder where there is no CUDA code, or cuDNN's headers were not found.
+#include "core/error.h"
+#include "cudnn/engines.h"
+
+namespace blocksparse::cudnn {
+
+int64_t library_version() {
+  fail(BS_UNAVAILABLE, "this build of blocksparse has no cuDNN support; build it again with nvcc on PATH and either ",
+       "tensorflow or nvidia-cudnn-cu12 installed");
+}
+
+std::unique_ptr<Engines> Engines::find(const Problem&, const char*) {
+  library_version();
+  return nullptr;
+}
+
+void suggest_library(const char*) {}
+
+}  // namespace blocksparse::cudnn

@@ -1,0 +1,16 @@
+// Runs a plan's routes where cuDNN, the limit and the free memory allow it.
+#pragma once
+
+#include "blocksparse_cuda.h"
+#include "cudnn/selection.h"
+
+namespace blocksparse::cudnn {
+
+// False if the call is left to our kernels. Either way the thread's report says what happened.
+bool try_routes(const bs_plan& plan, const bs_call& call, const bs_tensors& tensors, const bs_cuda_context& context);
+
+const bs_cudnn_report& last_report();
+void report_selection(const Selection& selection);
+void report_own_kernels(const std::string& reason);
+
+}  // namespace blocksparse::cudnn
