@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .integers import Ints, expand, integer, is_sequence
-from .limits import MAX_CHANNELS, MAX_WEIGHTS
+from .limits import MAX_CHANNELS, MAX_LISTED_CHANNELS, MAX_WEIGHTS
 
 
 class Side(NamedTuple):
@@ -21,31 +21,40 @@ class Side(NamedTuple):
 def read_blocks(blocks: Any, in_channels: Any, out_channels: Any) -> tuple[Side, Side]:
     if not isinstance(blocks, Iterable) or isinstance(blocks, str | bytes | dict | set | frozenset):
         raise ValueError(f"blocks must be a list of (inputs, outputs) pairs, got {reprlib.repr(blocks)}")
-    inputs, outputs, pairs = [], [], 0
+    # Lengths come first, since a few ranges can stand for gigabytes of channels.
+    measured, pairs, listed = [], 0, 0
     for number, block in enumerate(blocks):
         if not is_sequence(block) or len(block) != 2:
             raise ValueError(f"block {number} must be a pair (inputs, outputs), got {reprlib.repr(block)}")
-        inputs.append(_read_list(block[0], number, "input"))
-        outputs.append(_read_list(block[1], number, "output"))
-        pairs += len(inputs[-1]) * len(outputs[-1])
-        check_pair_count(pairs)
-    if not inputs:
+        input_count, output_count = _length(block[0], number, "input"), _length(block[1], number, "output")
+        pairs, listed = pairs + input_count * output_count, listed + input_count + output_count
+        check_counts(pairs, listed)
+        measured.append((block[0], block[1]))
+    if not measured:
         raise ValueError("a channel map needs at least one block, got none")
+    inputs = [_read_list(block[0], number, "input") for number, block in enumerate(measured)]
+    outputs = [_read_list(block[1], number, "output") for number, block in enumerate(measured)]
     return _read_side(inputs, "input", "in_channels", in_channels), _read_side(
         outputs, "output", "out_channels", out_channels
     )
 
 
-def check_pair_count(pairs: int) -> None:
+def check_counts(pairs: int, listed: int) -> None:
     if pairs > MAX_WEIGHTS:
         raise ValueError(f"the blocks hold {pairs} or more (input, output) pairs, and the limit is {MAX_WEIGHTS}")
+    if listed > MAX_LISTED_CHANNELS:
+        raise ValueError(f"the blocks list {listed} or more channels in all, and the limit is {MAX_LISTED_CHANNELS}")
 
 
-def _read_list(channels: Any, block: int, kind: str) -> Ints:
+def _length(channels: Any, block: int, kind: str) -> int:
     if not is_sequence(channels):
         raise ValueError(f"block {block}: the {kind}s must be a list of channels, got {reprlib.repr(channels)}")
     if len(channels[:1]) == 0 or len(channels[MAX_CHANNELS : MAX_CHANNELS + 1]):  # len() overflows on a huge range
         raise ValueError(f"block {block} must have 1 to {MAX_CHANNELS} {kind}s, got {reprlib.repr(channels)}")
+    return len(channels)
+
+
+def _read_list(channels: Any, block: int, kind: str) -> Ints:
     if hasattr(channels, "__array__"):
         array = np.asarray(channels)
         if array.ndim == 1 and array.dtype.kind == "i":

@@ -15,6 +15,7 @@ import numpy as np
 from .geometry import Axis, Geometry
 from .integers import Ints, expand, offsets
 from .layouts import LAYOUTS
+from .limits import MAX_PHASES
 from .magic import magic
 from .packing import Words
 from .zorder import z_order
@@ -67,6 +68,10 @@ def _forward_runs(axis: Axis) -> _Runs:
     counts = np.maximum(last - first + 1, 0)
     lands = counts > 0
     step = min(axis.stride, axis.input_size)  # a longer stride leaves one position in a run, whatever its size
+    if step > MAX_PHASES:
+        raise ValueError(
+            f"a stride must be at most {MAX_PHASES} on an axis longer than that, got {axis.stride} on {axis.input_size}"
+        )
     return _Runs(
         axis.output_size, axis.input_size, 1, step, first * lands, (first * axis.stride + shift) * lands, counts
     )

@@ -1,7 +1,9 @@
-"""Size limits. src/core/tables.h holds the same numbers; docs/limits.md gives the reasons."""
+"""Size limits. src/core/tables.h holds those that the core needs; docs/limits.md gives the reasons."""
 
 MAX_INDEX = 2**31 - 1
 MAX_CHANNELS = 2**22
 MAX_WEIGHTS = MAX_INDEX
 MAX_TAPS = 2**24
+MAX_PHASES = 2**24
+MAX_LISTED_CHANNELS = 2**27
 MAX_IMAGE_POSITIONS = 2**32

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .block_lists import check_pair_count
+from .block_lists import check_counts
 from .integers import Ints, integer, integers
 from .limits import MAX_CHANNELS
 
@@ -79,7 +79,7 @@ def banded(in_channels: int, out_channels: int, block: Any, step: Any) -> Blocks
     if any(space and gap > length for space, gap, length in zip(room, step, block, strict=True)):
         raise ValueError(f"step {step} must not exceed block {block}, or channels between the windows are unconnected")
     moves = max(-(-space // gap) for space, gap in zip(room, step, strict=True))
-    check_pair_count((moves + 1) * math.prod(block))
+    check_counts((moves + 1) * math.prod(block), (moves + 1) * sum(block))
 
     def window(side: int, move: int) -> range:
         start = move * room[side] // max(moves, 1)
@@ -97,7 +97,9 @@ def random(in_channels: int, out_channels: int, block: Any, density: float, seed
             f"density {density} gives {count} blocks of {tiling.block}, but connecting every channel takes "
             f"{max(rows, columns)}: use a density of at least {1 / min(rows, columns):.4g} or a smaller block"
         )
-    check_pair_count(int(density * in_channels * out_channels))
+    check_counts(
+        int(density * in_channels * out_channels), int(density * (columns * in_channels + rows * out_channels))
+    )
     row, column = tiling.diagonal()
     cover = np.sort(generator.permutation(rows)[row] * columns + generator.permutation(columns)[column])
     # Draw the rest by their rank among the free tiles, then skip over the taken ones.
@@ -110,7 +112,7 @@ def small_world(in_channels: int, out_channels: int, block: Any, neighbors: int,
     tiling, generator, rewire = _tiling(in_channels, out_channels, block), _generator(seed), _share("rewire", rewire)
     rows, columns = tiling.shape
     neighbors = integer("neighbors", neighbors, -(-rows // columns), rows)
-    check_pair_count(neighbors * tiling.block[0] * out_channels)
+    check_counts(neighbors * tiling.block[0] * out_channels, neighbors * (columns * tiling.block[0] + out_channels))
     row, column = tiling.diagonal()
     input_tiles: list[int] = []
     for own in np.split(row, np.flatnonzero(np.diff(column)) + 1):

@@ -36,7 +36,8 @@ bs_status bs_plan_create(const void* channel_tables, size_t channel_bytes, const
 bs_status bs_plan_derive(const void* channel_tables, size_t channel_bytes, const bs_axis axes[3], bs_plan** plan) {
   return guarded([&] {
     require(axes && plan, "axes or plan is null");
-    *plan = new bs_plan(view(channel_tables, channel_bytes), derive_image_tables(axes));
+    *plan = new bs_plan(view(channel_tables, channel_bytes),
+                        derive_image_tables(axes, read_sizes(Directory(channel_tables, channel_bytes)).pairs));
   });
 }
 

@@ -37,19 +37,21 @@ struct AxisRuns {
   }
 };
 
-void check_axes(const bs_axis axes[3]) {
+void check_axes(const bs_axis axes[3], int64_t pairs) {
   int64_t inputs = 1, outputs = 1, taps = 1;
   for (const bs_axis& axis : Table<bs_axis>{axes, 3}) {
     require_range("an input size", axis.input_size, 1, kMaxIndex);
     require_range("an output size", axis.output_size, 1, kMaxIndex);
     require_range("a filter size", axis.filter_size, 1, kMaxTaps);
     require_range("a stride", axis.stride, 1, kMaxIndex);
+    require_range("the lesser of a stride and its input size", std::min(axis.stride, axis.input_size), 1, kMaxPhases);
     require_range("a dilation", axis.dilation, 1, kMaxIndex);
     require_range("a padding", axis.pad_before, -kMaxIndex, kMaxIndex);
     require_range("the input's positions", inputs *= axis.input_size, 1, kMaxImagePositions);
     require_range("the output's positions", outputs *= axis.output_size, 1, kMaxImagePositions);
     require_range("the filter's taps", taps *= axis.filter_size, 1, kMaxTaps);
   }
+  require_range("the number of weights", pairs * taps, 1, kMaxWeights);
 }
 
 AxisRuns forward_runs(const bs_axis& axis) {
@@ -148,8 +150,8 @@ void add_direction(DirectoryWriter& writer, int base, std::array<AxisRuns, 3> ax
 
 }  // namespace
 
-std::string derive_image_tables(const bs_axis axes[3]) {
-  check_axes(axes);
+std::string derive_image_tables(const bs_axis axes[3], int64_t pairs) {
+  check_axes(axes, pairs);
   const std::array<AxisRuns, 3> forward{forward_runs(axes[0]), forward_runs(axes[1]), forward_runs(axes[2])};
   const int64_t width = axes[2].filter_size, plane = axes[1].filter_size * width;
   DirectoryWriter writer;

@@ -69,8 +69,8 @@ struct ImagePlan {
 
 Magic make_magic(int64_t divisor);
 
-// The same bytes as lut/image_tables.py gives.
-std::string derive_image_tables(const bs_axis axes[3]);
+// The same bytes as lut/image_tables.py gives. Refuses first a filter that `pairs` would make too large.
+std::string derive_image_tables(const bs_axis axes[3], int64_t pairs);
 
 int64_t element_bytes(int32_t dtype);
 const char* pass_name(int32_t pass);

@@ -19,6 +19,7 @@ constexpr int64_t kMaxIndex = (int64_t{1} << 31) - 1;
 constexpr int64_t kMaxChannels = 1 << 22;
 constexpr int64_t kMaxWeights = kMaxIndex;
 constexpr int64_t kMaxTaps = 1 << 24;
+constexpr int64_t kMaxPhases = 1 << 24;
 constexpr int64_t kMaxImagePositions = int64_t{1} << 32;
 
 // The largest tiles that the kernels accept.
