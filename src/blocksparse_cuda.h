@@ -33,8 +33,8 @@ typedef struct {
   int32_t device;      /* an ordinal, or BS_CURRENT_DEVICE */
   int32_t allow_tf32;  /* whether float32 operands may be rounded to 10 bits for the tensor cores */
 
-  /* Serves the cuDNN path, and our kernels where bs_tensors has no scratch. It is released before the call returns.
-   * All NULL for cudaMallocAsync. */
+  /* Serves a call whose bs_tensors has no scratch, or too little for a routed plan. It is released before the call
+   * returns. All NULL for cudaMallocAsync. */
   bs_allocator scratch;
   int64_t workspace_byte_limit; /* on all the scratch of the cuDNN path; 0 leaves every block to our kernels */
   int32_t cudnn_prefer;         /* bs_cudnn_preference */
@@ -47,7 +47,8 @@ BS_API const char* bs_cuda_architectures(void);
 BS_API bs_status bs_cuda_device_count(int32_t* count);
 BS_API bs_status bs_cuda_describe_device(int32_t device, bs_cuda_device* description);
 
-/* What our own kernels need. */
+/* What the call needs on the preferred cuDNN plans, or else on our kernels. A caller that passes no scratch instead
+ * lets bs_cuda_run fall back where memory is short. */
 BS_API bs_status bs_cuda_scratch_bytes(const bs_plan* plan, const bs_call* call, const bs_cuda_context* context,
                                        size_t* bytes);
 /* Queues a pass on the stream. The first call that needs a table uploads it and waits for the stream; later calls

@@ -17,17 +17,12 @@ bs_status on_device(const bs_cuda_context* context, Body body) {
   });
 }
 
-// Null for an empty batch.
-std::shared_ptr<const Schedule> schedule_for(const bs_plan* plan, const bs_call* call, const bs_cuda_context& context) {
-  require(plan && call, "plan or call is null");
-  plan->check(*call);
-  return call->batch == 0 ? nullptr : Schedule::of(*plan, *call, context);
-}
-
 void run_own_kernels(const bs_plan& plan, const bs_call& call, bs_tensors tensors, const bs_cuda_context& context) {
   const auto schedule = Schedule::of(plan, call, context);
   Scratch scratch;
-  if (!tensors.scratch && schedule->scratch_bytes() > 0) {
+  // A routed call's scratch was sized for cuDNN.
+  const bool is_short = !tensors.scratch || (plan.routes && tensors.scratch_bytes < schedule->scratch_bytes());
+  if (is_short && schedule->scratch_bytes() > 0) {
     tensors.scratch_bytes = schedule->scratch_bytes();
     scratch = try_scratch(context, tensors.scratch_bytes);
     if (!scratch) fail(BS_OUT_OF_MEMORY, "the GPU has no room for ", tensors.scratch_bytes, " bytes of scratch");
@@ -59,9 +54,10 @@ bs_status bs_cuda_describe_device(int32_t device, bs_cuda_device* description) {
 bs_status bs_cuda_scratch_bytes(const bs_plan* plan, const bs_call* call, const bs_cuda_context* context,
                                 size_t* bytes) {
   return on_device(context, [&] {
-    require(bytes, "bytes is null");
-    const auto schedule = schedule_for(plan, call, *context);
-    *bytes = schedule ? schedule->scratch_bytes() : 0;
+    require(plan && call && bytes, "plan, call or bytes is null");
+    plan->check(*call);
+    *bytes = cudnn::scratch_bytes(*plan, *call, *context);
+    if (*bytes == 0 && call->batch > 0) *bytes = Schedule::of(*plan, *call, *context)->scratch_bytes();
   });
 }
 
@@ -74,8 +70,8 @@ bs_status bs_cuda_run(const bs_plan* plan, const bs_call* call, const bs_tensors
     plan->check(*call, *tensors, 0);
     if (cudnn::try_routes(*plan, *call, *tensors, *context)) return;
     if (call->batch > 0) return run_own_kernels(*plan, *call, *tensors, *context);
-    if (call->pass == BS_UPDAT)
-      zero_on(context->stream, tensors->result, plan->weight_count() * element_bytes(call->dtype));
+    if (call->pass != BS_UPDAT) return;
+    zero_on(context->stream, tensors->result, plan->weight_count() * element_bytes(call->dtype));
   });
 }
 

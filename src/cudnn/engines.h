@@ -52,5 +52,6 @@ class Engines {
 
 void suggest_library(const char* path);
 int64_t library_version();
+void start_on_current_device();
 
 }  // namespace blocksparse::cudnn

@@ -26,6 +26,8 @@ class Routes {
   Routes(const bs_plan& plan, const bs_call& call, const bs_cuda_context& context) : plan_(plan) {
     const int32_t preference = preference_of(context);
     try {
+      start_on_current_device();
+      is_missing_ = false;
       layout_.emplace(plan, call, context.allow_tf32, preference == BS_AUTOTUNE);
       execution_.emplace(plan, call, context, *layout_);
       selector_.emplace(*layout_, execution_->rest_bytes(), context.workspace_byte_limit, nullptr);
@@ -34,8 +36,13 @@ class Routes {
     } catch (const Error& error) {
       if (error.status != BS_UNAVAILABLE) throw;
       obstacle_ = error.what();
-      is_missing_ = context.workspace_byte_limit > 0 && guarded(library_version) != BS_OK;
+      execution_.reset();
     }
+  }
+
+  int64_t scratch_bytes() const {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    return preferred_.scratch_bytes;
   }
 
   bool try_run(const bs_tensors& tensors, bool relu, const bs_cuda_context& context) const {
@@ -59,9 +66,10 @@ class Routes {
  private:
   bool try_selection(Selection selection, bool times_engines, const bs_tensors& tensors, bool relu,
                      const bs_cuda_context& context) const {
-    const cuda::Scratch scratch = cuda::try_scratch(context, selection.scratch_bytes);
-    if (!scratch) return false;
-    execution_->run(tensors, relu, context.stream, scratch.get(),
+    const bool is_given = tensors.scratch && tensors.scratch_bytes >= static_cast<size_t>(selection.scratch_bytes);
+    const cuda::Scratch allocated = is_given ? nullptr : cuda::try_scratch(context, selection.scratch_bytes);
+    if (!is_given && !allocated) return false;
+    execution_->run(tensors, relu, context.stream, is_given ? tensors.scratch : allocated.get(),
                     [&](size_t call, const Operands& operands, void* workspace) {
                       if (times_engines) selection.engines[call] = fastest(call, context.stream, operands, workspace);
                       selection.engines[call]->run(context.stream, operands, workspace);
@@ -99,7 +107,7 @@ class Routes {
   std::optional<Layout> layout_;
   std::optional<Execution> execution_;
   std::string obstacle_;
-  bool is_missing_ = false;
+  bool is_missing_ = true;
 
   mutable std::mutex mutex_;
   mutable std::optional<Selector> selector_;
@@ -108,24 +116,21 @@ class Routes {
   mutable bool is_untimed_ = false;
 };
 
-bool is_aligned(const void* tensor) { return reinterpret_cast<uintptr_t>(tensor) % kAlignment == 0; }
-
-const char* obstacle_of(const bs_plan& plan, const bs_call& call, const bs_tensors& tensors) {
+const char* obstacle_of(const bs_plan& plan, const bs_call& call, const bs_cuda_context& context) {
+  preference_of(context);  // bad options are an error whether or not they matter
   if (!plan.routes) return "no block is routed to cuDNN";
   if (call.batch == 0) return "the batch is empty";
-  if (cuda::forced_kernel()) return "a kernel is forced";
+  if (context.workspace_byte_limit == 0) return "workspace_byte_limit is 0";
+  return cuda::forced_kernel() ? "a kernel is forced" : nullptr;
+}
+
+const char* obstacle_of(const bs_call& call, const bs_tensors& tensors) {
+  const auto is_aligned = [](const void* tensor) { return reinterpret_cast<uintptr_t>(tensor) % kAlignment == 0; };
   const void* other_image = call.pass == BS_UPDAT ? tensors.operand : tensors.result;
   return is_aligned(tensors.source) && is_aligned(other_image) ? nullptr : "a tensor is not aligned to 16 bytes";
 }
 
-}  // namespace
-
-bool try_routes(const bs_plan& plan, const bs_call& call, const bs_tensors& tensors, const bs_cuda_context& context) {
-  const int32_t preference = preference_of(context);
-  if (const char* obstacle = obstacle_of(plan, call, tensors)) {
-    report_own_kernels(obstacle);
-    return false;
-  }
+std::shared_ptr<const Routes> routes_for(const bs_plan& plan, const bs_call& call, const bs_cuda_context& context) {
   const Cache::Key key{call.pass,
                        call.dtype,
                        call.layout,
@@ -133,10 +138,31 @@ bool try_routes(const bs_plan& plan, const bs_call& call, const bs_tensors& tens
                        cuda::current_device(),
                        reinterpret_cast<intptr_t>(context.tables.pool),
                        context.allow_tf32 != 0,
-                       preference,
+                       preference_of(context),
                        context.workspace_byte_limit};
+  return plan.cache.get<Routes>(key, plan, call, context);
+}
+
+}  // namespace
+
+int64_t scratch_bytes(const bs_plan& plan, const bs_call& call, const bs_cuda_context& context) {
+  if (obstacle_of(plan, call, context)) return 0;
   try {
-    return plan.cache.get<Routes>(key, plan, call, context)->try_run(tensors, call.activation == BS_RELU, context);
+    return routes_for(plan, call, context)->scratch_bytes();
+  } catch (const Error& error) {
+    if (error.status != BS_OUT_OF_MEMORY) throw;
+    return 0;  // the call itself will try again, and warn
+  }
+}
+
+bool try_routes(const bs_plan& plan, const bs_call& call, const bs_tensors& tensors, const bs_cuda_context& context) {
+  const char* obstacle = obstacle_of(plan, call, context);
+  if (obstacle || (obstacle = obstacle_of(call, tensors))) {
+    report_own_kernels(obstacle);
+    return false;
+  }
+  try {
+    return routes_for(plan, call, context)->try_run(tensors, call.activation == BS_RELU, context);
   } catch (const Error& error) {
     // cuDNN's own allocations and launches can fail too. Our kernels overwrite whatever it wrote.
     if (error.status != BS_OUT_OF_MEMORY && error.status != BS_UNAVAILABLE) throw;

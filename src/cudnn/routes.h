@@ -6,6 +6,8 @@
 
 namespace blocksparse::cudnn {
 
+// What the preferred engines need in all, or 0 if the call is left to our kernels.
+int64_t scratch_bytes(const bs_plan& plan, const bs_call& call, const bs_cuda_context& context);
 // False if the call is left to our kernels. Either way the thread's report says what happened.
 bool try_routes(const bs_plan& plan, const bs_call& call, const bs_tensors& tensors, const bs_cuda_context& context);
 

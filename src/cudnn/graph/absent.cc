@@ -14,6 +14,8 @@ std::unique_ptr<Engines> Engines::find(const Problem&, const char*) {
   return nullptr;
 }
 
+void start_on_current_device() { library_version(); }
+
 void suggest_library(const char*) {}
 
 }  // namespace blocksparse::cudnn

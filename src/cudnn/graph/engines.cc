@@ -30,15 +30,25 @@ class ExecutionPlan final : public Engine {
   const Descriptor plan_;
 };
 
+// This descriptor's type is 40 in cuDNN 9.10 and 38 in 9.29, and the library need not be that of our headers.
+Descriptor describe_device(const char* properties) {
+  for (const int type : {38, 40}) {
+    std::optional<Descriptor> device;
+    const auto fill = [&] {
+      device.emplace(static_cast<cudnnBackendDescriptorType_t>(type))
+          .set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR, std::strlen(properties), properties)
+          .finalize();
+    };
+    if (guarded(fill) == BS_OK) return *device;
+  }
+  fail(BS_INVALID_ARGUMENT, "properties must be the JSON of a device as cuDNN ", library_version(), " writes it");
+}
+
 class GraphEngines final : public Engines {
  public:
   GraphEngines(const Problem& problem, const char* properties)
       : problem_(problem), graph_(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR) {
-    if (properties) {
-      device_.emplace(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR)
-          .set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR, std::strlen(properties), properties)
-          .finalize();
-    }
+    if (properties) device_ = describe_device(properties);
     graph_.set(CUDNN_ATTR_OPERATIONGRAPH_OPS, make_operation(problem));
     device_ ? void(graph_.finalize()) : finalize_with_handle(graph_, CUDNN_ATTR_OPERATIONGRAPH_HANDLE);
     for (cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {

@@ -86,6 +86,10 @@ void suggest_library(const char* path) {
 
 int64_t library_version() { return library().cudnnGetVersion(); }
 
+void start_on_current_device() {
+  with_handle([](cudnnHandle_t) {});
+}
+
 void with_handle(const std::function<void(cudnnHandle_t)>& body) {
   struct Slot {
     std::mutex mutex;
@@ -100,7 +104,10 @@ void with_handle(const std::function<void(cudnnHandle_t)>& body) {
   const std::lock_guard<std::mutex> exclusive(slot.mutex);
   if (!slot.handle) {
     cudnnHandle_t made;
-    BS_CUDNN(cudnnCreate, &made);
+    const cudnnStatus_t status = library().cudnnCreate(&made);
+    // A full GPU can show as a plain internal error here, which must not be remembered as the lack of cuDNN.
+    check(status == CUDNN_STATUS_INTERNAL_ERROR ? CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED : status,
+          "cudnnCreate");
     slot.handle = made;
   }
   body(slot.handle);

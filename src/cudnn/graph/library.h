@@ -1,7 +1,7 @@
 // cuDNN, opened at run time, and its descriptors.
 #pragma once
 
-#include <cudnn.h>
+#include <cudnn_graph.h>
 
 #include <functional>
 #include <memory>
