@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import conv, core, layers, lut
     from .conv import BlocksparseConv
-    from .lut import ChannelMap
+    from .lut import ChannelMap, CudnnRule
 
-__all__ = ["BlocksparseConv", "ChannelMap", "conv", "core", "layers", "lut"]
+__all__ = ["BlocksparseConv", "ChannelMap", "CudnnRule", "conv", "core", "layers", "lut"]
 
 # Names load on first use, so that the planner works where TensorFlow is not installed.
-_MODULE_OF = {"BlocksparseConv": "conv", "ChannelMap": "lut"}
+_MODULE_OF = {"BlocksparseConv": "conv", "ChannelMap": "lut", "CudnnRule": "lut"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,8 @@
 """src/blocksparse.h and src/blocksparse_cuda.h through ctypes."""
 
 import ctypes
+import os
+import sys
 from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
@@ -41,7 +43,26 @@ class Allocator(Structure):
 
 
 class CudaContext(Structure):
-    _fields_ = (("stream", c_void_p), ("tables", Allocator), ("device", c_int32), ("allow_tf32", c_int32))
+    _fields_ = (
+        ("stream", c_void_p),
+        ("tables", Allocator),
+        ("device", c_int32),
+        ("allow_tf32", c_int32),
+        ("scratch", Allocator),
+        ("workspace_byte_limit", c_int64),
+        ("cudnn_prefer", c_int32),
+        ("deterministic", c_int32),
+    )
+
+
+class CudnnAnswer(Structure):
+    _fields_ = (
+        ("cudnn_calls", c_int32),
+        ("scratch_bytes", c_int64),
+        ("workspace_bytes", c_int64),
+        ("text", c_char_p),
+        ("warning", c_char_p),
+    )
 
 
 class CudaAnswer(Structure):
@@ -51,6 +72,8 @@ class CudaAnswer(Structure):
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bs_plan_create": (c_char_p, c_size_t, c_char_p, c_size_t, POINTER(c_void_p)),
     "bs_plan_derive": (c_char_p, c_size_t, POINTER(c_int64), POINTER(c_void_p)),
+    "bs_plan_set_routes": (c_void_p, c_char_p, c_size_t),
+    "bs_plan_describe": (c_void_p, POINTER(c_int64)),
     "bs_plan_image_tables": (c_void_p, POINTER(c_void_p), POINTER(c_size_t)),
     "bs_cpu_scratch_bytes": (c_void_p, POINTER(Call), c_int32, POINTER(c_size_t)),
     "bs_cpu_run": (c_void_p, POINTER(Call), POINTER(Tensors), POINTER(Threads)),
@@ -69,12 +92,15 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bs_cuda_copy": (POINTER(CudaContext), c_void_p, c_void_p, c_size_t),
     "bs_cuda_synchronize": (POINTER(CudaContext),),
     "bs_cuda_device_of": (c_void_p, POINTER(c_int32)),
+    "bs_cudnn_explain": (c_void_p, POINTER(Call), POINTER(CudaContext), POINTER(CudaDescription), c_char_p),
+    "bs_cudnn_suggest_library": (c_char_p,),
+    "bs_cudnn_version": (POINTER(c_int64),),
 }
 _TEXTS = ("bs_last_error", "bs_cpu_available_isas", "bs_cuda_architectures", "bs_cuda_kernels")
 
 
 class UnavailableError(RuntimeError):
-    """There is no CUDA code, usable driver or GPU, or the forced kernel cannot run the call."""
+    """There is no CUDA code, usable driver, GPU or cuDNN, or the forced kernel cannot run the call."""
 
 
 _ERRORS = {1: ValueError, 2: MemoryError, 3: UnavailableError}
@@ -96,7 +122,16 @@ def load(path: Path) -> ctypes.CDLL:
     for name in _TEXTS:
         getattr(library, name).restype = c_char_p
     library.bs_plan_destroy.argtypes, library.bs_plan_destroy.restype = (c_void_p,), None
+    library.bs_cudnn_last_report.restype = POINTER(CudnnAnswer)
+    if cudnn := _cudnn_of_a_wheel():
+        library.bs_cudnn_suggest_library(os.fsencode(cudnn))
     return library
+
+
+def _cudnn_of_a_wheel() -> str | None:
+    """The dynamic linker does not look where pip puts NVIDIA's libraries."""
+    paths = (os.path.abspath(os.path.join(root, "nvidia", "cudnn", "lib", "libcudnn.so.9")) for root in sys.path)
+    return next(filter(os.path.isfile, paths), None)
 
 
 @cache

@@ -20,6 +20,8 @@ class DebugLog:
             f"{plan.channel_map}, filter {geometry.filter_size}, image {geometry.input_size} -> "
             f"{geometry.output_size}, {len(plan.channel_bytes) + len(plan.image_bytes)} bytes; rows: {tables}"
         )
+        for line in plan.routing.summary():
+            _log(f"on a GPU, {line}")
 
     def explain(self, images: tf.Tensor) -> None:
         """Logs the kernels, once for each batch size and dtype. An unknown batch size counts as 1."""
@@ -37,6 +39,7 @@ class DebugLog:
         tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
         try:
             label, gpu = _gpu()
+            label += ", without cuDNN" if self._plan.routing.calls else ""
             for name in PASSES:
                 choice = core_plan.explain_cuda(
                     name, batch=batch, dtype=dtype, channels_last=False, allow_tf32=tf32, device=gpu

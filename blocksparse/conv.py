@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from . import _cudnn_options, _reference
 from ._debug import DebugLog
 from ._ops import Convolution, as_images
-from .lut import ChannelMap, Plan, Window
+from .lut import ChannelMap, CudnnRule, Plan, Window
 from .lut.integers import integer, integers, is_sequence
 from .lut.limits import MAX_INDEX
 
@@ -38,10 +38,11 @@ class BlocksparseConv:
         dilates: The step between filter taps on each axis.
         padding: "VALID", a number for both sides of each axis, or "SAME". Here "SAME" pads each side by half the
             dilated filter, rounded down, which is not TensorFlow's rule.
-        debug: Whether to log the plan and the kernel chosen for each pass, to the logger "blocksparse".
+        debug: Whether to log the plan, where blocks go and each pass's kernel, to the logger "blocksparse".
         deconv: Marks the filter as that of a transposed convolution. It does not change `op(F, I)`.
         cudnn_prefer: "fastest", "autotune", "limited_workspace" or "no_workspace". No effect on the CPU.
-        workspace_byte_limit: The most memory that cuDNN may use as workspace. No effect on the CPU.
+        workspace_byte_limit: The most scratch memory for cuDNN, copies included. No effect on the CPU.
+        cudnn_rule: A `CudnnRule`, to change which blocks go to cuDNN. No effect on the CPU.
 
     >>> op = BlocksparseConv([([0, 1], [0]), ([1, 2], [1])], TRS=(3,), DHW=(4,))
     >>> op(tf.ones(op.f_shape()), tf.ones([1, op.C, 4])).numpy().tolist()
@@ -70,6 +71,7 @@ class BlocksparseConv:
         deconv: bool = False,
         cudnn_prefer: str = _cudnn_options.DEFAULT_PREFERENCE,
         workspace_byte_limit: int = _cudnn_options.DEFAULT_WORKSPACE_BYTE_LIMIT,
+        cudnn_rule: CudnnRule | None = None,
     ) -> None:
         self.channel_map = channel_map = ChannelMap.of(BCK)
         self.BCK = BCK if isinstance(BCK, list | tuple) else channel_map.blocks
@@ -88,8 +90,11 @@ class BlocksparseConv:
         self.MPQ = list(geometry.output_size)
         self.padding = [axis.pad_before for axis in geometry.axes]
 
-        self._plan = Plan(channel_map, geometry)
-        self._convolution = Convolution.for_plan(self._plan, "channels_first")
+        self._plan = Plan(channel_map, geometry, cudnn_rule)
+        self.cudnn_rule, self.routing = cudnn_rule, self._plan.routing
+        self._convolution = Convolution.for_plan(
+            self._plan, "channels_first", self.cudnn_prefer, self.workspace_byte_limit
+        )
         self._debug_log = DebugLog(self._plan) if debug else None
 
         self.C, self.K, self.blocks = channel_map.in_channels, channel_map.out_channels, len(channel_map)

@@ -10,6 +10,7 @@ array([3., 3.])
 
 import ctypes
 import os
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -30,6 +31,8 @@ from ._cuda import (
     cuda_status,
     force_cuda_kernel,
 )
+from ._cudnn import CudnnReport, context_with, cudnn_version, last_cudnn_report
+from ._cudnn_options import DEFAULT_PREFERENCE, DEFAULT_WORKSPACE_BYTE_LIMIT
 from ._device_array import DeviceArray, DeviceMemory
 from ._views import View, stream_handle, view_of
 from .lut import Plan
@@ -42,6 +45,7 @@ __all__ = [
     "CudaChoice",
     "CudaDevice",
     "CudaStatus",
+    "CudnnReport",
     "DeviceArray",
     "UnavailableError",
     "available_isas",
@@ -49,10 +53,12 @@ __all__ = [
     "cuda_device",
     "cuda_kernels",
     "cuda_status",
+    "cudnn_version",
     "current_isa",
     "force_cpu_algorithm",
     "force_cuda_kernel",
     "force_isa",
+    "last_cudnn_report",
 ]
 
 
@@ -127,6 +133,7 @@ class CorePlan:
         channels, image = plan.channel_bytes, plan.image_bytes
         core().bs_plan_create(channels, len(channels), image, len(image), self.handle)
         weakref.finalize(self, core().bs_plan_destroy, self.handle)
+        core().bs_plan_set_routes(self.handle, plan.route_bytes, len(plan.route_bytes))
 
     def __reduce__(self) -> Any:
         return type(self), (self.plan,)  # a copy of the handle would outlive its plan
@@ -146,13 +153,34 @@ class CorePlan:
         allow_tf32: bool = False,
         device: CudaDevice = H100,
     ) -> CudaChoice:
-        """The kernel that the described GPU would get. Needs no GPU, driver or CUDA code."""
-        if not isinstance(device, CudaDevice):
-            raise TypeError(f"device must be a CudaDevice, such as H100 or cuda_device(0), got {device!r}")
+        """Which of our kernels the described GPU would get, were cuDNN left out. Needs no GPU, driver or CUDA code."""
         call = make_call(pass_name, dtype, channels_last, integer("batch", batch, 1, 2**63 - 1))
-        description, answer = _c_api.CudaDescription(*map(integer, device._fields, device)), _c_api.CudaAnswer()
+        description, answer = _description(device), _c_api.CudaAnswer()
         core().bs_cuda_explain(self.handle, call, description, bool(allow_tf32), answer)
         return CudaChoice(answer.kernel.decode(), answer.text.decode(), answer.flops, answer.bytes)
+
+    def explain_cudnn(
+        self,
+        pass_name: str,
+        *,
+        batch: int,
+        dtype: Any,
+        properties: str,
+        channels_last: bool = True,
+        allow_tf32: bool = False,
+        device: CudaDevice = H100,
+        cudnn_prefer: str = DEFAULT_PREFERENCE,
+        workspace_byte_limit: int = DEFAULT_WORKSPACE_BYTE_LIMIT,
+        deterministic: bool = False,
+    ) -> CudnnReport:
+        """Has cuDNN plan the routed blocks for the GPU that `properties`, its own JSON, describes. Needs no GPU.
+
+        Nothing is timed, so "autotune" shows the candidate with the largest workspace.
+        """
+        call = make_call(pass_name, dtype, channels_last, integer("batch", batch, 1, 2**63 - 1))
+        context = context_with(allow_tf32, cudnn_prefer, workspace_byte_limit, deterministic)
+        core().bs_cudnn_explain(self.handle, call, context, _description(device), properties.encode())
+        return last_cudnn_report()
 
     def shapes(self, pass_name: str, batch: int, channels_last: bool = True) -> tuple[tuple[int, ...], ...]:
         """The shapes of a pass's source, operand and result."""
@@ -179,17 +207,21 @@ class CorePlan:
         threads: int | None = None,
         allow_tf32: bool = False,
         stream: int | None = None,
+        cudnn_prefer: str = DEFAULT_PREFERENCE,
+        workspace_byte_limit: int = DEFAULT_WORKSPACE_BYTE_LIMIT,
+        deterministic: bool = False,
     ) -> Any:
         """Pass fprop takes (input, filter), bprop (output gradient, filter) and updat (input, output gradient).
 
         Returns `out`, or else a new NumPy array or `DeviceArray`. `threads` is for the CPU. On a GPU the pass is only
-        queued; `bind` explains `allow_tf32` and `stream`.
+        queued; `bind` explains the arguments from `allow_tf32` on.
         """
+        context = context_with(allow_tf32, cudnn_prefer, workspace_byte_limit, deterministic)
         arguments = self._check(pass_name, source, operand, bias, out, relu, channels_last)
         if arguments.views["source"].on_gpu:
             if threads is not None:
                 raise ValueError("threads is for NumPy arrays, but these are on a GPU")
-            return BoundPass(self, arguments, allow_tf32, stream)()
+            return BoundPass(self, arguments, context, stream)()
         if stream is not None:
             raise ValueError("stream is for arrays on a GPU, but these are NumPy arrays")
         return self._run_on_cpu(arguments, threads)
@@ -206,17 +238,22 @@ class CorePlan:
         out: Any = None,
         allow_tf32: bool = False,
         stream: int | None = None,
+        cudnn_prefer: str = DEFAULT_PREFERENCE,
+        workspace_byte_limit: int = DEFAULT_WORKSPACE_BYTE_LIMIT,
+        deterministic: bool = False,
     ) -> "BoundPass":
         """Checks a pass on GPU arrays and allocates for it once, for callers that repeat it or capture it in a graph.
 
         `allow_tf32` lets the tensor cores round float32 operands to 10 bits. `stream` is a handle, which must outlive
         the result of this method; the default is the first stream that an array names, or else the default stream.
         Where arrays name other streams, each call waits for those before the pass, and for the pass before it returns.
+        docs/cudnn.md explains `cudnn_prefer` and `workspace_byte_limit`; `deterministic` turns autotuning off.
         """
+        context = context_with(allow_tf32, cudnn_prefer, workspace_byte_limit, deterministic)
         arguments = self._check(pass_name, source, operand, bias, out, relu, channels_last)
         if not arguments.views["source"].on_gpu:
             raise ValueError("bind is for arrays on a GPU, but these are NumPy arrays; use run")
-        return BoundPass(self, arguments, allow_tf32, stream)
+        return BoundPass(self, arguments, context, stream)
 
     def _check(
         self, pass_name: str, source: Any, operand: Any, bias: Any, out: Any, relu: bool, channels_last: bool
@@ -268,18 +305,24 @@ class BoundPass:
     array([2., 2.])
     """
 
-    def __init__(self, plan: CorePlan, arguments: _Arguments, allow_tf32: bool, stream: int | None) -> None:
+    def __init__(self, plan: CorePlan, arguments: _Arguments, context: CudaContext, stream: int | None) -> None:
         self._plan, self._arguments = plan, arguments
         device = _common_device(arguments.views)
         if "out" not in arguments.arrays:
             arguments.add_result(DeviceArray(arguments.result_shape, arguments.views["source"].dtype, device))
         named = dict.fromkeys(view.stream for view in arguments.views.values() if view.stream is not None)
         own = next(iter(named), 0) if stream is None else stream_handle("stream", stream)
-        self._context = CudaContext(stream=own, device=device, allow_tf32=bool(allow_tf32))
+        self._context = context
+        context.stream, context.device = own, device
         self._other_streams = [CudaContext(stream=other, device=device) for other in named if other != own]
         scratch_bytes = ctypes.c_size_t()
         core().bs_cuda_scratch_bytes(plan.handle, arguments.call, self._context, scratch_bytes)
-        self._scratch = DeviceMemory(self._context, scratch_bytes.value)
+        try:
+            self._scratch = DeviceMemory(self._context, scratch_bytes.value)
+        except MemoryError:
+            if not plan.plan.routing.calls:
+                raise
+            self._scratch = DeviceMemory(self._context, 0)  # each call then takes what there is room for
         self._tensors = arguments.tensors(self._scratch.address, self._scratch.size)
 
     def __call__(self) -> Any:
@@ -290,11 +333,19 @@ class BoundPass:
         core().bs_cuda_run(self._plan.handle, self._arguments.call, self._tensors, self._context)
         if self._other_streams:  # their owners may reuse or free the arrays as soon as we return
             core().bs_cuda_synchronize(self._context)
+        if self._plan.plan.routing.calls and (warning := last_cudnn_report().warning):
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
         return self._arguments.arrays["out"]
 
     def close(self) -> None:
         """Frees the scratch now, so that the stream may be destroyed while this object lives."""
         self._scratch.free()
+
+
+def _description(device: CudaDevice) -> _c_api.CudaDescription:
+    if not isinstance(device, CudaDevice):
+        raise TypeError(f"device must be a CudaDevice, such as H100 or cuda_device(0), got {device!r}")
+    return _c_api.CudaDescription(*map(integer, device._fields, device))
 
 
 def _common_device(views: dict[str, View]) -> int:

@@ -84,7 +84,7 @@ class Runner:
         return self._repeat(integer("repeats", repeats, 1, 100_000), pass_name, source, operand, bias, options)
 
     def _repeat(
-        self, repeats: int, pass_name: str, source: Array, operand: Array, bias: Array | None, options: dict[str, bool]
+        self, repeats: int, pass_name: str, source: Array, operand: Array, bias: Array | None, options: dict[str, Any]
     ) -> Timing:
         source, operand = _dense("source", source), _dense("operand", operand)
         bias = None if bias is None else _dense("bias", bias)

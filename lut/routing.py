@@ -1,7 +1,8 @@
 """Which blocks go to cuDNN on a GPU, and the tables that say so."""
 
+import reprlib
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,9 @@ class CudnnRule:
         min_channels: The least inputs, and the least outputs, of blocks that cuDNN can run in place.
         min_copied_channels: The same for blocks whose channels must be gathered or whose results must be added.
         min_weights: The least weights, taps included, of a block.
+
+    >>> CudnnRule(min_channels=64)
+    CudnnRule(min_channels=64, min_copied_channels=256, min_weights=131072)
     """
 
     min_channels: int = 128
@@ -31,6 +35,12 @@ class CudnnRule:
             object.__setattr__(self, name, integer(name, value, 1, 2**63 - 1))
 
 
+def read_rule(cudnn_rule: Any) -> CudnnRule:
+    if not isinstance(cudnn_rule, CudnnRule | None):
+        raise ValueError(f"cudnn_rule must be a blocksparse.CudnnRule or None, got {reprlib.repr(cudnn_rule)}")
+    return cudnn_rule or CudnnRule()
+
+
 _LIGHT, _NARROW, _NARROW_FOR_COPIES, _COPIED, _IN_PLACE = range(5)
 _REASONS = (
     "own kernels: fewer than {min_weights} weights",
@@ -39,6 +49,7 @@ _REASONS = (
     "cuDNN, on copies of its channels",
     "cuDNN, in place",
 )
+_LISTED_BLOCKS = 8
 
 
 class Routing(NamedTuple):
@@ -52,6 +63,15 @@ class Routing(NamedTuple):
         """Where a block goes, and why."""
         return _REASONS[int(self.verdicts[block])].format(**vars(self.rule))
 
+    def summary(self) -> list[str]:
+        """A line for each reason, with the first few of its blocks."""
+        lines = []
+        for verdict in np.unique(self.verdicts)[::-1]:
+            blocks = np.flatnonzero(self.verdicts == verdict)
+            listed = ", ".join(map(str, blocks[:_LISTED_BLOCKS])) + ", ..." * (len(blocks) > _LISTED_BLOCKS)
+            lines.append(f"{len(blocks)} of {len(self.verdicts)} blocks ({listed}): {self.reason(int(blocks[0]))}")
+        return lines
+
 
 def route(channel_map: ChannelMap, taps: int, rule: CudnnRule | None = None) -> Routing:
     """Sends a block to cuDNN if it has `min_weights` weights, and enough channels on its narrower side.
@@ -63,9 +83,9 @@ def route(channel_map: ChannelMap, taps: int, rule: CudnnRule | None = None) -> 
     >>> routing.calls, routing.reason(1)
     (((0,),), 'own kernels: fewer than 131072 weights')
     """
-    rule = CudnnRule() if rule is None else rule
+    rule = read_rule(rule)
     inputs, outputs = channel_map.input_counts, channel_map.output_counts
-    narrower, is_light = np.minimum(inputs, outputs), inputs * outputs * taps < rule.min_weights
+    narrower, is_light = np.minimum(inputs, outputs), inputs * outputs < -(-rule.min_weights // integer("taps", taps))
     if _is_plainly_grouped(channel_map):
         verdicts = np.select([is_light, narrower < rule.min_channels], [_LIGHT, _NARROW], _IN_PLACE)
     else:

@@ -5,7 +5,7 @@ import copy
 from blocksparse.lut.layouts import LAYOUTS
 from blocksparse.lut.packing import serialize
 
-SENT_TABLES = [name for name in LAYOUTS if name != "norm_lut"]
+SENT_TABLES = [name for name in LAYOUTS if name != "norm_lut" and not name.startswith("cudnn")]
 
 
 def with_tables(plan, **changed):

@@ -1,12 +1,14 @@
 """One convolution as the attributes that the three ops share. src/tensorflow/ops.cc describes them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import tensorflow as tf
 
-from ..lut import Axis, ChannelMap, Plan, Window, channel_bytes
+from .._cudnn_options import DEFAULT_PREFERENCE, DEFAULT_WORKSPACE_BYTE_LIMIT
+from ..lut import Axis, ChannelMap, CudnnRule, Plan, Window, channel_bytes, route, route_bytes
 from .library import raw_ops, warn_of_an_unused_gpu
 
 _DTYPES = (tf.float32, tf.float16, tf.bfloat16, tf.float64)
@@ -30,9 +32,18 @@ class Convolution:
     padding: str
     explicit_paddings: Sequence[int]
     data_format: str
+    route_tables: bytes
+    cudnn_prefer: str
+    workspace_byte_limit: int
 
     @classmethod
-    def for_plan(cls, plan: Plan, data_format: str) -> "Convolution":
+    def for_plan(
+        cls,
+        plan: Plan,
+        data_format: str,
+        cudnn_prefer: str = DEFAULT_PREFERENCE,
+        workspace_byte_limit: int = DEFAULT_WORKSPACE_BYTE_LIMIT,
+    ) -> "Convolution":
         """Runs on the plan's tables, and so on its image size alone."""
         axes = plan.geometry.axes
         return cls(
@@ -44,10 +55,21 @@ class Convolution:
             padding="EXPLICIT",
             explicit_paddings=[side for axis in axes for side in (axis.pad_before, _pad_after(axis))],
             data_format=data_format,
+            route_tables=plan.route_bytes,
+            cudnn_prefer=cudnn_prefer,
+            workspace_byte_limit=workspace_byte_limit,
         )
 
     @classmethod
-    def for_any_size(cls, channel_map: ChannelMap, window: Window, data_format: str) -> "Convolution":
+    def for_any_size(
+        cls,
+        channel_map: ChannelMap,
+        window: Window,
+        data_format: str,
+        cudnn_prefer: str = DEFAULT_PREFERENCE,
+        workspace_byte_limit: int = DEFAULT_WORKSPACE_BYTE_LIMIT,
+        cudnn_rule: CudnnRule | None = None,
+    ) -> "Convolution":
         """Leaves the image tables to the core, which derives them for each size that it meets."""
         unused = 3 - window.rank
         pairs = () if window.padding == "same" else ((0, 0),) * unused + window.padding
@@ -60,13 +82,17 @@ class Convolution:
             padding="EXPLICIT" if pairs else "SAME",
             explicit_paddings=[side for pair in pairs for side in pair],
             data_format=data_format,
+            route_tables=route_bytes(channel_map, route(channel_map, math.prod(window.filter_size), cudnn_rule)),
+            cudnn_prefer=cudnn_prefer,
+            workspace_byte_limit=workspace_byte_limit,
         )
 
     @classmethod
     def of(cls, op: tf.Operation) -> "Convolution":
         """Read from the op itself, since one loaded from a SavedModel has no Python object behind it."""
         attributes = {field.name: op.get_attr(field.name) for field in fields(cls)}
-        return cls(**attributes | {name: tf.compat.as_str(attributes[name]) for name in ("padding", "data_format")})
+        texts = {name: tf.compat.as_str(attributes[name]) for name in ("padding", "data_format", "cudnn_prefer")}
+        return cls(**attributes | texts)
 
     @property
     def channels_last(self) -> bool:

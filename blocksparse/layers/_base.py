@@ -1,6 +1,7 @@
 """What block-sparse convolution layers share, whichever way they run: arguments, weights and saving."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import keras
@@ -9,8 +10,9 @@ import tensorflow as tf
 
 from .. import _cudnn_options
 from .._ops import as_images
-from ..lut import ChannelMap, Window
+from ..lut import ChannelMap, CudnnRule, Window
 from ..lut.integers import integers, is_sequence
+from ..lut.routing import read_rule
 from ._kernel_functions import flat_constraint, flat_initializer, flat_regularizer
 from ._kernel_layout import KernelLayout
 
@@ -40,6 +42,7 @@ class BaseConv(keras.layers.Layer):
         *,
         cudnn_prefer: str = _cudnn_options.DEFAULT_PREFERENCE,
         workspace_byte_limit: int = _cudnn_options.DEFAULT_WORKSPACE_BYTE_LIMIT,
+        cudnn_rule: CudnnRule | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(activity_regularizer=activity_regularizer, **kwargs)
@@ -59,6 +62,8 @@ class BaseConv(keras.layers.Layer):
         self.bias_constraint = keras.constraints.get(bias_constraint)
         self.cudnn_prefer = _cudnn_options.read_preference(cudnn_prefer)
         self.workspace_byte_limit = _cudnn_options.read_workspace_byte_limit(workspace_byte_limit)
+        # None is saved as it is, so that a model follows later releases' thresholds.
+        self.cudnn_rule = None if cudnn_rule is None else read_rule(cudnn_rule)
         self.supports_jit = False  # the ops have no XLA kernel, and `fit` must not pick XLA by itself
 
         # The rank comes with the input, but arguments that fit no rank can fail now.
@@ -174,11 +179,15 @@ class BaseConv(keras.layers.Layer):
             "bias_constraint": keras.constraints.serialize(self.bias_constraint),
             "cudnn_prefer": self.cudnn_prefer,
             "workspace_byte_limit": self.workspace_byte_limit,
+            "cudnn_rule": None if self.cudnn_rule is None else asdict(self.cudnn_rule),
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        return super().from_config({**config, "channel_map": ChannelMap.from_config(config["channel_map"])})
+        objects: dict[str, Any] = {"channel_map": ChannelMap.from_config(config["channel_map"])}
+        if isinstance(rule := config.get("cudnn_rule"), dict):
+            objects["cudnn_rule"] = CudnnRule(**rule)
+        return super().from_config(config | objects)
 
     def _kernel_map(self) -> ChannelMap:
         """The map whose inputs and outputs are the last two axes of the dense kernel."""

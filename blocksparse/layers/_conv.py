@@ -26,7 +26,8 @@ class BlocksparseConv(BaseConv):
         kernel_initializer: Glorot, He and the other variance-scaling ones use each channel's real fan-in and fan-out.
             Any other that depends on shape sees Keras's layout, as do `kernel_regularizer` and `kernel_constraint`.
         cudnn_prefer: "fastest", "autotune", "limited_workspace" or "no_workspace". No effect on the CPU.
-        workspace_byte_limit: The most memory that cuDNN may use as workspace. No effect on the CPU.
+        workspace_byte_limit: The most scratch memory for cuDNN, copies included. No effect on the CPU.
+        cudnn_rule: A `CudnnRule`, to change which blocks go to cuDNN. No effect on the CPU.
 
     Attributes:
         kernel: The blocks' weights alone, flat: block after block, each `(outputs, inputs, *kernel_size)`.
@@ -38,7 +39,14 @@ class BlocksparseConv(BaseConv):
 
     def build(self, input_shape: Shape) -> None:
         super().build(input_shape)
-        self._any_size = Convolution.for_any_size(self.channel_map, self._window, self.data_format)
+        self._any_size = Convolution.for_any_size(
+            self.channel_map,
+            self._window,
+            self.data_format,
+            self.cudnn_prefer,
+            self.workspace_byte_limit,
+            self.cudnn_rule,
+        )
 
     def _kernel_map(self) -> ChannelMap:
         return self.channel_map
@@ -53,7 +61,8 @@ class BlocksparseConv(BaseConv):
         # To an eager call every size is a run-time size: TensorFlow never frees an eager kernel, so tables in its
         # attributes would cost a kernel for each size met, where the core's derived plans are bounded.
         if tf.is_symbolic_tensor(images) and None not in (size := self._image_size(tuple(images.shape))):
-            convolution = Convolution.for_plan(Plan(self.channel_map, self._window.on(size)), self.data_format)
+            plan = Plan(self.channel_map, self._window.on(size), self.cudnn_rule)
+            convolution = Convolution.for_plan(plan, self.data_format, self.cudnn_prefer, self.workspace_byte_limit)
         return convolution.fprop(images, kernel, bias, activation)
 
 

@@ -8,14 +8,20 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
-#include "blocksparse.h"
+#include "blocksparse_cuda.h"
 #include "window.h"
 
 namespace blocksparse {
 
+struct CudnnOptions {
+  bs_cudnn_preference prefer = BS_FASTEST;
+  int64_t workspace_byte_limit = 0;
+};
+
 // An op's attributes, not yet validated. The tables are views of the op's NodeDef.
 struct Attributes {
-  std::string_view channel_tables, image_tables;
+  std::string_view channel_tables, image_tables, route_tables;
+  CudnnOptions cudnn;
   WindowAttributes window;
   bs_layout layout = BS_CHANNELS_LAST;
   bs_activation activation = BS_LINEAR;

@@ -13,6 +13,13 @@ namespace blocksparse {
 inline constexpr int kSourceInput = 0, kOperandInput = 1, kImageSizeInput = 2;
 constexpr int BiasInput(bs_pass pass) { return pass == BS_BPROP ? 3 : 2; }
 
+// The op's definition allows no other name.
+inline bs_cudnn_preference PreferenceNamed(std::string_view name) {
+  if (name == "autotune") return BS_AUTOTUNE;
+  if (name == "limited_workspace") return BS_LIMITED_WORKSPACE;
+  return name == "no_workspace" ? BS_NO_WORKSPACE : BS_FASTEST;
+}
+
 // `find` gives a name's AttrValue or null. GetAttr would copy the tables, which can take megabytes.
 template <typename Find>
 absl::StatusOr<Attributes> ReadAttributes(bs_pass pass, Find find) {
@@ -30,6 +37,8 @@ absl::StatusOr<Attributes> ReadAttributes(bs_pass pass, Find find) {
   Attributes attributes;
   attributes.channel_tables = value("channel_tables").s();
   attributes.image_tables = value("image_tables").s();
+  attributes.route_tables = value("route_tables").s();
+  attributes.cudnn = {PreferenceNamed(value("cudnn_prefer").s()), value("workspace_byte_limit").i()};
   attributes.window.filter_size = numbers("filter_size");
   attributes.window.strides = numbers("strides");
   attributes.window.dilations = numbers("dilations");

@@ -9,6 +9,8 @@
 //   filter_size, strides, dilations    three numbers each, filled on the left with 1
 //   padding            SAME, which is TensorFlow's rule, or EXPLICIT
 //   explicit_paddings  with EXPLICIT, (before, after) for each of three axes; negative padding crops
+//   route_tables       the blocks that go to cuDNN on a GPU, or empty for none
+//   cudnn_prefer, workspace_byte_limit    see docs/cudnn.md
 //   bias               a list of no or one vector, with an element for each channel of the result
 //   activation         applied after the bias
 
@@ -79,7 +81,11 @@ absl::Status InferShape(InferenceContext* context) {
       .Attr("dilations: list(int)")                                \
       .Attr("padding: {'SAME', 'EXPLICIT'}")                       \
       .Attr("explicit_paddings: list(int)")                        \
-      .Attr("data_format: {'channels_last', 'channels_first'}")
+      .Attr("data_format: {'channels_last', 'channels_first'}")    \
+      .Attr("route_tables: string = ''")                           \
+      .Attr("cudnn_prefer: {'fastest', 'autotune', "               \
+            "'limited_workspace', 'no_workspace'} = 'fastest'")    \
+      .Attr("workspace_byte_limit: int >= 0 = 536870912")
 // clang-format on
 
 BS_REGISTER_CONVOLUTION_OP("BlocksparseFprop")

@@ -26,6 +26,9 @@ class PassKernel : public tensorflow::OpKernel {
   virtual absl::Status Launch(tensorflow::OpKernelContext* context, const bs_plan* plan, const bs_call& call,
                               bs_tensors tensors) const = 0;
 
+  bool has_routes() const { return plans_->has_routes(); }
+  const CudnnOptions& cudnn_options() const { return cudnn_options_; }
+
   static absl::StatusOr<tensorflow::Tensor> AllocateScratch(tensorflow::OpKernelContext* context, size_t bytes) {
     tensorflow::TensorShape shape;
     BS_RETURN_IF_ERROR(tensorflow::TensorShape::BuildTensorShape({static_cast<int64_t>(bytes)}, &shape));
@@ -42,6 +45,7 @@ class PassKernel : public tensorflow::OpKernel {
     BS_DEFINE_OR_RETURN(plans, Plans::Create(attributes));
     call_ = {pass_, dtype, attributes.layout, attributes.activation, /*batch=*/0};
     has_bias_ = attributes.bias_count > 0;
+    cudnn_options_ = attributes.cudnn;
     plans_ = std::move(plans);
     return absl::OkStatus();
   }
@@ -110,6 +114,7 @@ class PassKernel : public tensorflow::OpKernel {
   const bs_pass pass_;
   bs_call call_{};
   bool has_bias_ = false;
+  CudnnOptions cudnn_options_;
   std::unique_ptr<Plans> plans_;
 };
 

@@ -5,6 +5,16 @@
 #include "errors.h"
 
 namespace blocksparse {
+namespace {
+
+// Takes ownership of `plan`.
+absl::StatusOr<Plan> WithRoutes(bs_plan* plan, std::string_view route_tables) {
+  Plan owned(plan, bs_plan_destroy);
+  BS_RETURN_IF_ERROR(FromCore(bs_plan_set_routes(plan, route_tables.data(), route_tables.size())));
+  return owned;
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Plans>> Plans::Create(const Attributes& attributes) {
   BS_DEFINE_OR_RETURN(convolution, Convolution::Create(attributes));
@@ -13,10 +23,11 @@ absl::StatusOr<std::unique_ptr<Plans>> Plans::Create(const Attributes& attribute
   if (!image.empty()) {
     bs_plan* plan = nullptr;
     BS_RETURN_IF_ERROR(FromCore(bs_plan_create(channels.data(), channels.size(), image.data(), image.size(), &plan)));
-    fixed = Plan(plan, bs_plan_destroy);
+    BS_DEFINE_OR_RETURN(routed, WithRoutes(plan, attributes.route_tables));
+    fixed = std::move(routed);
     BS_RETURN_IF_ERROR(convolution.RestrictTo(plan));
   }
-  return std::unique_ptr<Plans>(new Plans(convolution, channels, std::move(fixed)));
+  return std::unique_ptr<Plans>(new Plans(convolution, attributes, std::move(fixed)));
 }
 
 absl::StatusOr<Plan> Plans::For(const CallSizes& sizes) {
@@ -30,8 +41,9 @@ absl::StatusOr<Plan> Plans::For(const CallSizes& sizes) {
     const auto axes = convolution_.window().Axes(sizes.input_size, sizes.output_size);
     bs_plan* plan = nullptr;
     BS_RETURN_IF_ERROR(FromCore(bs_plan_derive(channel_tables_.data(), channel_tables_.size(), axes.data(), &plan)));
+    BS_DEFINE_OR_RETURN(routed, WithRoutes(plan, route_tables_));
     if (derived_.size() == kMaxDerived) derived_.pop_back();
-    entry = derived_.insert(derived_.end(), {sizes.input_size, Plan(plan, bs_plan_destroy)});
+    entry = derived_.insert(derived_.end(), {sizes.input_size, std::move(routed)});
   }
   std::rotate(derived_.begin(), entry, entry + 1);
   return derived_.front().plan;

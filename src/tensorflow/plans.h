@@ -23,6 +23,8 @@ class Plans {
 
   const Convolution& convolution() const { return convolution_; }
 
+  bool has_routes() const { return !route_tables_.empty(); }
+
   // `sizes` come from convolution().Measure, and are all known.
   absl::StatusOr<Plan> For(const CallSizes& sizes);
 
@@ -33,11 +35,14 @@ class Plans {
   };
   static constexpr size_t kMaxDerived = 16;
 
-  Plans(const Convolution& convolution, std::string_view channel_tables, Plan fixed)
-      : convolution_(convolution), channel_tables_(channel_tables), fixed_(std::move(fixed)) {}
+  Plans(const Convolution& convolution, const Attributes& attributes, Plan fixed)
+      : convolution_(convolution),
+        channel_tables_(attributes.channel_tables),
+        route_tables_(attributes.route_tables),
+        fixed_(std::move(fixed)) {}
 
   const Convolution convolution_;
-  const std::string_view channel_tables_;
+  const std::string_view channel_tables_, route_tables_;
   const Plan fixed_;
   std::mutex mutex_;
   std::vector<Derived> derived_;  // the most recently used first

@@ -162,8 +162,8 @@ def test_debug_logs_the_plan_and_each_kernel_once(caplog):
             op = BlocksparseConv(PAIRS, (3,), (8,), debug=debug)
             for _ in range(2):
                 op(tf.zeros(op.sizeF), tf.zeros(op.i_shape(2)))
-    plan, *kernels = (record.message for record in caplog.records if record.name == "blocksparse")
-    assert "2 blocks" in plan and "fprop_grid" in plan
+    plan, routes, *kernels = (record.message for record in caplog.records if record.name == "blocksparse")
+    assert "2 blocks" in plan and "fprop_grid" in plan and "own kernels" in routes
     gpu = ", GPU" if tf.config.get_visible_devices("GPU") else ", if there were an H100"
     assert [line.split(" on ")[0] for line in kernels] == [
         f"batch 2, float32{device}: {name}"
