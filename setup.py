@@ -1,6 +1,7 @@
 """Builds the native libraries through src/Makefile, and ties the wheel to the TensorFlow that they were built for."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -27,12 +28,21 @@ class NativeDistribution(Distribution):
         return True
 
 
+def builds_cuda_code() -> bool:
+    command = ["make", "-f", "src/Makefile", "print-device-code", f"PYTHON={sys.executable}"]
+    try:
+        return bool(re.search(r"^device code: sm_", subprocess.check_output(command, text=True), re.MULTILINE))
+    except FileNotFoundError:
+        sys.exit("blocksparse is built with make: install it first")
+
+
 def tensorflow_requirement() -> str:
-    """TensorFlow's C++ interface changes with each minor version."""
+    """TensorFlow's C++ interface changes with each minor version. Its extra brings cuDNN, in the build that it uses."""
     for name in ("tensorflow", "tensorflow-cpu"):
         if installed := next(iter(metadata.distributions(name=name)), None):
             major, minor = installed.version.split(".")[:2]
-            return f"{name}=={major}.{minor}.*"
+            extra = "[and-cuda]" if name == "tensorflow" and builds_cuda_code() else ""
+            return f"{name}{extra}=={major}.{minor}.*"
     sys.exit("blocksparse is built against TensorFlow: install it first, or leave out --no-build-isolation")
 
 

@@ -23,9 +23,11 @@ CORE_OBJECTS := $(filter-out %/cuda/absent.o,$(CORE_OBJECTS))
 DEVICE_SOURCES := src/cuda/runtime.cu $(wildcard src/cuda/kernels/*.cu)
 KERNEL_OBJECTS := $(ISAS:%=$(BUILD)/cpu/kernels/%.o)
 
-.PHONY: all core
+.PHONY: all core print-device-code
 all: core tensorflow
 core: $(CORE_LIBRARY)
+print-device-code:
+	@echo 'device code: $(DEVICE_BUILD)'
 
 # Defines DEVICE_OBJECTS and DEVICE_LIBRARIES. The tests have rules of their own, which build for the host.
 DEVICE_RULES ?= src/cuda/build.mk
