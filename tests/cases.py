@@ -61,6 +61,7 @@ def make_plan(channel_map, filter_size, image_size, padding="same", **window):
 def check_pass(core_plan, pass_name, rng, dtype="float32", batch=2, channels_last=True, fused=False, **options):
     """Runs a pass on random data into a poisoned result, holds it to the float64 answer, and returns it."""
     term_error, is_winograd = options.pop("term_error", 0.0), options.pop("is_winograd", False)
+    is_normwise = options.pop("is_normwise", False)
     source_shape, operand_shape, result_shape = core_plan.shapes(pass_name, batch, channels_last=True)
     source, operand = (rng.standard_normal(shape).astype(DTYPES[dtype]) for shape in (source_shape, operand_shape))
     want = answer(core_plan.plan, pass_name, source, operand)
@@ -69,7 +70,8 @@ def check_pass(core_plan, pass_name, rng, dtype="float32", batch=2, channels_las
         bias = rng.standard_normal(result_shape[-1]).astype(DTYPES[dtype])
         options |= {"bias": guarded(bias), "relu": True}
         want, magnitude = np.maximum(want + bias.astype(np.float64), 0), magnitude + np.abs(bias.astype(np.float64))
-
+    if is_normwise:
+        magnitude = np.full_like(magnitude, magnitude.max(initial=0))
     if is_winograd:  # the error of an element is on the scale of its neighbours
         magnitude, term_error = np.full_like(magnitude, np.abs(want).max()), 1e-5
 

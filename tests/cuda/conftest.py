@@ -1,10 +1,12 @@
 import gc
+import os
 import zlib
 
 import pytest
 
 from blocksparse import core
 from tests.cuda.shim import Shim
+from tests.cuda.stand_in import Engine, StandIn, library_path
 
 
 def pytest_generate_tests(metafunc):
@@ -33,6 +35,7 @@ def gpu(request):
             pytest.skip(problem)
         yield core.cuda_device()
         return
+    os.environ["BLOCKSPARSE_CUDNN_LIBRARY"] = str(library_path())  # the real one cannot use the shim's memory
     Shim().set(seed=zlib.crc32(request.node.name.encode()))
     yield core.cuda_device()
     Shim().reset()
@@ -43,6 +46,25 @@ def shim(gpu):
     if not Shim.is_loaded():
         pytest.skip("needs the host shim")
     return Shim()
+
+
+@pytest.fixture
+def stand_in(shim):
+    library = StandIn()
+    library.script(Engine(5000))
+    yield library
+    library.reset()
+
+
+@pytest.fixture
+def cudnn(gpu, request):
+    """The real cuDNN, or on the shim its stand-in."""
+    if Shim.is_loaded():
+        return request.getfixturevalue("stand_in").script(Engine(5000), Engine())
+    try:
+        core.cudnn_version()
+    except core.UnavailableError as problem:
+        pytest.skip(str(problem))
 
 
 @pytest.fixture

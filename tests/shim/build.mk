@@ -5,6 +5,7 @@ SHIM_KERNELS := $(patsubst src/%.cu,$(BUILD)/shim/%.o,$(DEVICE_SOURCES))
 SHIM_OBJECTS := $(patsubst tests/%.cc,$(BUILD)/%.o,$(wildcard tests/shim/*.cc))
 DEVICE_OBJECTS := $(SHIM_KERNELS) $(SHIM_OBJECTS)
 DEVICE_LIBRARIES := -ldl
+CUDA_INCLUDE := tests/shim/include
 
 # A GPU faults on a misaligned access, so even a build without the sanitizers traps on one.
 $(SHIM_KERNELS): $(BUILD)/shim/%.o: src/%.cu tests/shim/build.mk
@@ -16,3 +17,9 @@ $(SHIM_KERNELS): $(BUILD)/shim/%.o: src/%.cu tests/shim/build.mk
 $(SHIM_OBJECTS): $(BUILD)/%.o: tests/%.cc tests/shim/build.mk
 	@mkdir -p $(@D)
 	$(CXX) $(SHIM_FLAGS) -O3 -fno-sanitize=all -fcf-protection=none -c $< -o $@
+
+# The stand-in for cuDNN, beside the core. CUDNN_FLAGS comes later, from src/cudnn/build.mk.
+core: $(OUT)/libcudnn_stand_in.so
+$(OUT)/libcudnn_stand_in.so: $(wildcard tests/shim/cudnn/*) tests/shim/build.mk
+	@mkdir -p $(@D)
+	$(CXX) -std=c++17 -O2 -Wall -Wextra $(WERROR) $(CUDNN_FLAGS) -shared -fPIC -Wl,-Bsymbolic $(filter %.cc,$^) -o $@

@@ -14,6 +14,8 @@ struct Settings {
   int64_t shared_bytes = 227 << 10;
   int64_t most_blocks_x = INT32_MAX, most_blocks_y = 65535;
   int64_t memory_pools = 1;
+  int64_t memory_bytes = int64_t{80} << 30;
+  int64_t added_milliseconds = 0;  // to the events' clock
   int64_t seed = 0;
   int64_t failing_call = 0;  // counts down with each runtime call, and the one that takes it to zero fails
   int64_t edge_blocks = 0;   // if not zero, a launch runs only this many of its first blocks and of its last
@@ -22,7 +24,7 @@ struct Settings {
 struct Counters {
   int64_t calls = 0, copies = 0, synchronizations = 0, launches = 0;
   int64_t default_stream_uses = 0;
-  int64_t live_allocations = 0, live_events = 0;
+  int64_t live_allocations = 0, live_events = 0, live_bytes = 0;
 };
 
 inline Settings settings;

@@ -16,6 +16,8 @@ int64_t& variable(const std::string& name) {
       {"most_blocks_x", &settings.most_blocks_x},
       {"most_blocks_y", &settings.most_blocks_y},
       {"memory_pools", &settings.memory_pools},
+      {"memory_bytes", &settings.memory_bytes},
+      {"added_milliseconds", &settings.added_milliseconds},
       {"seed", &settings.seed},
       {"failing_call", &settings.failing_call},
       {"edge_blocks", &settings.edge_blocks},
@@ -25,6 +27,7 @@ int64_t& variable(const std::string& name) {
       {"launches", &counters.launches},
       {"default_stream_uses", &counters.default_stream_uses},
       {"live_allocations", &counters.live_allocations},
+      {"live_bytes", &counters.live_bytes},
       {"live_events", &counters.live_events},
   };
   blocksparse::require(variables.count(name), "the shim has no ", name);

@@ -24,6 +24,10 @@ void find_pointers(Pointers& found, const T& value) {
     within(value.image, value.source, value.result, value.bias);
   } else if constexpr (std::is_same_v<T, Correlation>) {
     within(value.image, value.source, value.result, value.partial_sums);
+  } else if constexpr (std::is_same_v<T, Combination>) {
+    within(value.result, value.scratch, value.first_terms, value.terms, value.bias);
+  } else if constexpr (std::is_same_v<T, blocksparse::Table<WeightMove>>) {
+    within(value.rows);
   } else if constexpr (std::is_same_v<T, Cells>) {
     within(value.channels, value.sources, value.results, value.panels, value.first_cells, value.pairs);
   } else if constexpr (std::is_same_v<T, blocksparse::ChannelGrid>) {

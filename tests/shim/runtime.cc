@@ -20,11 +20,13 @@ namespace {
 
 constexpr size_t kSharedBytesWithoutAsking = 48 << 10;
 // Larger allocations start as zeros, so that a test can use the two ends of a huge tensor.
-constexpr size_t kMostPoisonedBytes = size_t{1} << 30, kMostBytes = size_t{80} << 30;
+constexpr size_t kMostPoisonedBytes = size_t{1} << 30;
 
 struct Allocation {
-  Allocation(size_t bytes, int owner) : memory(bytes, 256), device(owner) {}
+  Allocation(size_t size, int owner) : memory(size, 256), bytes(size), device(owner) { counters.live_bytes += bytes; }
+  ~Allocation() { counters.live_bytes -= bytes; }
   Mapping memory;
+  size_t bytes;
   int device;
 };
 
@@ -86,7 +88,8 @@ void use_pool(cudaStream_t stream) {
 
 void* allocate(size_t bytes) {
   if (bytes == 0) return nullptr;
-  require(bytes <= kMostBytes, cudaErrorMemoryAllocation, "out of memory");
+  const size_t free_bytes = std::max<int64_t>(settings.memory_bytes - counters.live_bytes, 0);
+  require(bytes <= free_bytes, cudaErrorMemoryAllocation, "out of memory");
   auto allocation = std::make_unique<Allocation>(bytes, current_device);
   if (bytes <= kMostPoisonedBytes) allocation->memory.fill_with_nan();
   void* start = allocation->memory.start();
@@ -273,7 +276,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return runtime_call([&] {
     require(event, cudaErrorInvalidResourceHandle, "the event is null");
     use(stream);
-    event->time = std::chrono::steady_clock::now();
+    event->time = std::chrono::steady_clock::now() + std::chrono::milliseconds(settings.added_milliseconds);
   });
 }
 

@@ -1,11 +1,17 @@
 """The ops on a GPU, against themselves in float64 on the CPU."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from blocksparse import BlocksparseConv, ChannelMap, core, layers
+from blocksparse import BlocksparseConv, ChannelMap, _c_api, core, layers
+from tests.cuda.routed import FROM_4_CHANNELS, MIXED
 from tests.tensorflow.oracle import RAGGED, normal, value_and_gradients
 
 pytestmark = pytest.mark.skipif(not tf.config.get_visible_devices("GPU"), reason="TensorFlow sees no GPU")
@@ -89,6 +95,53 @@ def test_calls_repeat_bit_for_bit_and_keep_no_memory():
             np.testing.assert_array_equal(got, want)
         used.append(tf.config.experimental.get_memory_info(GPU)["current"])
     assert used[-1] <= used[0]
+
+
+@pytest.mark.parametrize("prefer", ["fastest", "autotune", "limited_workspace", "no_workspace"])
+@pytest.mark.parametrize("size", [(9, 8), (None, None)], ids=["static size", "any size"])
+def test_a_layer_on_cudnn(prefer, size):
+    layer = layers.BlocksparseConv(MIXED, 3, padding="same", cudnn_prefer=prefer, cudnn_rule=FROM_4_CHANNELS)
+    layer.build((None, *size, 24))
+    arrays = [eighths(*shape).astype("float32") for shape in ((2, 9, 8, 24), layer.kernel.shape, (24,))]
+
+    def apply(images, kernel, bias):
+        return layer._convolve(images, kernel, bias, "linear")
+
+    specs = [tf.TensorSpec(shape) for shape in ((None, *size, 24), layer.kernel.shape, (24,))]
+    with tf.device("CPU:0"):
+        want = value_and_gradients(apply, *arrays)
+    with tf.device(GPU):
+        assert max(map(error, value_and_gradients(tf.function(apply, input_signature=specs), *arrays), want)) < 1e-4
+        apply(*map(tf.constant, arrays))  # an eager op runs on this thread, whose report we can read
+    assert core.last_cudnn_report().calls == 2 or prefer == "no_workspace"
+
+
+SHORT_OF_MEMORY = """
+import pathlib, sys, numpy as np, tensorflow as tf
+from blocksparse import _c_api
+_c_api.CORE_LIBRARY = pathlib.Path(sys.argv[1])
+gpu = tf.config.get_visible_devices("GPU")[0]
+tf.config.set_logical_device_configuration(gpu, [tf.config.LogicalDeviceConfiguration(memory_limit=1024)])
+from blocksparse import BlocksparseConv, CudnnRule, core
+
+# The copies take 512 MiB.
+blocks = [(range(8), range(8))] * 32
+op = BlocksparseConv(blocks, (1,), (512,), cudnn_rule=CudnnRule(1, 1, 1), workspace_byte_limit=2**32)
+arguments = tf.ones([op.sizeF]), tf.ones(op.i_shape(512))
+filling = tf.fill([700 * 2**18], 1.0)
+for calls in (0, 0, 1):
+    if calls:
+        del filling
+    np.testing.assert_allclose(op(*arguments), 256, rtol=1e-3)
+    assert core.last_cudnn_report().calls == calls, core.last_cudnn_report()
+"""
+
+
+def test_a_failed_allocation_for_cudnn_is_one_warning_and_training_goes_on():
+    variables = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "1"}
+    command = [sys.executable, "-c", SHORT_OF_MEMORY, _c_api.CORE_LIBRARY]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=variables, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("blocksparse: the GPU has no room")) == (0, 1), done.stderr
 
 
 def test_an_empty_batch_has_a_zero_filter_gradient():
