@@ -9,6 +9,8 @@ NATIVE := $(MAKE) --no-print-directory -j$(JOBS) -f src/Makefile PYTHON=$(BIN)/p
 CXX_SOURCES := $(shell find src tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZED_SHIM = $(NATIVE) core DEVICE_RULES=tests/shim/build.mk BUILD=build/sanitized OUT=build/sanitized/shim \
+    WERROR=-Werror SANITIZE='$(SANITIZERS)'
 # Python needs the sanitizers' runtime loaded first, and leaks by design.
 SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
     ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys
@@ -19,6 +21,7 @@ export PYTHONPATH := $(CURDIR)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: all demo bench gpu-check gpu-stage gpu-floors test lint format test-python test-native test-cuda test-large shim clean
+.PHONY: test-cudnn
 .NOTPARALLEL:
 
 all: $(VENV)/has-runtime
@@ -69,8 +72,7 @@ test-cuda: $(VENV)/has-test build/fragments_test
 	build/fragments_test
 	$(NATIVE) core WERROR=-Werror
 	$(BIN)/pytest -q -n $(JOBS) tests/cuda/check_machine_code.py
-	$(NATIVE) core DEVICE_RULES=tests/shim/build.mk BUILD=build/sanitized OUT=build/sanitized/shim WERROR=-Werror \
-	    SANITIZE='$(SANITIZERS)'
+	$(SANITIZED_SHIM)
 	$(SANITIZED_PYTEST) -n $(JOBS) tests/cuda --core-library build/sanitized/shim/libblocksparse_core.so
 
 # The core with its CUDA code compiled for the host (tests/shim/README.md).
@@ -80,6 +82,19 @@ shim:
 test-large: all $(VENV)/has-test build/magic_test
 	build/magic_test --every-divisor
 	$(BIN)/pytest -q -m large
+	$(SANITIZED_SHIM)
+	$(SANITIZED_PYTEST) -m large $(patsubst %,tests/cuda/test_%.py,edge_cases cudnn_values fuzz) \
+	    --core-library build/sanitized/shim/libblocksparse_core.so
+
+# The real cuDNN plans our graphs for a described H100. CUDNN_PACKAGES may name a folder that pip has filled already.
+CUDNN_PACKAGES ?= build/cudnn
+test-cudnn: $(VENV)/has-test | $(CUDNN_PACKAGES)
+	$(NATIVE) core WERROR=$(WERROR)
+	PYTHONPATH="$(abspath $(CUDNN_PACKAGES))" $(BIN)/pytest -q -m real_cudnn tests/cudnn
+
+build/cudnn: | $(VENV)/has-test
+	$(BIN)/python -m pip install --quiet --upgrade --target $@.part 'nvidia-cudnn-cu12==9.29.*'
+	mv $@.part $@
 
 build/magic_test: tests/native/magic_test.cc $(wildcard src/core/*.h) src/core/image_plan.cc
 	@mkdir -p $(@D)
