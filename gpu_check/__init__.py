@@ -4,6 +4,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 STAGED = ROOT / "build" / "staged"
+STAGED_CUDNN_HEADERS = STAGED / "cudnn"
 
 
 def staged_packages(python_version: str) -> Path:

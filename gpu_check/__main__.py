@@ -32,6 +32,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--build", type=Path, default=folder, metavar="FOLDER")
     add("--pytest", type=shlex.split, default=[], metavar="ARGUMENTS", help="as in --pytest='-x -k edge'")
     add("--benchmark", type=shlex.split, default=[], metavar="ARGUMENTS", help="as in --benchmark=--every-kernel")
+    add("--crossover", type=shlex.split, default=[], metavar="ARGUMENTS", help="as in --crossover='--batch 8'")
     options = parser.parse_args(arguments)
     if not 0 < options.seconds <= 86_400:
         parser.error(f"--seconds must be above 0 and at most a day, got {options.seconds}")
@@ -83,7 +84,7 @@ def _attempt(step: Step, check: Check, deadline: float) -> Result:
 
 def main(arguments: list[str]) -> int:
     options = parse(arguments)
-    check = Check(options.build.resolve(), options.out.resolve(), options.pytest, options.benchmark)
+    check = Check(options.build.resolve(), options.out.resolve(), options.pytest, options.benchmark, options.crossover)
     (check.out / "log.txt").write_text("")
     results = run(STEPS, options.steps, check, options.seconds)
     print(f"\nSummary, with the logs in {check.out}:")

@@ -10,9 +10,11 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from . import STAGED, staged_packages
+from . import ROOT, STAGED, STAGED_CUDNN_HEADERS, staged_packages
 
 _PYCUDA = "pycuda==2026.1"
+_CUDNN = "nvidia-cudnn-cu12==9.*"
+_IN_TENSORFLOW = "tensorflow/include/third_party/gpus/cudnn/include"
 
 
 def stage_pycuda(python: str, version: str) -> None:
@@ -47,7 +49,22 @@ def stage_pycuda(python: str, version: str) -> None:
         shutil.copy(next((work / "wheels").glob("pycuda-*.whl")), STAGED)
 
 
-STAGES = [stage_pycuda]
+def stage_cudnn_headers(python: str, version: str) -> None:
+    """From where a build here would take them, or else from NVIDIA's wheel. The library is the GPU machine's own."""
+    with tempfile.TemporaryDirectory() as name:
+        if not (found := _cudnn_headers(sys.executable, *ROOT.glob(f".venv/lib/*/site-packages/{_IN_TENSORFLOW}"))):
+            _run(python, "-m", "venv", name)
+            _run(f"{name}/bin/python", "-m", "pip", "install", "--quiet", "--no-deps", _CUDNN)
+            found = _cudnn_headers(f"{name}/bin/python") or sys.exit(f"{_CUDNN} has no headers")
+        shutil.rmtree(STAGED_CUDNN_HEADERS, ignore_errors=True)
+        shutil.copytree(found, STAGED_CUDNN_HEADERS, ignore=shutil.ignore_patterns("__*"))
+
+
+STAGES = [stage_cudnn_headers, stage_pycuda]
+
+
+def _cudnn_headers(python: str, *folders: Path) -> str:
+    return subprocess.check_output([python, ROOT / "src" / "cudnn" / "find_headers.py", *folders], text=True).strip()
 
 
 def _toolkit() -> Path:

@@ -43,6 +43,7 @@ class Check:
     out: Path
     pytest_arguments: Sequence[str]
     benchmark_arguments: Sequence[str]
+    crossover_arguments: Sequence[str] = ()
     architectures: list[str] = field(default_factory=list)
     log: Path = Path(os.devnull)
     deadline: float = 0

@@ -7,7 +7,7 @@ import shutil
 import sys
 from functools import partial
 
-from . import ROOT, staged_packages
+from . import ROOT, STAGED_CUDNN_HEADERS, staged_packages
 from .step import PYTHON, Check, FailedError, SkippedError, Step, is_installed
 from .testing import in_parallel, run_tests
 
@@ -29,17 +29,30 @@ def find_gpu(check: Check) -> str:
 
 def build_core(check: Check) -> str:
     _make(check, "core")
-    script = (
-        "import pathlib, sys; from blocksparse import _c_api, core; _c_api.CORE_LIBRARY = pathlib.Path(sys.argv[1]); "
-        "print('code for', *core.cuda_architectures(), 'on', core.cuda_device())"
-    )
     # Without this, a core that cannot reach the GPU would only make the tests skip.
-    return check.must_run(PYTHON, "-c", script, check.core_library).splitlines()[-1]
+    return _ask_core(check, "'code for', *core.cuda_architectures(), 'on', core.cuda_device()")
 
 
 def check_kernels(check: Check) -> str:
-    elsewhere = [f"--ignore={_PYCUDA_TESTS}", "--ignore-glob=*/test_gpu_check*"]
+    elsewhere = [f"--ignore={_PYCUDA_TESTS}", "--ignore-glob=*/test_gpu_check*", "--ignore-glob=*/test_cudnn*"]
     return run_tests(check, "tests/cuda", *elsewhere, *in_parallel())
+
+
+def check_cudnn(check: Check) -> str:
+    """Never skipped: without cuDNN, large blocks would quietly run on our kernels."""
+    try:
+        version = _ask_core(check, "core.cudnn_version()")
+    except FailedError as problem:
+        cause = str(problem).splitlines()[-1]
+        raise FailedError(f"there is no cuDNN path; `make gpu-stage` stages the headers\n{cause}") from None
+    values = run_tests(check, "tests/cuda/test_cudnn_values.py", *in_parallel(), may_skip=False)
+    full = run_tests(check, "tests/cuda/test_cudnn_full_gpu.py", may_skip=False)
+    return f"cuDNN {version}: {values}, and {full} on a full GPU"
+
+
+def measure_crossover(check: Check) -> str:
+    options = [f"--core-library={check.core_library}", f"--json={check.out / 'crossover.json'}"]
+    return check.must_run(PYTHON, "-m", "gpu_check.crossover", *options, *check.crossover_arguments).rstrip()
 
 
 def sanitize(tool: str, check: Check) -> str:
@@ -89,11 +102,21 @@ def benchmark(check: Check) -> str:
     return f"{len(results['results'])} passes checked and timed\n" + output.partition("\nLeft out:")[0].rstrip()
 
 
+def _ask_core(check: Check, expressions: str) -> str:
+    script = (
+        "import pathlib, sys; from blocksparse import _c_api, core; _c_api.CORE_LIBRARY = pathlib.Path(sys.argv[1]); "
+        f"print({expressions})"
+    )
+    return check.must_run(PYTHON, "-c", script, check.core_library).splitlines()[-1]
+
+
 def _make(check: Check, target: str) -> None:
     """Into a folder of its own, so that the checkout's build keeps its other architectures."""
     # Make cannot take a space in a target's name, and the checkout's own path may have one.
     folder = os.path.relpath(check.build, ROOT)
     settings = [f"BUILD={folder}", f"OUT={folder}", f"CUDA_ARCHS={' '.join(check.architectures)}", f"PYTHON={PYTHON}"]
+    if STAGED_CUDNN_HEADERS.is_dir():
+        settings.append(f"CUDNN_INCLUDE={os.path.relpath(STAGED_CUDNN_HEADERS, ROOT)}")
     check.must_run("make", f"-j{len(os.sched_getaffinity(0))}", "-f", "src/Makefile", target, *settings)
 
 
@@ -101,6 +124,8 @@ STEPS = [
     Step("gpu", find_gpu, 0.05),
     Step("build", build_core, 0.4, needs=("gpu",)),
     Step("kernels", check_kernels, 0.3, needs=("build",)),
+    Step("cudnn", check_cudnn, 0.25, needs=("build",)),
+    Step("crossover", measure_crossover, 0.12, needs=("cudnn",)),
     Step("memcheck", partial(sanitize, "memcheck"), 0.12, needs=("build",)),
     Step("racecheck", partial(sanitize, "racecheck"), 0.15, needs=("build",)),
     Step("pycuda", check_pycuda, 0.08, needs=("build",)),

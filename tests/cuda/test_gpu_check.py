@@ -11,10 +11,12 @@ import pytest
 
 from blocksparse import _c_api
 from gpu_check import __main__ as command
-from gpu_check import stage, steps
+from gpu_check import crossover, stage, steps
 from gpu_check.step import Check, FailedError, Step
 
 ONE_TEST = "test_gpu_arrays_give_a_gpu_array and float64"
+CUDNN_TESTS = "(each_preference_allocates and fastest or a_full_gpu) and fprop"
+TINY_CROSSOVER = "--crossover=--widths 4 8 --channels 16 --batch 1 --size 3 --repeats 1"
 
 
 class Machine:
@@ -52,7 +54,8 @@ def test_a_whole_run(machine, capsys):
     pytest.importorskip("torch")
     (machine.folder / "staged" / "pycuda").mkdir(parents=True)
     benchmark = "--benchmark=--device=tests.cuda.host_device --batch=1 --layers shuffle --dtypes bfloat16"
-    status, verdicts = machine.check(benchmark, tests=f"({ONE_TEST}) or test_the_example and TestOn or own_stream")
+    tests = f"({ONE_TEST}) or ({CUDNN_TESTS}) or test_the_example and TestOn or own_stream"
+    status, verdicts = machine.check(benchmark, TINY_CROSSOVER, tests=tests)
     assert verdicts == {step.name: "passed" for step in steps.STEPS} | {"tensorflow": "skipped"}, machine.summary
     assert status == 0
     assert " core " in machine.calls("make")[0] and " CUDA_ARCHS=90 " in machine.calls("make")[0]
@@ -60,7 +63,12 @@ def test_a_whole_run(machine, capsys):
     printed = capsys.readouterr().out
     assert "left out: 1 tests: needs a real GPU" in printed and "TensorFlow is not installed" in printed
     assert "bfloat16 step, lowest ratio" in printed
-    assert {path.name for path in (machine.folder / "out").iterdir()} == {"summary.json", "benchmark.json", "log.txt"}
+    assert {path.name for path in (machine.folder / "out").iterdir()} == {
+        "summary.json",
+        "benchmark.json",
+        "crossover.json",
+        "log.txt",
+    }
 
 
 def test_a_failed_step_does_not_stop_the_next_and_fails_the_run(machine):
@@ -71,6 +79,33 @@ def test_a_failed_step_does_not_stop_the_next_and_fails_the_run(machine):
     assert (status, list(verdicts.values())) == (1, ["passed", "passed", "FAILED", "skipped", "skipped"])
     assert machine.summary["memcheck"]["text"] == "compute-sanitizer ended with status 86\nInvalid write"
     assert "make gpu-stage" in machine.summary["pycuda"]["text"]
+
+
+def test_cudnn_is_built_from_the_staged_headers_and_tested_and_timed(machine, monkeypatch):
+    for module in (stage, steps):
+        monkeypatch.setattr(module, "STAGED_CUDNN_HEADERS", machine.folder / "headers")
+    stage.stage_cudnn_headers(sys.executable, "")
+    assert (machine.folder / "headers" / "cudnn_graph.h").is_file()
+    status, verdicts = machine.check("--steps", "crossover", TINY_CROSSOVER, tests=CUDNN_TESTS)
+    assert (status, verdicts["cudnn"], verdicts["crossover"]) == (0, "passed", "passed"), machine.summary
+    assert f"CUDNN_INCLUDE={os.path.relpath(machine.folder / 'headers', steps.ROOT)}" in machine.calls("make")[0]
+    document = json.loads((machine.folder / "out" / "crossover.json").read_text())
+    assert (len(document["points"]), len(document["crossovers"])) == (8, 4)
+
+
+def test_a_missing_cudnn_fails_the_run(machine, monkeypatch):
+    monkeypatch.setenv("BLOCKSPARSE_CUDNN_LIBRARY", str(machine.folder / "missing.so"))
+    status, verdicts = machine.check("--steps", "crossover")
+    assert (status, verdicts["cudnn"], verdicts["crossover"]) == (1, "FAILED", "skipped")
+    assert "cuDNN 9 did not load" in machine.summary["cudnn"]["text"]
+
+
+@pytest.mark.parametrize(
+    ("cudnn_seconds", "width"), [([0, 0, 0], 0), ([0, 2, 0], 2), ([2, 0, 0], 1), ([0, 0, 2], None)]
+)
+def test_the_crossover_is_where_cudnn_starts_to_win_for_good(cudnn_seconds, width):
+    found = crossover.crossover([crossover.Point("", 1, index, 0, 1, own) for index, own in enumerate(cudnn_seconds)])
+    assert (found and found.width) == width
 
 
 def test_tests_that_all_skip_are_a_failure(machine):
