@@ -11,14 +11,47 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import conv, core, layers, lut
-    from .conv import BlocksparseConv
+    from . import conv, core, layers, lut, norms
+    from .conv import (
+        BlocksparseConv,
+        BlocksparseDeconv,
+        ConvEdgeBias,
+        conv_edge_bias_init,
+        cwise_linear,
+        deconv_edge_bias_init,
+    )
     from .lut import ChannelMap, CudnnRule
+    from .norms import batch_norm
 
-__all__ = ["BlocksparseConv", "ChannelMap", "CudnnRule", "conv", "core", "layers", "lut"]
+__all__ = [
+    "BlocksparseConv",
+    "BlocksparseDeconv",
+    "ChannelMap",
+    "ConvEdgeBias",
+    "CudnnRule",
+    "batch_norm",
+    "conv",
+    "conv_edge_bias_init",
+    "core",
+    "cwise_linear",
+    "deconv_edge_bias_init",
+    "layers",
+    "lut",
+    "norms",
+]
 
 # Names load on first use, so that the planner works where TensorFlow is not installed.
-_MODULE_OF = {"BlocksparseConv": "conv", "ChannelMap": "lut", "CudnnRule": "lut"}
+_MODULE_OF = {
+    "BlocksparseConv": "conv",
+    "BlocksparseDeconv": "conv",
+    "ChannelMap": "lut",
+    "ConvEdgeBias": "conv",
+    "CudnnRule": "lut",
+    "batch_norm": "norms",
+    "conv_edge_bias_init": "conv",
+    "cwise_linear": "conv",
+    "deconv_edge_bias_init": "conv",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -25,7 +25,7 @@ class DebugLog:
 
     def explain(self, images: tf.Tensor) -> None:
         """Logs the kernels, once for each batch size and dtype. An unknown batch size counts as 1."""
-        batch, dtype = images.shape[0] or 1, images.dtype.name
+        batch, dtype = tf.compat.dimension_value(images.shape[0]) or 1, images.dtype.name
         if (batch, dtype) in self._explained:
             return
         self._explained.add((batch, dtype))

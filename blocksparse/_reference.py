@@ -1,4 +1,4 @@
-"""The three passes in plain NumPy and float64. They use none of the plan's tables, and so can judge them.
+"""The three passes and weight normalisation in NumPy and float64. They use no table of the plan, and so can judge them.
 
 Images are `(batch, channels, depth, height, width)`, and the filter is flat.
 """
@@ -8,7 +8,7 @@ from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from .lut import Axis, ChannelMap, Geometry
 
@@ -40,6 +40,56 @@ def updat(channel_map: ChannelMap, geometry: Geometry, inputs: NDArray[Any], out
             errors = output_gradient[written][:, results].astype(np.float64)
             weights[..., tap] = np.tensordot(errors, inputs[read][:, sources].astype(np.float64), (summed, summed))
     return gradient
+
+
+def normalize(
+    channel_map: ChannelMap, per_input: bool, kernel: NDArray[Any], gain: ArrayLike | None, epsilon: float
+) -> Floats:
+    result = kernel.astype(np.float64)
+    filters = _filters(channel_map, per_input, result)
+    for weights, length in zip(filters, _gains(gain, len(filters)), strict=True):
+        weights *= length / np.sqrt(max(np.sum(weights**2), epsilon))
+    return result
+
+
+def normalize_gradients(
+    channel_map: ChannelMap,
+    per_input: bool,
+    kernel: NDArray[Any],
+    result_gradient: NDArray[Any],
+    gain: ArrayLike | None,
+    epsilon: float,
+) -> tuple[Floats, Floats]:
+    """The gradients of the kernel and of the gain."""
+    for_kernel, for_gain = result_gradient.astype(np.float64), []
+    filters = _filters(channel_map, per_input, kernel.astype(np.float64))
+    gradients = _filters(channel_map, per_input, for_kernel)
+    for weights, gradient, length in zip(filters, gradients, _gains(gain, len(filters)), strict=True):
+        squares = np.sum(weights**2)
+        norm = np.sqrt(max(squares, epsilon))
+        along = np.sum(gradient * weights) / norm
+        if squares >= epsilon:  # below that, the divisor is a constant
+            gradient -= along * weights / norm
+        gradient *= length / norm
+        for_gain.append(along)
+    return for_kernel, np.array(for_gain)
+
+
+def rounded_like(result: Floats, like: ArrayLike) -> NDArray[Any]:
+    """What a reference returns: float64 for a float64 argument, and float32 for any other."""
+    return result.astype(np.float64 if np.asarray(like).dtype == np.float64 else np.float32)
+
+
+def _filters(channel_map: ChannelMap, per_input: bool, kernel: Floats) -> list[Floats]:
+    """A view of the weights of each output of each block, or of each input."""
+    return [one for _, _, block in _blocks(channel_map, kernel) for one in np.moveaxis(block, int(per_input), 0)]
+
+
+def _gains(gain: ArrayLike | None, count: int) -> Floats:
+    gains = np.ones(count) if gain is None else np.asarray(gain, np.float64).ravel()
+    if len(gains) != count:
+        raise ValueError(f"gain must have {count} elements, got {len(gains)}")
+    return gains
 
 
 def _mix(matrix: NDArray[Any], images: NDArray[Any]) -> Floats:

@@ -6,20 +6,33 @@ The short names are that interface's: `BCK` is the list of blocks, `C` and `K` c
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from . import _cudnn_options, _reference
+from . import _cudnn_options, _reference, _weight_norm
+from ._cwise_linear import cwise_linear
 from ._debug import DebugLog
-from ._ops import Convolution, as_images
+from ._edge_bias import ConvEdgeBias, conv_edge_bias_init, deconv_edge_bias_init
+from ._ops import HOST, Convolution, as_images
+from ._reference import rounded_like
 from .lut import ChannelMap, CudnnRule, Plan, Window
-from .lut.integers import integer, integers, is_sequence
+from .lut.channel_tables import norm_lut
+from .lut.integers import Ints, integer, integers, is_sequence
 from .lut.limits import MAX_INDEX
+from .lut.packing import Words
 
-__all__ = ["BlocksparseConv"]
+__all__ = [
+    "BlocksparseConv",
+    "BlocksparseDeconv",
+    "ConvEdgeBias",
+    "conv_edge_bias_init",
+    "cwise_linear",
+    "deconv_edge_bias_init",
+]
 
 
 def _table(name: str) -> property:
@@ -39,7 +52,7 @@ class BlocksparseConv:
         padding: "VALID", a number for both sides of each axis, or "SAME". Here "SAME" pads each side by half the
             dilated filter, rounded down, which is not TensorFlow's rule.
         debug: Whether to log the plan, where blocks go and each pass's kernel, to the logger "blocksparse".
-        deconv: Marks the filter as that of a transposed convolution. It does not change `op(F, I)`.
+        deconv: Makes `l2_normalize` treat the filter as a transposed convolution's. It does not change `op(F, I)`.
         cudnn_prefer: "fastest", "autotune", "limited_workspace" or "no_workspace". No effect on the CPU.
         workspace_byte_limit: The most scratch memory for cuDNN, copies included. No effect on the CPU.
         cudnn_rule: A `CudnnRule`, to change which blocks go to cuDNN. No effect on the CPU.
@@ -55,7 +68,6 @@ class BlocksparseConv:
     ck_lut = _table("ck_lut")
     mpq_lut = _table("mpq_lut")
     dhw_lut = _table("dhw_lut")
-    norm_lut = _table("norm_lut")
     magic_trs = _table("magic_trs")
 
     def __init__(
@@ -81,11 +93,9 @@ class BlocksparseConv:
 
         self._given_filter_size = integers("TRS", TRS)
         rank = max(len(self._given_filter_size), len(integers("DHW", DHW)))
-        self.TRS = _three("TRS", self._given_filter_size, rank)
+        window = _window(TRS, strides, dilates, padding, rank)
+        self.TRS, self.strides, self.dilates = list(window.filter_size), list(window.strides), list(window.dilations)
         self.DHW = _three("DHW", DHW, rank)
-        self.strides = _three("strides", strides, rank)
-        self.dilates = _three("dilates", dilates, rank)
-        window = Window(self.TRS, self.strides, self.dilates, _window_padding(padding, rank))
         geometry = window.on(self.DHW, None if MPQ is None else _three("MPQ", MPQ, rank))
         self.MPQ = list(geometry.output_size)
         self.padding = [axis.pad_before for axis in geometry.axes]
@@ -103,6 +113,11 @@ class BlocksparseConv:
         self.trs = geometry.taps
         self.sizeF = self._plan.weight_count
         self.flops = 2 * self.sizeF * math.prod(self.MPQ)
+
+    @cached_property
+    def norm_lut(self) -> Words:
+        """Where the filter of each output of each block lies in `F`. Its contents may change."""
+        return norm_lut(self.channel_map, per_input=self.deconv)
 
     @property
     def normSize(self) -> int:
@@ -160,13 +175,43 @@ class BlocksparseConv:
         # What is not known yet, the kernel checks when it runs.
         result_shape = None
         if images.shape.rank is not None:
-            result_shape = _result_shape("I", images.shape, [self.C, *self.DHW], [self.K, *self.MPQ])
+            result_shape = _result_shape("I", images.shape.as_list(), self.i_shape(1)[1:], self.o_shape(1)[1:])
         if self._debug_log:
             self._debug_log.explain(images)
-        result = self._convolution.fprop(images, kernel)
+        result = self._convolve(images, kernel)
         if tf.is_symbolic_tensor(result):
             result.set_shape(result_shape)
         return result
+
+    @tf.autograph.experimental.do_not_convert
+    def l2_normalize(self, F: Any, gain: Any = None, epsilon: float = 1e-12, dtype: Any = np.float32) -> tf.Tensor:
+        """Weight normalisation: `F`, in its own shape, with each output's filter in each block scaled to length 1.
+
+        Each filter is divided by `sqrt(max(sum of squares, epsilon))`. `gain` has an entry for each of these
+        `normSize` filters, block after block, and gives its length.
+
+        >>> op = BlocksparseConv([([0, 1], [0]), ([2], [1])], TRS=(1,), DHW=(4,))
+        >>> op.l2_normalize([3.0, 4.0, -2.0], gain=[10.0, 7.0]).numpy().round(4).tolist()
+        [6.0, 8.0, -7.0]
+        """
+        return _weight_norm.normalize(F, gain, self._filter_of_pair, self.trs, epsilon, dtype)
+
+    def l2_normalize_test(
+        self, F: Sequence[ArrayLike], gain: ArrayLike | None = None, epsilon: float = 1e-12
+    ) -> NDArray[Any]:
+        """The NumPy reference for `l2_normalize`, flat. `F` lists an array for each block."""
+        kernel = self.collapse_filter(F)
+        return rounded_like(_reference.normalize(self.channel_map, self.deconv, kernel, gain, epsilon), kernel)
+
+    def l2_normalize_grad_test(
+        self, F: Sequence[ArrayLike], U: Sequence[ArrayLike], gain: ArrayLike | None = None, epsilon: float = 1e-12
+    ) -> tuple[NDArray[Any], NDArray[Any] | None]:
+        """The NumPy reference for the gradients of the flat `F` and of `gain`, given the result's, `U`, by block."""
+        kernel = self.collapse_filter(F)
+        for_kernel, for_gain = _reference.normalize_gradients(
+            self.channel_map, self.deconv, kernel, self.collapse_filter(U), gain, epsilon
+        )
+        return rounded_like(for_kernel, kernel), None if gain is None else rounded_like(for_gain, kernel)
 
     def fprop_test(self, F: Sequence[ArrayLike], I: ArrayLike, alpha: float = 1.0) -> NDArray[Any]:
         """The NumPy reference for the output, times `alpha`. `F` lists an array for each block.
@@ -177,35 +222,136 @@ class BlocksparseConv:
         """
         kernel, images = self.collapse_filter(F), np.asarray(I)
         shape = _result_shape("I", images.shape, [self.C, *self.DHW], [self.K, *self.MPQ])
-        result = _reference.fprop(
-            self.channel_map, self._plan.geometry, kernel, images.reshape(self.i_shape(len(images)))
-        )
-        return _scaled(result.reshape(shape), alpha, images)
+        result = _reference.fprop(self.channel_map, self._plan.geometry, kernel, images.reshape(-1, self.C, *self.DHW))
+        return rounded_like(alpha * result.reshape(shape), images)
 
     def bprop_test(self, F: Sequence[ArrayLike], E: ArrayLike, alpha: float = 1.0) -> NDArray[Any]:
         """The NumPy reference for the input's gradient, times `alpha`, given the output's gradient `E`."""
         kernel, errors = self.collapse_filter(F), np.asarray(E)
         shape = _result_shape("E", errors.shape, [self.K, *self.MPQ], [self.C, *self.DHW])
-        result = _reference.bprop(
-            self.channel_map, self._plan.geometry, kernel, errors.reshape(self.o_shape(len(errors)))
-        )
-        return _scaled(result.reshape(shape), alpha, errors)
+        result = _reference.bprop(self.channel_map, self._plan.geometry, kernel, errors.reshape(-1, self.K, *self.MPQ))
+        return rounded_like(alpha * result.reshape(shape), errors)
 
     def updat_test(self, E: ArrayLike, I: ArrayLike, alpha: float = 1.0) -> NDArray[Any]:
         """The NumPy reference for the flat filter's gradient, times `alpha`, given the output's gradient `E`."""
         errors, images = np.asarray(E), np.asarray(I)
-        _check_shape("I", images.shape, [self.C, *self.DHW])
-        _check_shape("E", errors.shape, [self.K, *self.MPQ])
+        _check_shape("I", images.shape, self.i_shape(1)[1:])
+        _check_shape("E", errors.shape, self.o_shape(1)[1:])
         batch = len(images)
         if len(errors) != batch:
             raise ValueError(f"E must have the batch size of I, {batch}, got {len(errors)}")
-        result = _reference.updat(
-            self.channel_map,
-            self._plan.geometry,
-            images.reshape(self.i_shape(batch)),
-            errors.reshape(self.o_shape(batch)),
+        result = self._reference_updat(images.reshape(self.i_shape(batch)), errors.reshape(self.o_shape(batch)))
+        return rounded_like(alpha * result, images)
+
+    @cached_property
+    def _filter_of_pair(self) -> Ints:
+        return _weight_norm.filter_of_each_pair(self.norm_lut)
+
+    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return self._convolution.fprop(images, kernel)
+
+    def _reference_updat(self, images: NDArray[Any], errors: NDArray[Any]) -> NDArray[np.float64]:
+        return _reference.updat(self.channel_map, self._plan.geometry, images, errors)
+
+
+class BlocksparseDeconv(BlocksparseConv):
+    """A block-sparse transposed convolution: the input gradient of the convolution that runs the other way.
+
+    The arguments are those of `BlocksparseConv`: `BCK` lists (inputs, outputs), and `DHW` is the input's size. The
+    attributes are those of the convolution that runs the other way, so `C` and `K`, `DHW` and `MPQ`, and the two sides
+    of `BCK` are exchanged, and a block of the filter is `[inputs, outputs, *TRS]`.
+
+    `MPQ` defaults to `size * stride + S - 2 * padding - S % 2` on each axis, with `S` the dilated filter's size.
+
+    >>> op = BlocksparseDeconv([([0], [0])], TRS=(3,), DHW=(2,), strides=(2,))
+    >>> op([1.0, 2.0, 3.0], [[[1.0, 10.0]]]).numpy().tolist()
+    [[[2.0, 13.0, 20.0, 30.0]]]
+    """
+
+    def __init__(
+        self,
+        BCK: Any,
+        TRS: Sequence[int],
+        DHW: Sequence[int],
+        MPQ: Sequence[int] | None = None,
+        strides: Sequence[int] | int = (1, 1, 1),
+        dilates: Sequence[int] | int = (1, 1, 1),
+        padding: str | Sequence[int] | int = "SAME",
+        debug: bool = False,
+        cudnn_prefer: str = _cudnn_options.DEFAULT_PREFERENCE,
+        workspace_byte_limit: int = _cudnn_options.DEFAULT_WORKSPACE_BYTE_LIMIT,
+        cudnn_rule: CudnnRule | None = None,
+    ) -> None:
+        opposite = ChannelMap.of(BCK).transposed()
+        rank = max(len(integers("TRS", TRS)), len(integers("DHW", DHW)))
+        input_size = _three("DHW", DHW, rank)
+        window = _window(TRS, strides, dilates, padding, rank)
+        output_size = _default_deconv_size(window, input_size) if MPQ is None else _three("MPQ", MPQ, rank)
+        super().__init__(
+            opposite,
+            TRS,
+            output_size,
+            input_size,
+            window.strides,
+            window.dilations,
+            [before for before, _ in window.padding_on(tuple(output_size))],
+            debug,
+            deconv=True,
+            cudnn_prefer=cudnn_prefer,
+            workspace_byte_limit=workspace_byte_limit,
+            cudnn_rule=cudnn_rule,
         )
-        return _scaled(result, alpha, images)
+        if isinstance(BCK, list | tuple):
+            self.BCK = [[outputs, inputs] for inputs, outputs in BCK]
+
+    def i_shape(self, N: int) -> list[int]:
+        return super().o_shape(N)
+
+    def o_shape(self, N: int) -> list[int]:
+        return super().i_shape(N)
+
+    def fprop_test(self, F: Sequence[ArrayLike], I: ArrayLike, alpha: float = 1.0) -> NDArray[Any]:
+        """The NumPy reference for the output, times `alpha`. `F` lists an array for each block."""
+        _check_shape("I", np.shape(I), self.i_shape(1)[1:])
+        return super().bprop_test(F, I, alpha)
+
+    def bprop_test(self, F: Sequence[ArrayLike], E: ArrayLike, alpha: float = 1.0) -> NDArray[Any]:
+        """The NumPy reference for the input's gradient, times `alpha`, given the output's gradient `E`."""
+        _check_shape("E", np.shape(E), self.o_shape(1)[1:])
+        return super().fprop_test(F, E, alpha)
+
+    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        rank = images.shape.rank
+        with tf.device(HOST):
+            if rank is None:
+                size = tf.constant(self.DHW, tf.int64)[5 - tf.rank(images) :]
+            else:
+                size = tf.constant(self.DHW[5 - rank :], tf.int64)
+        return self._convolution.bprop(images, kernel, size)
+
+    def _reference_updat(self, images: NDArray[Any], errors: NDArray[Any]) -> NDArray[np.float64]:
+        return super()._reference_updat(errors, images)
+
+
+def _default_deconv_size(window: Window, input_size: list[int]) -> list[int]:
+    padding = [before for before, _ in window.padding_on(tuple(input_size))]
+    axes = zip(input_size, window.strides, window.dilated_size, padding, strict=True)
+    sizes = [size * stride + span - 2 * pad - span % 2 for size, stride, span, pad in axes]
+    if min(sizes) < 1 or max(sizes) > MAX_INDEX:
+        raise ValueError(
+            f"DHW {input_size} with strides {list(window.strides)} and padding {padding} gives an output of size "
+            f"{sizes}, but each axis must have 1 to {MAX_INDEX} positions"
+        )
+    return sizes
+
+
+def _window(TRS: Any, strides: Any, dilates: Any, padding: Any, rank: int) -> Window:
+    return Window(
+        _three("TRS", integers("TRS", TRS), rank),
+        _three("strides", strides, rank),
+        _three("dilates", dilates, rank),
+        _window_padding(padding, rank),
+    )
 
 
 def _three(name: str, value: Any, rank: int, fill: int = 1, low: int = 1) -> list[int]:
@@ -249,7 +395,3 @@ def _result_shape(name: str, shape: Sequence[Any], sample: list[int], result_sam
             f"{name} must have enough axes for a result of image size {tuple(result_sample[1:])}, got shape {shape}"
         )
     return [shape[0], *result]
-
-
-def _scaled(result: NDArray[np.float64], alpha: float, like: NDArray[Any]) -> NDArray[Any]:
-    return (alpha * result).astype(np.float64 if like.dtype == np.float64 else np.float32)

@@ -1,6 +1,6 @@
-"""The compiled TensorFlow ops. Importing this package registers them and their gradients."""
+"""The compiled TensorFlow ops. Importing this package registers them, their gradients and their vectorisation rules."""
 
-from . import gradients
-from .convolution import Convolution, as_images
+from . import gradients, vectorization
+from .convolution import HOST, Convolution, as_images
 
-__all__ = ["Convolution", "as_images", "gradients"]
+__all__ = ["HOST", "Convolution", "as_images", "gradients", "vectorization"]

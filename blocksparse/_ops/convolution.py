@@ -11,6 +11,9 @@ from .._cudnn_options import DEFAULT_PREFERENCE, DEFAULT_WORKSPACE_BYTE_LIMIT
 from ..lut import Axis, ChannelMap, CudnnRule, Plan, Window, channel_bytes, route, route_bytes
 from .library import raw_ops, warn_of_an_unused_gpu
 
+# TensorFlow would put int64 sizes in a GPU's memory, and the host would then wait for the stream to read them back.
+HOST = "/device:CPU:0"
+
 _DTYPES = (tf.float32, tf.float16, tf.bfloat16, tf.float64)
 
 

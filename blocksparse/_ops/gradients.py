@@ -4,13 +4,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from .convolution import Convolution
+from .convolution import HOST, Convolution
 
 Gradients = list[tf.Tensor | None]
 
 _BIAS_ADD_GRAD_LIMIT = 2**31 - 1
-# TensorFlow would put int64 sizes in a GPU's memory, and the host would then wait for the stream to read them back.
-_HOST = "/device:CPU:0"
 
 
 @tf.RegisterGradient("BlocksparseFprop")
@@ -70,7 +68,7 @@ def _input_gradient(
     static_size = inputs.shape[image_axes]
     # With a static size the graph need not keep the input alive for the sake of its shape.
     shape = None if static_size.is_fully_defined() else tf.shape(inputs, tf.int64)
-    with tf.device(_HOST):
+    with tf.device(HOST):
         size = tf.constant(static_size.as_list(), tf.int64) if shape is None else shape[image_axes]
     return convolution.bprop(output_gradient, kernel, size)
 
@@ -83,6 +81,8 @@ def _bias_gradient(convolution: Convolution, gradient: tf.Tensor) -> tf.Tensor:
 
     def fast() -> tf.Tensor:
         widened = tf.cast(gradient, tf.float32) if gradient.dtype == tf.bfloat16 else gradient
+        if not convolution.channels_last:
+            widened = _in_rank_4(widened)
         sums = tf.raw_ops.BiasAddGrad(out_backprop=widened, data_format="NHWC" if convolution.channels_last else "NCHW")
         return tf.cast(sums, gradient.dtype)
 
@@ -95,6 +95,14 @@ def _bias_gradient(convolution: Convolution, gradient: tf.Tensor) -> tf.Tensor:
     if (count := gradient.shape.num_elements()) is not None:
         return fast() if count < _BIAS_ADD_GRAD_LIMIT else of_any_size()
     count = tf.size(gradient, tf.int64)
-    with tf.device(_HOST):
+    with tf.device(HOST):
         is_small = count < _BIAS_ADD_GRAD_LIMIT
     return tf.cond(is_small, fast, of_any_size)
+
+
+def _in_rank_4(images: tf.Tensor) -> tf.Tensor:
+    """TensorFlow's rule for vectorising BiasAddGrad takes channels-first tensors to have two image axes."""
+    if images.shape.rank == 4:
+        return images
+    shape = tf.shape(images)
+    return tf.reshape(images, [shape[0], shape[1], tf.reduce_prod(shape[2:]), 1])

@@ -59,6 +59,20 @@ def convolve(images, kernel, strides, dilations, padding):
     return tf.reshape(outputs, (outputs.shape[0], *outputs.shape[-rank - 1 :]))
 
 
+def scatter(case, images, flat, cut_before, output_size):
+    """The transposed convolution, channels last: through each tap, each input adds to one output of each axis."""
+    kernel = dense_kernel(case.channel_map.transposed(), case.filter_size, flat)
+    outputs = 0
+    for tap in np.ndindex(*case.filter_size):
+        part = tf.tensordot(images, kernel[tap], [[-1], [1]])
+        for axis, size in enumerate(case.image_size):
+            targets = np.arange(size) * case.strides[axis] + tap[axis] * case.dilations[axis] - cut_before[axis]
+            lands = (targets[:, None] == np.arange(output_size[axis])).astype(np.float64)
+            part = tf.tensordot(part, lands, [[1], [0]])  # the new axis goes last
+        outputs += part
+    return to_channels_last(outputs)
+
+
 def to_channels_first(images):
     return tf.experimental.numpy.moveaxis(images, -1, 1)
 
