@@ -1,9 +1,6 @@
 """The library's own contender: the Keras layer, as a user calls it."""
 
-from typing import Any
-
 import numpy as np
-import tensorflow as tf
 
 from blocksparse import layers
 
@@ -16,20 +13,9 @@ __all__ = ["build", "configure"]
 def build(problem: Problem, name: str) -> dict[str, Call]:
     """The passes of the layer. It has one arrangement, so `name` chooses nothing."""
     transposed, channel_map = problem.layer.transposed, problem.layer.channel_map
-    layer = layers.BlocksparseConv(channel_map.transposed() if transposed else channel_map, **layer_arguments(problem))
-    if transposed:
-        shape = image_shape(problem, problem.layer.output_size, channel_map.out_channels)
-    else:
-        shape = image_shape(problem, problem.layer.image_size, channel_map.in_channels)
-    layer.build(shape)
-
-    def transpose(x: Any) -> Any:
-        """The input gradient of the opposite convolution. Nothing reads its forward pass, which is pruned."""
-        image = tf.zeros(shape, x.dtype)
-        with tf.GradientTape() as tape:
-            tape.watch(image)
-            y = layer(image)
-        return tape.gradient(y, image, output_gradients=x)
+    kind = layers.BlocksparseConvTranspose if transposed else layers.BlocksparseConv
+    layer = kind(channel_map, **layer_arguments(problem))
+    layer.build(image_shape(problem, problem.layer.image_size, channel_map.in_channels))
 
     def swap(kernel: Array) -> Array:
         return kernel.swapaxes(-1, -2) if transposed else kernel
@@ -45,4 +31,4 @@ def build(problem: Problem, name: str) -> dict[str, Call]:
         gradient: Array = summed / np.maximum(problem.layer.links, 1).astype(np.float32)
         return gradient
 
-    return calls(problem, transpose if transposed else layer, [layer.kernel], densify)
+    return calls(problem, layer, [layer.kernel], densify)

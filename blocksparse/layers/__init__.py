@@ -1,5 +1,6 @@
 """Keras layers. Importing this module is all that it takes to load a saved model that holds them."""
 
 from ._conv import BlocksparseConv
+from ._conv_transpose import BlocksparseConvTranspose
 
-__all__ = ["BlocksparseConv"]
+__all__ = ["BlocksparseConv", "BlocksparseConvTranspose"]

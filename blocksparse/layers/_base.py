@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from .. import _cudnn_options
-from .._ops import as_images
-from ..lut import ChannelMap, CudnnRule, Window
+from .._ops import Convolution, as_images
+from ..lut import ChannelMap, CudnnRule, Plan, Window
 from ..lut.integers import integers, is_sequence
 from ..lut.routing import read_rule
 from ._kernel_functions import flat_constraint, flat_initializer, flat_regularizer
@@ -45,6 +45,11 @@ class BaseConv(keras.layers.Layer):
         cudnn_rule: CudnnRule | None = None,
         **kwargs: Any,
     ) -> None:
+        if (backend := keras.config.backend()) != "tensorflow":
+            raise RuntimeError(
+                f"blocksparse's layers are TensorFlow ops, but Keras is using its {backend!r} back end. Set "
+                "KERAS_BACKEND=tensorflow in the environment before Keras is imported."
+            )
         super().__init__(activity_regularizer=activity_regularizer, **kwargs)
         self.channel_map = ChannelMap.of(channel_map)
         self.kernel_size = _number_or_tuple("kernel_size", kernel_size)
@@ -67,8 +72,7 @@ class BaseConv(keras.layers.Layer):
         self.supports_jit = False  # the ops have no XLA kernel, and `fit` must not pick XLA by itself
 
         # The rank comes with the input, but arguments that fit no rank can fail now.
-        per_axis = self.kernel_size, self.strides, self.dilation_rate, self.padding
-        self._window_in(next((len(value) for value in per_axis if isinstance(value, tuple)), 1))
+        self._window_in(self._implied_rank())
 
     @property
     def filters(self) -> int:
@@ -78,8 +82,16 @@ class BaseConv(keras.layers.Layer):
     def build(self, input_shape: Shape) -> None:
         self.compute_output_shape(input_shape)
         self.rank = len(input_shape) - 2
-        self._window = self._window_in(self.rank)
+        self._window = self._kernel_window(self.rank)
         self._kernel_layout = layout = KernelLayout(self._kernel_map(), self._window.filter_size)
+        self._any_size = Convolution.for_any_size(
+            layout.channel_map,
+            self._window,
+            self.data_format,
+            self.cudnn_prefer,
+            self.workspace_byte_limit,
+            self.cudnn_rule,
+        )
         channel_axis = -1 if self.data_format == "channels_last" else 1
         self.input_spec = keras.InputSpec(ndim=self.rank + 2, axes={channel_axis: self.channel_map.in_channels})
         self.kernel = self.add_weight(
@@ -122,7 +134,7 @@ class BaseConv(keras.layers.Layer):
                 f"inputs must have the map's {self.channel_map.in_channels} channels, got {channels} in "
                 f"{self.data_format} shape {shape}"
             )
-        size = self._output_size(self._window_in(len(shape) - 2), self._image_size(shape))
+        size = self._output_size(self._kernel_window(len(shape) - 2), self._image_size(shape))
         return (shape[0], *size, self.filters) if last else (shape[0], self.filters, *size)
 
     def dense_kernel(self) -> tf.Tensor:
@@ -193,14 +205,32 @@ class BaseConv(keras.layers.Layer):
         """The map whose inputs and outputs are the last two axes of the dense kernel."""
         raise NotImplementedError
 
+    def _kernel_window(self, rank: int) -> Window:
+        """The window of the convolution from the inputs of `_kernel_map` to its outputs."""
+        return self._window_in(rank)
+
     def _output_size(self, window: Window, image_size: Shape) -> Shape:
         raise NotImplementedError
 
     def _convolve(self, images: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, activation: str) -> tf.Tensor:
         raise NotImplementedError
 
+    def _convolution_for(self, images: tf.Tensor, size: Shape) -> Convolution:
+        """For a call on `images`, where `_kernel_window` slides over an image of `size`."""
+        # To an eager call every size is a run-time size: TensorFlow never frees an eager kernel, so tables in its
+        # attributes would cost a kernel for each size met, where the core's derived plans are bounded.
+        if not tf.is_symbolic_tensor(images) or None in size:
+            return self._any_size
+        plan = Plan(self._kernel_layout.channel_map, self._window.on(size), self.cudnn_rule)
+        return Convolution.for_plan(plan, self.data_format, self.cudnn_prefer, self.workspace_byte_limit)
+
     def _image_size(self, shape: Shape) -> Shape:
         return shape[1:-1] if self.data_format == "channels_last" else shape[2:]
+
+    def _implied_rank(self, *more_arguments: Any) -> int:
+        """The rank that an argument with an entry for each axis implies, or else 1."""
+        arguments = self.kernel_size, self.strides, self.dilation_rate, self.padding, *more_arguments
+        return next((len(value) for value in arguments if isinstance(value, tuple)), 1)
 
     def _window_in(self, rank: int) -> Window:
         for name in ("kernel_size", "strides", "dilation_rate", "padding"):

@@ -3,8 +3,7 @@
 import keras
 import tensorflow as tf
 
-from .._ops import Convolution
-from ..lut import ChannelMap, Plan, Window
+from ..lut import ChannelMap, Window
 from ._base import BaseConv, Shape
 
 
@@ -37,17 +36,6 @@ class BlocksparseConv(BaseConv):
     ((8, 14, 14, 64), 4672)
     """
 
-    def build(self, input_shape: Shape) -> None:
-        super().build(input_shape)
-        self._any_size = Convolution.for_any_size(
-            self.channel_map,
-            self._window,
-            self.data_format,
-            self.cudnn_prefer,
-            self.workspace_byte_limit,
-            self.cudnn_rule,
-        )
-
     def _kernel_map(self) -> ChannelMap:
         return self.channel_map
 
@@ -57,12 +45,7 @@ class BlocksparseConv(BaseConv):
         return tuple(None if size is None else _axis_size(window, axis, size) for axis, size in enumerate(image_size))
 
     def _convolve(self, images: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, activation: str) -> tf.Tensor:
-        convolution = self._any_size
-        # To an eager call every size is a run-time size: TensorFlow never frees an eager kernel, so tables in its
-        # attributes would cost a kernel for each size met, where the core's derived plans are bounded.
-        if tf.is_symbolic_tensor(images) and None not in (size := self._image_size(tuple(images.shape))):
-            plan = Plan(self.channel_map, self._window.on(size), self.cudnn_rule)
-            convolution = Convolution.for_plan(plan, self.data_format, self.cudnn_prefer, self.workspace_byte_limit)
+        convolution = self._convolution_for(images, self._image_size(tuple(images.shape.as_list())))
         return convolution.fprop(images, kernel, bias, activation)
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import blocksparse
 from blocksparse import ChannelMap
-from blocksparse.layers import BlocksparseConv
+from blocksparse.layers import BlocksparseConv, BlocksparseConvTranspose
 from tests.tensorflow import oracle
 from tests.tensorflow.oracle import BAD_INPUT, assert_all_close, full, normal, value_and_gradients
 
@@ -181,12 +181,14 @@ def test_a_filter_index_past_16_bits(run, inputs, size):
     assert_all_close(run(full(inputs, 2), size, images, kernel), value_and_gradients(dense, images, kernel), 1e-9)
 
 
-def test_75_rounds_of_convolve_and_upsample_hold_only_small_tables():
+@pytest.mark.parametrize("transposed", [False, True])
+def test_75_rounds_of_convolve_and_upsample_hold_only_small_tables(transposed):
     channel_map, model = ChannelMap.grouped(8, 8, 2), keras.Sequential([keras.Input((64, 64, 8))])
-    mean = keras.initializers.Constant(1 / 16)
+    mean, quarter = keras.initializers.Constant(1 / 16), keras.initializers.Constant(1 / 4)
     for _ in range(75):
         model.add(BlocksparseConv(channel_map, 2, strides=2, kernel_initializer=mean), rebuild=False)
-        model.add(keras.layers.UpSampling2D(), rebuild=False)
+        learned = BlocksparseConvTranspose(channel_map, 2, strides=2, kernel_initializer=quarter)
+        model.add(learned if transposed else keras.layers.UpSampling2D(), rebuild=False)
     model.build((None, 64, 64, 8))
     function = tf.function(model, autograph=False).get_concrete_function(tf.TensorSpec((1, 64, 64, 8)))
     assert function.graph.as_graph_def().ByteSize() < 2**20

@@ -44,13 +44,14 @@ def error(got, want):
 @pytest.mark.parametrize("mode", ["eager", "static size", "any size"])
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize(("channel_map", "data_format"), [(GROUPS, "channels_last"), (RAGGED, "channels_first")])
-def test_a_layer_and_its_gradients(channel_map, data_format, dtype, mode):
+@pytest.mark.parametrize("kind", [layers.BlocksparseConv, layers.BlocksparseConvTranspose])
+def test_a_layer_and_its_gradients(kind, channel_map, data_format, dtype, mode):
     channels = channel_map.in_channels
     shape = (3, 11, 9, channels) if data_format == "channels_last" else (3, channels, 11, 9)
 
     def results(device, dtype):
         with tf.device("CPU:0"):
-            layer = layers.BlocksparseConv(channel_map, 3, (2, 1), "same", data_format, activation="relu", dtype=dtype)
+            layer = kind(channel_map, 3, (2, 1), "same", data_format, activation="relu", dtype=dtype)
             layer.build(shape)
             arrays = [tf.cast(eighths(*own), dtype) for own in (shape, layer.kernel.shape, layer.bias.shape)]
 
