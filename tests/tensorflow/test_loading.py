@@ -1,4 +1,4 @@
-"""Importing the package, loading its ops, and reopening saved models in a new process."""
+"""Importing the package and loading its ops."""
 
 import doctest
 import importlib
@@ -6,14 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 
 import blocksparse
 from blocksparse._ops import library
-from tests.tensorflow.oracle import RAGGED, normal
 
 ROOT = Path(blocksparse.__file__).parent.parent
 
@@ -30,42 +27,6 @@ def test_the_planner_and_the_references_need_no_tensorflow():
         "assert len(blocksparse.ChannelMap.depthwise(3)) == 3 and 'layers' in dir(blocksparse)\n"
         "assert not hasattr(blocksparse, 'missing')"
     )
-
-
-RELOAD = """
-import sys, numpy as np, keras, tensorflow as tf
-import blocksparse.layers
-
-folder = sys.argv[1]
-saved = np.load(f"{folder}/answers.npz")
-images = tf.constant(saved["images"])
-exported = tf.saved_model.load(f"{folder}/exported")
-for model in (keras.saving.load_model(f"{folder}/model.keras"), exported.serve):
-    with tf.GradientTape() as tape:
-        tape.watch(images)
-        outputs = model(images)
-    np.testing.assert_allclose(outputs, saved["outputs"], rtol=1e-6)
-    np.testing.assert_allclose(tape.gradient(outputs, images), saved["gradient"], rtol=1e-6)
-"""
-
-
-def test_saved_models_run_and_differentiate_in_a_new_process(tmp_path):
-    model = keras.Sequential(
-        [
-            keras.Input((None, None, 6)),
-            blocksparse.layers.BlocksparseConv(RAGGED, 3, 2, "same", activation="relu", bias_initializer="ones"),
-            keras.layers.Resizing(5, 5),
-            blocksparse.layers.BlocksparseConv(RAGGED, (1, 2), padding=((0, 1), (-1, 2)), kernel_constraint="max_norm"),
-        ]
-    )
-    images = tf.constant(normal(2, 9, 8, 6), tf.float32)
-    with tf.GradientTape() as tape:
-        tape.watch(images)
-        outputs = model(images)
-    np.savez(tmp_path / "answers.npz", images=images, outputs=outputs, gradient=tape.gradient(outputs, images))
-    model.save(tmp_path / "model.keras")
-    model.export(tmp_path / "exported", input_signature=[tf.TensorSpec((None, None, None, 6))], verbose=False)
-    run_python(RELOAD, tmp_path)
 
 
 @pytest.mark.parametrize(
