@@ -35,10 +35,15 @@ def load(folder: Path) -> Any:
         ) from problem
 
 
+def has_an_unused_gpu() -> bool:
+    """Whether TensorFlow has a GPU, and this build no code for it."""
+    return not cuda_architectures() and bool(tf.config.get_visible_devices("GPU"))
+
+
 @cache
 def warn_of_an_unused_gpu() -> None:
     """Called when an op is first used, since at import the user may still want to hide the GPUs, or to fork."""
-    if not cuda_architectures() and tf.config.get_visible_devices("GPU"):
+    if has_an_unused_gpu():
         warnings.warn(
             "TensorFlow has a GPU, but blocksparse was built without CUDA, so its layers run on the CPU. Put nvcc 12 "
             f"or 13 on PATH and rebuild it:\n  {_build_command()}",

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from .. import _cudnn_options
 from .._ops import Convolution, as_images
+from .._ops.library import has_an_unused_gpu
 from ..lut import ChannelMap, CudnnRule, Plan, Window
 from ..lut.integers import integers, is_sequence
 from ..lut.routing import read_rule
@@ -69,7 +70,8 @@ class BaseConv(keras.layers.Layer):
         self.workspace_byte_limit = _cudnn_options.read_workspace_byte_limit(workspace_byte_limit)
         # None is saved as it is, so that a model follows later releases' thresholds.
         self.cudnn_rule = None if cudnn_rule is None else read_rule(cudnn_rule)
-        self.supports_jit = False  # the ops have no XLA kernel, and `fit` must not pick XLA by itself
+        if has_an_unused_gpu():
+            self.supports_jit = False  # or `fit` would compile the whole step for that GPU
 
         # The rank comes with the input, but arguments that fit no rank can fail now.
         self._window_in(self._implied_rank())

@@ -10,13 +10,20 @@ tensorflow: $(TENSORFLOW_LIBRARY) $(OUT)/tensorflow_version.txt
 $(TENSORFLOW_BUILD)/installation: tensorflow-changed
 	@$(PYTHON) src/tensorflow/configure.py $(@D)
 
+# XLA exports classes of its own under the names of its header-only FFI's.
+$(TENSORFLOW_BUILD)/xla_handlers.o: OWN_FLAGS := -fvisibility=hidden
+# It runs only while XLA compiles, and its headers are the slowest of the build.
+$(TENSORFLOW_BUILD)/xla_kernel.o: OWN_FLAGS := -O1
+# The default linker takes many times as long to read TensorFlow's symbols.
+TENSORFLOW_LINKER := $(if $(shell command -v ld.gold),-fuse-ld=gold)
+
 $(TENSORFLOW_OBJECTS): $(BUILD)/%.o: src/%.cc $(TENSORFLOW_BUILD)/installation src/tensorflow/build.mk
-	$(CXX) $(COMMON_FLAGS) -fvisibility-inlines-hidden @$(TENSORFLOW_BUILD)/compile.flags -c $< -o $@
+	$(CXX) $(COMMON_FLAGS) -fvisibility-inlines-hidden $(OWN_FLAGS) @$(TENSORFLOW_BUILD)/compile.flags -c $< -o $@
 
 # Only the core's interface matters to the link, and the objects already depend on its header.
 $(TENSORFLOW_LIBRARY): $(TENSORFLOW_OBJECTS) | $(CORE_LIBRARY)
-	$(CXX) -shared -pthread $(SANITIZE) $(LDFLAGS) $^ $(CORE_LIBRARY) @$(TENSORFLOW_BUILD)/link.flags -o $@ \
-	    -Wl,-rpath,'$$ORIGIN',--no-undefined
+	$(CXX) -shared -pthread $(TENSORFLOW_LINKER) $(SANITIZE) $(LDFLAGS) $^ $(CORE_LIBRARY) -o $@ \
+	    @$(TENSORFLOW_BUILD)/link.flags -Wl,-rpath,'$$ORIGIN',--no-undefined
 
 # Read before the library is loaded, when a mismatch would be no more than an undefined symbol.
 $(OUT)/tensorflow_version.txt: $(TENSORFLOW_LIBRARY)

@@ -4,10 +4,10 @@
 // primary context current around every Compute, so the two agree on the device, virtual ones included.
 
 #include <algorithm>
-#include <mutex>
 
 #include "blocksparse_cuda.h"
 #include "errors.h"
+#include "gpu_reports.h"
 #include "pass_kernel.h"
 #include "tensorflow/core/platform/tensor_float_32_utils.h"
 #include "tensorflow/core/util/determinism.h"
@@ -51,23 +51,6 @@ absl::StatusOr<bs_cuda_context> CudaContext(tensorflow::OpKernelContext* context
                          cudnn.workspace_byte_limit,
                          cudnn.prefer,
                          tensorflow::OpDeterminismRequired()};
-}
-
-// Once in the process: the core warns once for each plan, and a model has one for each layer, pass and image size.
-void LogFallback() {
-  static std::once_flag logged;
-  if (const char* warning = bs_cudnn_last_report()->warning) std::call_once(logged, [&] { LOG(WARNING) << warning; });
-}
-
-// TensorFlow may run on a GPU that our runtime cannot use: its driver may be too old, or its architecture not built.
-absl::Status WithRemedy(bs_status status) {
-  const absl::Status failure = FromCore(status);
-  bs_cuda_device unused;
-  if (status != BS_UNAVAILABLE || bs_cuda_describe_device(BS_CURRENT_DEVICE, &unused) == BS_OK) return failure;
-  return absl::FailedPreconditionError(absl::StrCat(
-      "blocksparse cannot use this GPU: ", failure.message(), ". It holds code for ", bs_cuda_architectures(),
-      ". Update the driver, or rebuild blocksparse for this GPU with an nvcc no newer than the CUDA version that "
-      "nvidia-smi shows, or run the layer under tf.device(\"CPU\")"));
 }
 
 template <bs_pass kPass>

@@ -20,6 +20,33 @@ inline bs_cudnn_preference PreferenceNamed(std::string_view name) {
   return name == "no_workspace" ? BS_NO_WORKSPACE : BS_FASTEST;
 }
 
+inline absl::StatusOr<bs_dtype> CoreType(tensorflow::DataType type) {
+  switch (type) {
+    case tensorflow::DT_FLOAT:
+      return BS_FLOAT32;
+    case tensorflow::DT_HALF:
+      return BS_FLOAT16;
+    case tensorflow::DT_BFLOAT16:
+      return BS_BFLOAT16;
+    case tensorflow::DT_DOUBLE:
+      return BS_FLOAT64;
+    default:
+      return Invalid("T must be half, bfloat16, float or double, got ", tensorflow::DataType_Name(type));
+  }
+}
+
+// The contents of the input `image_size`, which has the given shape.
+inline absl::StatusOr<Dimensions> ImageSizeFrom(const Dimensions& shape, const int64_t* numbers) {
+  if (shape.size() != 1 || shape[0] > kAxes) {
+    return Invalid("image_size must be a vector of 1 to ", kAxes, " numbers, got shape ", Format(shape));
+  }
+  Dimensions sizes(numbers, numbers + shape[0]);
+  for (const int64_t size : sizes) {
+    if (size < 1) return Invalid("image_size must hold positive numbers, got ", size);
+  }
+  return sizes;
+}
+
 // `find` gives a name's AttrValue or null. GetAttr would copy the tables, which can take megabytes.
 template <typename Find>
 absl::StatusOr<Attributes> ReadAttributes(bs_pass pass, Find find) {

@@ -78,21 +78,6 @@ class PassKernel : public tensorflow::OpKernel {
                   {source.data(), operand.data(), bias ? bias->data() : nullptr, result->data(), nullptr, 0});
   }
 
-  static absl::StatusOr<bs_dtype> CoreType(tensorflow::DataType type) {
-    switch (type) {
-      case tensorflow::DT_FLOAT:
-        return BS_FLOAT32;
-      case tensorflow::DT_HALF:
-        return BS_FLOAT16;
-      case tensorflow::DT_BFLOAT16:
-        return BS_BFLOAT16;
-      case tensorflow::DT_DOUBLE:
-        return BS_FLOAT64;
-      default:
-        return Invalid("T must be half, bfloat16, float or double, got ", tensorflow::DataTypeString(type));
-    }
-  }
-
   static Dimensions ShapeOf(const tensorflow::Tensor& tensor) {
     Dimensions shape(tensor.dims());
     for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = tensor.dim_size(axis);
@@ -100,15 +85,7 @@ class PassKernel : public tensorflow::OpKernel {
   }
 
   static absl::StatusOr<Dimensions> ReadImageSize(const tensorflow::Tensor& tensor) {
-    if (tensor.dims() != 1 || tensor.NumElements() > kAxes) {
-      return Invalid("image_size must be a vector of 1 to ", kAxes, " numbers, got shape ", Format(ShapeOf(tensor)));
-    }
-    const auto* first = static_cast<const int64_t*>(tensor.data());
-    Dimensions sizes(first, first + tensor.NumElements());
-    for (const int64_t size : sizes) {
-      if (size < 1) return Invalid("image_size must hold positive numbers, got ", size);
-    }
-    return sizes;
+    return ImageSizeFrom(ShapeOf(tensor), static_cast<const int64_t*>(tensor.data()));
   }
 
   const bs_pass pass_;

@@ -41,7 +41,7 @@ def error(got, want):
     return np.abs(got.numpy().astype(np.float64) - want.numpy()).max() / np.abs(want.numpy()).max()
 
 
-@pytest.mark.parametrize("mode", ["eager", "static size", "any size"])
+@pytest.mark.parametrize("mode", ["eager", "static size", "any size", "xla"])
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize(("channel_map", "data_format"), [(GROUPS, "channels_last"), (RAGGED, "channels_first")])
 @pytest.mark.parametrize("kind", [layers.BlocksparseConv, layers.BlocksparseConvTranspose])
@@ -61,7 +61,7 @@ def test_a_layer_and_its_gradients(kind, channel_map, data_format, dtype, mode):
         if mode != "eager":
             known = [size if mode == "static size" or size == channels else None for size in shape]
             specs = [tf.TensorSpec(own, dtype) for own in (known, arrays[1].shape, arrays[2].shape)]
-            apply = tf.function(apply, input_signature=specs)
+            apply = tf.function(apply, input_signature=specs, jit_compile=mode == "xla")
         with tf.device(device):
             return value_and_gradients(apply, *arrays)
 
@@ -100,7 +100,8 @@ def test_calls_repeat_bit_for_bit_and_keep_no_memory():
 
 @pytest.mark.parametrize("prefer", ["fastest", "autotune", "limited_workspace", "no_workspace"])
 @pytest.mark.parametrize("size", [(9, 8), (None, None)], ids=["static size", "any size"])
-def test_a_layer_on_cudnn(prefer, size):
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_layer_on_cudnn(prefer, size, xla):
     layer = layers.BlocksparseConv(MIXED, 3, padding="same", cudnn_prefer=prefer, cudnn_rule=FROM_4_CHANNELS)
     layer.build((None, *size, 24))
     arrays = [eighths(*shape).astype("float32") for shape in ((2, 9, 8, 24), layer.kernel.shape, (24,))]
@@ -112,7 +113,8 @@ def test_a_layer_on_cudnn(prefer, size):
     with tf.device("CPU:0"):
         want = value_and_gradients(apply, *arrays)
     with tf.device(GPU):
-        assert max(map(error, value_and_gradients(tf.function(apply, input_signature=specs), *arrays), want)) < 1e-4
+        function = tf.function(apply, input_signature=specs, jit_compile=xla)
+        assert max(map(error, value_and_gradients(function, *arrays), want)) < 1e-4
         apply(*map(tf.constant, arrays))  # an eager op runs on this thread, whose report we can read
     assert core.last_cudnn_report().calls == 2 or prefer == "no_workspace"
 
@@ -157,5 +159,6 @@ def test_a_model_trains():
     with tf.device(GPU):
         model = keras.Sequential([keras.Input((8, 8, 64)), layers.BlocksparseConv(GROUPS, 3, padding="same")])
         model.compile(keras.optimizers.Adam(0.02), "mse")
+    assert model.jit_compile
     losses = model.fit(images, images, batch_size=16, epochs=10, verbose=0).history["loss"]
     assert losses[-1] < losses[0] / 4

@@ -34,7 +34,8 @@ from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 import blocksparse.layers, blocksparse.conv
 
 assert context()._physical_devices is None, "the import looked for devices"
-assert [kernel.device_type for kernel in get_registered_kernels_for_op("BlocksparseFprop").kernel] == ["CPU"]
+devices = sorted(kernel.device_type for kernel in get_registered_kernels_for_op("BlocksparseFprop").kernel)
+assert devices == ["CPU", "XLA_CPU_JIT", "XLA_GPU_JIT"]
 """
 
 
@@ -59,6 +60,15 @@ def test_a_build_for_the_cpu_warns_once_of_an_unused_gpu(monkeypatch, code, gpus
     messages = [str(warning.message) for warning in caught if "without CUDA" in str(warning.message)]
     assert len(messages) == count
     assert all("nvcc" in message and "-f src/Makefile" in message for message in messages)
+
+
+@pytest.mark.parametrize(
+    ("code", "gpus", "xla"), [([], ["a GPU"], False), ([], [], True), (["sm_90"], ["a GPU"], True)]
+)
+def test_keras_may_pick_xla_unless_the_build_has_no_code_for_the_gpu(monkeypatch, code, gpus, xla):
+    monkeypatch.setattr(library, "cuda_architectures", lambda: code)
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: gpus)
+    assert layers.BlocksparseConv(RAGGED, 3).supports_jit == xla
 
 
 def traced_gradient(shape, dtype):
