@@ -37,11 +37,13 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Layer]]:
     add("--isa", choices=machine.ISA_LIMITS, help="hold our kernels, the peers and the peak to this instruction set")
     add("--forward-only", action="store_true")
     add("--only-ours", action="store_true", help="leave out the peers and the plans; needs no PyTorch")
+    add("--xla", action="store_true", help="the only peer is our layer under XLA, so the ratio is what XLA costs")
     add("--rounds", type=_positive, default=5, help="turns that each contender gets; default: 5")
     add("--all-peers", action="store_true", help="print every peer's time, not only the best")
     add("--json", type=Path, metavar="FILE")
     add("--chart", type=Path, metavar="FILE", help="a .png, .svg or .pdf file")
     options = parser.parse_args(arguments)
+    options.only_ours |= options.xla
 
     if options.threads > machine.cpu_count():
         parser.error(f"--threads {options.threads} is more than the {machine.cpu_count()} CPUs available")
@@ -83,7 +85,9 @@ def run(options: argparse.Namespace, layers: list[Layer]) -> None:
         for layer in layers:
             problem = Problem(layer, options.batch, options.dtype, options.channels_first)
             try:
-                outcomes += contest.hold(problem, workers, passes, options.rounds, options.suite == "density")
+                outcomes += contest.hold(
+                    problem, workers, passes, options.rounds, options.suite == "density", options.xla
+                )
             except (WorkerError, WrongResultError) as error:
                 sys.exit(f"Our layer failed on {layer.name}: {error}")
             for outcome in outcomes[-len(passes) :]:

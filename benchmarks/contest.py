@@ -61,7 +61,12 @@ class Outcome:
 
 
 def hold(
-    problem: Problem, workers: Sequence[Worker], passes: Sequence[str], rounds: int, dense_only: bool = False
+    problem: Problem,
+    workers: Sequence[Worker],
+    passes: Sequence[str],
+    rounds: int,
+    dense_only: bool = False,
+    xla: bool = False,
 ) -> list[Outcome]:
     """Times each pass. A peer that fails is noted and left out; if our layer fails, that is raised."""
     expected = answer.solve(problem)
@@ -70,6 +75,8 @@ def hold(
         worker.load(problem)
     names = [name for name in arrange(problem) if name.startswith("dense") or not dense_only]
     peers = [Entry(worker.framework, name) for worker in workers if worker.framework != OURS for name in names]
+    if xla:
+        peers.append(Entry(OURS, "xla"))
     outcomes = []
     for pass_name in passes:
         # The likely winners go first, so that the others can be ruled out without a call.

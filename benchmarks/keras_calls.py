@@ -34,17 +34,21 @@ def image_shape(problem: Problem, size: tuple[int, ...], channels: int) -> tuple
 
 
 def calls(
-    problem: Problem, apply: Callable[[Any], Any], kernels: Sequence[Any], densify: Callable[[list[Array]], Array]
+    problem: Problem,
+    apply: Callable[[Any], Any],
+    kernels: Sequence[Any],
+    densify: Callable[[list[Array]], Array],
+    xla: bool = False,
 ) -> dict[str, Call]:
     """Both passes of `apply`, in `tf.function`. `densify` turns the gradients of `kernels` into one dense gradient."""
     axis = 1 if problem.channels_first else -1
     x, dy = (tf.cast(np.moveaxis(array, -1, axis), problem.dtype) for array in (problem.x, problem.dy))
 
-    @tf.function(autograph=False)
+    @tf.function(autograph=False, jit_compile=xla or None)
     def forward(x: Any) -> list[Any]:
         return [apply(x)]
 
-    @tf.function(autograph=False)
+    @tf.function(autograph=False, jit_compile=xla or None)
     def step(x: Any, dy: Any) -> list[Any]:
         with tf.GradientTape() as tape:
             tape.watch(x)

@@ -11,7 +11,7 @@ __all__ = ["build", "configure"]
 
 
 def build(problem: Problem, name: str) -> dict[str, Call]:
-    """The passes of the layer. It has one arrangement, so `name` chooses nothing."""
+    """The passes of the layer. The arrangement "xla" compiles them."""
     transposed, channel_map = problem.layer.transposed, problem.layer.channel_map
     kind = layers.BlocksparseConvTranspose if transposed else layers.BlocksparseConv
     layer = kind(channel_map, **layer_arguments(problem))
@@ -31,4 +31,4 @@ def build(problem: Problem, name: str) -> dict[str, Call]:
         gradient: Array = summed / np.maximum(problem.layer.links, 1).astype(np.float32)
         return gradient
 
-    return calls(problem, layer, [layer.kernel], densify)
+    return calls(problem, layer, [layer.kernel], densify, xla=name == "xla")

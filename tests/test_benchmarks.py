@@ -151,6 +151,12 @@ def test_the_best_correct_peer_sets_the_ratio():
     assert document["geometric_means"]["step"]["ratio"] == pytest.approx(2)
 
 
+def test_the_xla_option_sets_our_compiled_layer_against_the_plain_one():
+    assert parse(["--xla"])[0].only_ours
+    (outcome,) = contest.hold(Problem(SMALL[0]), [FakeWorker("ours", layer=2, xla=3)], ["forward"], 2, xla=True)
+    assert (outcome.best_peer.name, outcome.ratio) == ("ours xla", 1.5)
+
+
 def test_a_wrong_result_of_ours_is_never_timed():
     with pytest.raises(answer.WrongResultError):
         contest.hold(Problem(SMALL[0]), [FakeWorker("ours", layer=0)], ["forward"], rounds=1)
