@@ -33,7 +33,10 @@ def test_the_planner_and_the_references_need_no_tensorflow():
     ("version", "message"),
     [
         (None, "not built"),
-        ("2.3.1", rf"built for TensorFlow 2\.3\.1, but {tf.__version__} is installed(?s:.*)tensorflow==2\.3\.\*"),
+        (
+            "2.3.1",
+            rf"built for TensorFlow 2\.3\.1, but {tf.__version__} is installed(?s:.*)tensorflow(-cpu)?==2\.3\.\*",
+        ),
         (tf.__version__.rsplit(".", 1)[0] + ".99", "do not load in TensorFlow"),
     ],
 )
