@@ -21,7 +21,7 @@ export PYTHONPATH := $(CURDIR)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: all demo bench gpu-check gpu-stage gpu-floors test lint format test-python test-native test-cuda test-large shim clean
-.PHONY: test-cudnn
+.PHONY: test-cudnn test-install
 .NOTPARALLEL:
 
 all: $(VENV)/has-runtime
@@ -85,6 +85,10 @@ test-large: all $(VENV)/has-test build/magic_test
 	$(SANITIZED_SHIM)
 	$(SANITIZED_PYTEST) -m large $(patsubst %,tests/cuda/test_%.py,edge_cases cudnn_values fuzz) \
 	    --core-library build/sanitized/shim/libblocksparse_core.so
+
+# Installs the package in every supported way, in environments of its own. Downloads two more TensorFlows.
+test-install: $(VENV)/has-test
+	$(BIN)/pytest -v --durations=0 tests/install/check_installs.py $(ARGS)
 
 # The real cuDNN plans our graphs for a described H100. CUDNN_PACKAGES may name a folder that pip has filled already.
 CUDNN_PACKAGES ?= build/cudnn
