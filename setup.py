@@ -49,5 +49,5 @@ def tensorflow_requirement() -> str:
 setup(
     distclass=NativeDistribution,
     cmdclass={"build_ext": BuildNative},
-    install_requires=["numpy>=2", "keras>=3.12", tensorflow_requirement()],
+    install_requires=["numpy>=2", "keras>=3.12", "matplotlib", "rich", tensorflow_requirement()],
 )

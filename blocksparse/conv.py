@@ -21,8 +21,9 @@ from ._ops import HOST, Convolution, as_images
 from ._reference import rounded_like
 from .lut import ChannelMap, CudnnRule, Plan, Window
 from .lut.channel_tables import norm_lut
-from .lut.integers import Ints, integer, integers, is_sequence
+from .lut.integers import Ints, integer, integers
 from .lut.limits import MAX_INDEX
+from .lut.op_geometry import op_geometry, op_rank, op_window, three
 from .lut.packing import Words
 
 __all__ = [
@@ -92,11 +93,10 @@ class BlocksparseConv:
         self.workspace_byte_limit = _cudnn_options.read_workspace_byte_limit(workspace_byte_limit)
 
         self._given_filter_size = integers("TRS", TRS)
-        rank = max(len(self._given_filter_size), len(integers("DHW", DHW)))
-        window = _window(TRS, strides, dilates, padding, rank)
-        self.TRS, self.strides, self.dilates = list(window.filter_size), list(window.strides), list(window.dilations)
-        self.DHW = _three("DHW", DHW, rank)
-        geometry = window.on(self.DHW, None if MPQ is None else _three("MPQ", MPQ, rank))
+        geometry = op_geometry(TRS, DHW, MPQ, strides, dilates, padding)
+        self.TRS, self.DHW = list(geometry.filter_size), list(geometry.input_size)
+        self.strides = [axis.stride for axis in geometry.axes]
+        self.dilates = [axis.dilation for axis in geometry.axes]
         self.MPQ = list(geometry.output_size)
         self.padding = [axis.pad_before for axis in geometry.axes]
 
@@ -283,10 +283,10 @@ class BlocksparseDeconv(BlocksparseConv):
         cudnn_rule: CudnnRule | None = None,
     ) -> None:
         opposite = ChannelMap.of(BCK).transposed()
-        rank = max(len(integers("TRS", TRS)), len(integers("DHW", DHW)))
-        input_size = _three("DHW", DHW, rank)
-        window = _window(TRS, strides, dilates, padding, rank)
-        output_size = _default_deconv_size(window, input_size) if MPQ is None else _three("MPQ", MPQ, rank)
+        rank = op_rank(TRS, DHW)
+        input_size = three("DHW", DHW, rank)
+        window = op_window(TRS, strides, dilates, padding, rank)
+        output_size = _default_deconv_size(window, input_size) if MPQ is None else three("MPQ", MPQ, rank)
         super().__init__(
             opposite,
             TRS,
@@ -343,29 +343,6 @@ def _default_deconv_size(window: Window, input_size: list[int]) -> list[int]:
             f"{sizes}, but each axis must have 1 to {MAX_INDEX} positions"
         )
     return sizes
-
-
-def _window(TRS: Any, strides: Any, dilates: Any, padding: Any, rank: int) -> Window:
-    return Window(
-        _three("TRS", integers("TRS", TRS), rank),
-        _three("strides", strides, rank),
-        _three("dilates", dilates, rank),
-        _window_padding(padding, rank),
-    )
-
-
-def _three(name: str, value: Any, rank: int, fill: int = 1, low: int = 1) -> list[int]:
-    """A number for each of three axes. A lone number stands for all `rank` axes that are in use."""
-    numbers = integers(name, value, None if is_sequence(value) else rank, low)
-    return [fill] * (3 - len(numbers)) + list(numbers)
-
-
-def _window_padding(padding: Any, rank: int) -> str | list[int]:
-    if not isinstance(padding, str):
-        return _three("padding", padding, rank, fill=0, low=-MAX_INDEX)
-    if padding.upper() not in ("SAME", "VALID"):
-        raise ValueError(f'padding must be "SAME", "VALID" or a number for each axis, got {padding!r}')
-    return "half" if padding.upper() == "SAME" else "valid"
 
 
 def _in_rank(sample: list[int], rank: int) -> list[int] | None:

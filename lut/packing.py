@@ -67,3 +67,10 @@ def serialize(tables: Mapping[str, Words], layouts: Mapping[str, Layout]) -> byt
     if offset > MAX_INDEX // 4:
         raise PackingError(f"the tables take {4 * offset} bytes, and the limit is {MAX_INDEX}")
     return np.concatenate([np.array(words, np.uint32), *(t.ravel() for t in tables.values())], dtype="<u4").tobytes()
+
+
+def deserialize(data: bytes, layouts: Mapping[str, Layout]) -> dict[str, Words]:
+    """The tables in bytes from `serialize`."""
+    words, names = np.frombuffer(data, "<u4"), {layout.number: name for name, layout in layouts.items()}
+    directory = words[_HEADER_WORDS:][: _DIRECTORY_WORDS * words[2]].reshape(-1, _DIRECTORY_WORDS).tolist()
+    return {names[n]: words[start:][: rows * width].reshape(rows, width) for n, start, rows, width in directory}

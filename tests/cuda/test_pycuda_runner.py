@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from blocksparse import core, pycuda_runner
-from blocksparse.lut import ChannelMap
+from blocksparse.lut import ChannelMap, inspector
 from blocksparse.pycuda_runner import Runner
 from tests.cases import DTYPES, PASSES, make_plan
 from tests.cuda.pycuda_stand_in import MILLISECONDS_PER_LAUNCH, Driver
@@ -48,6 +48,10 @@ class TestOnAnyDriver:
         )
         wanted = np.maximum(answer(PLAN, "fprop", images, weights) + bias, 0)
         np.testing.assert_array_equal(np.moveaxis(result, 1, -1), wanted)
+
+    def test_the_inspector_runs_a_plan(self):
+        rows = inspector.run(PLAN, "cuda", batch=2, dtype="float16", repeats=2)
+        assert [row["is_right"] and 0 < row["error"] < 1e-3 and row["seconds"] > 0 for row in rows] == [True] * 3
 
     def test_an_empty_batch(self):
         assert Runner(PLAN).run("fprop", *inputs("fprop", batch=0)).shape == (0, 3, 4, 8)

@@ -98,6 +98,7 @@ def test_a_wheel_beside_tensorflow_and_then_tensorflow_cpu(environment, reposito
         "-c", "from importlib.metadata import requires; print(requires('blocksparse'))"
     )
     environment.assert_works()
+    assert "exactly once" in run("bin/blocksparse-lut", "check", "--grouped", "4", cwd=environment.folder)
     environment.change_tensorflow(f"tensorflow-cpu=={OWN_TENSORFLOW}.*")
     environment.assert_works()
 

@@ -1,0 +1,87 @@
+"""Plans from files."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..channel_map import ChannelMap
+from ..geometry import Axis, Geometry
+from ..op_geometry import op_geometry
+from ..plan import Plan
+from ..routing import CudnnRule
+
+_REQUIRED_FIELDS = ("BCK", "TRS", "DHW")
+_GEOMETRY_FIELDS = ("TRS", "DHW", "MPQ", "strides", "dilates", "padding")
+_INERT_FIELDS = ("debug", "deconv", "cudnn_prefer", "workspace_byte_limit")  # arguments that change no table
+_FIELDS = ("BCK", *_GEOMETRY_FIELDS, "cudnn_rule", *_INERT_FIELDS)
+
+
+class Source(NamedTuple):
+    """`plans` has one entry for a JSON file, and one for each block-sparse layer of a model.
+
+    `reach` is a model's share of (input, output) pairs that are connected, from the input of its first block-sparse
+    layer to the output of its last. It is None where that cannot be told.
+    """
+
+    plans: dict[str, Plan]
+    is_model: bool = False
+    reach: float | None = None
+
+
+def load(path: str | Path, image_size: Any = None) -> Source:
+    """Reads a `.keras` model, or a JSON object of the op object's arguments.
+
+    `image_size` serves the layers of a model that leave theirs unknown. A ValueError names the file and the cause.
+    """
+    path = Path(path)
+    try:
+        if path.suffix.lower() != ".keras":
+            if image_size is not None:
+                raise ValueError("an image size is for models; this file's is its DHW")
+            return Source({path.name: _read_json(path.read_bytes())})
+        path.open("rb").close()  # before the seconds that importing Keras takes
+        from .models import read_model
+
+        plans, reach = read_model(path, image_size)
+        return Source(plans, True, reach)
+    except OSError as problem:
+        raise ValueError(f"{path}: {problem.strerror or problem}") from problem
+    except (ValueError, RecursionError) as problem:
+        raise ValueError(f"{path}: {problem}") from problem
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise ValueError(f"field {name!r} is given twice")
+        fields[name] = value
+    return fields
+
+
+def _read_json(data: bytes) -> Plan:
+    try:
+        fields = json.loads(data, object_pairs_hook=_unique)
+    except (json.JSONDecodeError, UnicodeDecodeError) as problem:
+        raise ValueError(f"not JSON: {problem}") from problem
+    if not isinstance(fields, dict):
+        raise ValueError(
+            f"must hold an object with the fields {', '.join(_REQUIRED_FIELDS)}, got a {type(fields).__name__}"
+        )
+    if unknown := [name for name in fields if name not in _FIELDS]:
+        raise ValueError(f"field {unknown[0]!r} is unknown; the fields are {', '.join(_FIELDS)}")
+    if missing := [name for name in _REQUIRED_FIELDS if name not in fields]:
+        raise ValueError(f"field {missing[0]} is missing")
+    geometry = op_geometry(**{name: fields[name] for name in _GEOMETRY_FIELDS if name in fields})
+    channel_map = _field("BCK", ChannelMap, fields["BCK"])
+    rule = _field("cudnn_rule", lambda thresholds: CudnnRule(**thresholds), fields.get("cudnn_rule") or {})
+    # The axes that were filled in on the left are of no interest here.
+    unused = next((index for index, axis in enumerate(geometry.axes[:2]) if axis != Axis()), 2)
+    return Plan(channel_map, Geometry(geometry.axes, 3 - unused), rule)
+
+
+def _field(name: str, read: Any, value: Any) -> Any:
+    try:
+        return read(value)
+    except (ValueError, TypeError) as problem:
+        raise ValueError(f"{name}: {problem}") from problem
