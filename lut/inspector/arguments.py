@@ -44,7 +44,7 @@ def _rows(text: str) -> slice:
     return slice(*ends) if one is None else slice(one, one + 1)
 
 
-def _source_options() -> argparse.ArgumentParser:
+def _source_options() -> _Parser:
     parser = _Parser(add_help=False)
     parser.add_argument(
         "source", nargs="?", type=Path, metavar="SOURCE", help="a .keras model, or JSON of the op object's arguments"

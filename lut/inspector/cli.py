@@ -75,7 +75,9 @@ def _check(source: Source, options: argparse.Namespace) -> bool:
         _print_json(faults=[{"plan": name, **fault._asdict()} for name, found in faults.items() for fault in found])
     else:
         right = "each pass does every product exactly once; every index is in range; every magic constant is exact"
-        print(*(f"{name}: {line}" for name, found in faults.items() for line in found or [right]), sep="\n")
+        print(
+            *(f"{name}: {line}" for name, found in faults.items() for line in [*map(str, found)] or [right]), sep="\n"
+        )
     return not any(faults.values())
 
 

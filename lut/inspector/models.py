@@ -40,7 +40,7 @@ def read_model(path: Path, image_size: Any) -> tuple[dict[str, Plan], float | No
 
 
 def _sparse_layers(owner: Any, prefix: str) -> list[tuple[str, Any]]:
-    found = []
+    found: list[tuple[str, Any]] = []
     for layer in owner._flatten_layers(include_self=False, recursive=False):
         name = prefix + layer.name
         found += [(name, layer)] if isinstance(layer, BaseConv) else _sparse_layers(layer, f"{name}/")

@@ -145,9 +145,11 @@ def _draw_footprint(axes: Any, plan: Plan, item: dict[str, Any]) -> None:
             x[chosen], y[chosen], max(side, 1.5) ** 2, colour, marker="s", linewidths=0, label=f"{label}: {count:,}"
         )
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.11), ncols=2, frameon=False)
-    results = math.prod(len(axis["results"]) for axis in item["axes"][-2:])
+    result_count = math.prod(len(axis["results"]) for axis in item["axes"][-2:])
     axes.set(
-        title=f"The sources of tile {item['tile']}'s {results} results", xlabel="source column", ylabel="source row"
+        title=f"The sources of tile {item['tile']}'s {result_count} results",
+        xlabel="source column",
+        ylabel="source row",
     )
     axes.set_aspect("equal", adjustable="datalim")
     axes.invert_yaxis()

@@ -37,6 +37,7 @@ def check(plan: Plan) -> list[Fault]:
     """The first fault of each part of the plan. With none, each pass does every product exactly once, every index is
     in range and every magic constant is exact."""
     tables = read_columns(plan)
+    image_steps = _check_axes, _check_runs, _check_tiles
     # A later step of a part trusts the earlier ones.
     parts: list[list[Callable[[Plan, Tables], None]]] = [
         [
@@ -47,7 +48,8 @@ def check(plan: Plan) -> list[Fault]:
             _check_norms,
             _check_routes,
         ],
-        *([partial(step, name) for step in (_check_axes, _check_runs, _check_tiles)] for name in ("mpq", "dhw")),
+        [partial(step, "mpq") for step in image_steps],
+        [partial(step, "dhw") for step in image_steps],
         [_check_taps],
     ]
     faults = []
