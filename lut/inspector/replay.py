@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..channel_tables import TILE_CHANNELS
 from ..image_tables import TILE_POSITIONS
 from ..integers import Ints, expand, offsets
 from ..limits import MAX_INDEX
@@ -116,8 +117,10 @@ def _check_grid(name: str, plan: Plan, tables: Tables) -> None:
     grid, links, blocks = tables[f"{name}_grid"], tables[f"{name}_links"], tables["block_lut"]
     results, places = tables[f"{name}_results"]["channel"], tables[f"{name}_places"]["place"]
     forward, counts = name == "fprop", grid["result_count"]
-    _require(f"{name}_grid", (counts >= 1) & (counts <= grid["lanes"]), "result_count does not fit lanes")
-    _require(f"{name}_grid", np.isin(grid["lanes"], 2 ** np.arange(7)), "lanes is not a power of two up to 64")
+    _require(
+        f"{name}_grid", (counts >= 1) & (counts <= TILE_CHANNELS), f"an item must have 1 to {TILE_CHANNELS} results"
+    )
+    _require_equal(f"{name}_grid", grid, lanes=2 ** np.ceil(np.log2(counts)).astype(np.int64))
     for field, lengths, size in (
         ("first_result", counts, len(results)),
         ("first_link", grid["link_count"], len(links["block"])),
