@@ -125,7 +125,8 @@ template <typename Element, int kGroup>
   constexpr int kTurns = smaller(kGroup, kTileRows), kHeight = smaller(12, kMostSums / kTurns);
   const StripProduct job = original;
   const Floats floor = activation_floor<float>(job.relu);
-  const char* const* newest = job.chunk.sources + job.newest_tap * kChunkPositions;
+  // A phase with no taps has no table of sources.
+  const char* const* newest = job.chunk.taps ? job.chunk.sources + job.newest_tap * kChunkPositions : job.chunk.results;
   for (int first = 0; first < job.chunk.positions; first += kHeight) {
     for (const Strip* strip = job.strips.rows; strip != job.strips.rows + job.strips.size; ++strip) {
       const int64_t channel = strip->first_channel;
