@@ -61,11 +61,11 @@ format: $(VENV)/has-test
 test-python: all $(VENV)/has-test
 	$(BIN)/pytest -q -n $(JOBS) --doctest-modules --doctest-glob='*.md' tests blocksparse README.md docs
 
-# The core's tests again, under ASan and UBSan.
+# The core's tests again, under ASan and UBSan. Those of Winograd's error would take minutes, and cover no other code.
 test-native: $(VENV)/has-test build/magic_test
 	build/magic_test
 	$(NATIVE) core NVCC= BUILD=build/sanitized OUT=build/sanitized WERROR=-Werror SANITIZE='$(SANITIZERS)'
-	$(SANITIZED_PYTEST) -n $(JOBS) tests/core --core-library build/sanitized/libblocksparse_core.so
+	$(SANITIZED_PYTEST) -n $(JOBS) tests/core -k 'not long_sums' --core-library build/sanitized/libblocksparse_core.so
 
 # The CUDA code without a GPU: what nvcc makes of it, and then what it computes on the shim, under the sanitizers.
 test-cuda: $(VENV)/has-test build/fragments_test
