@@ -2,8 +2,10 @@ from pathlib import Path
 
 from blocksparse import _c_api
 
-# A script for a process of its own. Importing it to look for doctests would turn eager execution off.
-collect_ignore = ["tensorflow/v1_script.py"]
+
+def pytest_ignore_collect(collection_path):
+    """Keeps the search for doctests from importing the tests' helpers: some are scripts, and some need PyTorch."""
+    return (collection_path.suffix == ".py" and not collection_path.name.startswith("test_")) or None
 
 
 def pytest_addoption(parser):
