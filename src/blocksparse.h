@@ -110,8 +110,8 @@ BS_API bs_status bs_cpu_isa(const char** name);
 BS_API bs_status bs_cpu_force_isa(const char* name); /* for the whole process; NULL restores the default */
 
 /* The default is the environment's BLOCKSPARSE_CPU_ALGORITHM, or else the fastest. "direct" is the fastest but for
- * Winograd's. "planes" takes any call, and also those that a forced "winograd" or "in-place" cannot. */
-
+ * Winograd's two, "winograd" and "patches". "planes" takes any call, and also those that one of these or "in-place"
+ * cannot when it is forced. */
 BS_API bs_status bs_cpu_force_algorithm(const char* name); /* for the whole process; NULL restores the default */
 
 #ifdef __cplusplus

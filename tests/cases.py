@@ -73,7 +73,7 @@ def check_pass(core_plan, pass_name, rng, dtype="float32", batch=2, channels_las
     if is_normwise:
         magnitude = np.full_like(magnitude, magnitude.max(initial=0))
     if is_winograd:  # the error of an element is on the scale of its neighbours
-        magnitude, term_error = np.full_like(magnitude, np.abs(want).max()), 1e-5
+        magnitude, term_error = np.full_like(magnitude, np.abs(want).max()), term_error or 1e-5
 
     def laid_out(array):
         return guarded(array if channels_last or array.ndim == 1 else np.moveaxis(array, -1, 1))

@@ -10,25 +10,12 @@
 namespace blocksparse::cpu {
 namespace {
 
-// A sum's error grows with the root of its terms. This bound on that root times a gain keeps it under 1e-5.
-constexpr double kMostErrorGain = 400;
 constexpr int64_t kCorrelatedBytes = 20 << 10;
 constexpr int64_t kMostBandSlots = 8192;
-constexpr int kNominalThreads = 4;
-
-// The lengths that cut `size` into 1, 2, 3, 4, 6, 8, 12... nearly equal parts.
-std::vector<int64_t> band_lengths(int64_t size, int64_t shortest) {
-  std::vector<int64_t> lengths;
-  for (int64_t parts = 1;; parts += std::max<int64_t>((int64_t{1} << bit_length(parts)) / 4, 1)) {
-    const int64_t length = ceil_div(size, parts);
-    if (length <= kMostBandSlots && (lengths.empty() || length < lengths.back())) lengths.push_back(length);
-    if (length <= shortest) return lengths;
-  }
-}
 
 std::vector<BandAxis> band_axes(const AxisTaps& taps, bool innermost, int64_t lanes) {
   std::vector<BandAxis> axes;
-  for (int64_t length : band_lengths(taps.positions, innermost ? 3 * lanes : 1)) {
+  for (int64_t length : part_lengths(taps.positions, innermost ? 3 * lanes : 1, kMostBandSlots)) {
     axes.emplace_back(taps, length, 2 * length + 2);
     // Lanes idle over a row's halo. Copies of the row, one for each tap, cost packing instead.
     if (innermost && axes.back().pitch > length && taps.taps.size() <= 16) axes.emplace_back(taps, length, 0);
@@ -70,7 +57,7 @@ class Search {
 
   Candidate best(int32_t threads) const {
     Candidate best;
-    for (int64_t samples : band_lengths(call_.batch, 1)) {
+    for (int64_t samples : part_lengths(call_.batch, 1, kMostBandSlots)) {
       for (const BandAxis& z : options_[0]) {
         if (winograd_ && z.segments.size() > 1) continue;
         for (const BandAxis& y : options_[1]) {
@@ -104,12 +91,9 @@ class Search {
       const double total = bands * band_cycles(shape, vectors, grouping) + weight_cycles;
       const double uneven = grouping.most_weights * groups / std::max<double>(tiling_.weight_count, 1);
       const double longest = total / (groups * bands) * std::ceil(bands / shares) * std::max(uneven, 1.0) / filled;
-      const double workers = std::max(std::min({double(threads), tasks, std::floor(total / kWakeThread)}), 1.0);
-      // Threads start at different times and run at different speeds, so the last task ends alone.
-      const double rounds = std::ceil(tasks / workers) * total / tasks;
-      const double cycles = workers == 1 ? total : std::max(rounds, longest) + 0.3 * longest;
+      const auto [workers, cycles] = share_out(total, tasks, longest, threads);
       if (cycles < best.cycles)
-        best = {axes, samples, &grouping, int64_t(shares), int32_t(workers), has_own_weights, cycles, total};
+        best = {axes, samples, &grouping, int64_t(shares), workers, has_own_weights, cycles, total};
     }
   }
 
@@ -209,6 +193,15 @@ bool suits(const WinogradSize& size, const std::array<AxisTaps, 3>& image, const
 }
 
 }  // namespace
+
+std::vector<int64_t> part_lengths(int64_t size, int64_t shortest, int64_t longest) {
+  std::vector<int64_t> lengths;
+  for (int64_t parts = 1;; parts += std::max<int64_t>((int64_t{1} << bit_length(parts)) / 4, 1)) {
+    const int64_t length = ceil_div(size, parts);
+    if (length <= longest && (lengths.empty() || length < lengths.back())) lengths.push_back(length);
+    if (length <= shortest) return lengths;
+  }
+}
 
 int64_t correlate_vectors(const Kernels& kernels) {
   return kCorrelatedBytes / (kernels.tile_rows * kernels.lanes * kernels.real_bytes);

@@ -34,6 +34,9 @@ struct StripCut {
 StripCut cut_strips(const StripTiling& strips, int64_t weights, int64_t chunks, const bs_call& call, double cycles,
                     int32_t threads);
 
+// The lengths that cut `size` into 1, 2, 3, 4, 6, 8, 12... nearly equal parts.
+std::vector<int64_t> part_lengths(int64_t size, int64_t shortest, int64_t longest);
+
 // The filter gradient sums along this many slots at a time, so that a tile's results stay in the first-level cache.
 int64_t correlate_vectors(const Kernels& kernels);
 

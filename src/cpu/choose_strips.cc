@@ -9,6 +9,7 @@ double in_place_cycles(const StripTiling& tiling, const ImageGrid& image, const 
   constexpr int64_t kMostInPlaceTaps = 512;  // bounds the tables of addresses
   if (tiling.strips.empty() || image.taps() > kMostInPlaceTaps || image.phase_count() > kMostInPlaceTaps)
     return INFINITY;
+  if (tiling.has_dot_products && call.pass == BS_UPDAT) return INFINITY;
   const double results = double(call.batch) * image.result_positions(),
                products = results / image.phase_count() * image.taps();
   const double source_bytes = double(image.source_positions()) / image.result_positions() * 4;
@@ -22,8 +23,8 @@ double in_place_cycles(const StripTiling& tiling, const ImageGrid& image, const 
                                                                 : vectors == 2 ? 0.25
                                                                                : 0));
     const double weight_bytes = tiling.weights_of(strip) * image.taps() * 4.0;
-    cycles +=
-        products * (strip.feeds * step + !tiling.is_diagonal) * (weight_bytes > kCacheShare * cache_bytes() ? 1.5 : 1);
+    cycles += products * (strip.feeds * step / (1 + tiling.has_dot_products) + !tiling.is_diagonal) *
+              (weight_bytes > kCacheShare * cache_bytes() ? 1.5 : 1);
     cycles +=
         results * (vectors * kStreamVector + (tiling.is_diagonal ? strip.feeds + kStreamVector
                                                                  : strip.feeds * source_bytes / 64 * kStreamVector));

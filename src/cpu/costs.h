@@ -3,12 +3,17 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <cmath>
+
 namespace blocksparse::cpu {
 
 constexpr double kFma = 0.62;           // one vector by one weight
 constexpr double kPackVector = 15;      // one vector of one channel, between tensor and plane
 constexpr double kStreamVector = 4;     // one vector that is read or written in place
 constexpr double kTransformVector = 6;  // one vector, to or from one of Winograd's points
+constexpr double kPatchVector = 13;     // one vector of channels, between tensor and one point of a patch
+constexpr double kPatchWeight = 3;      // one vector of weights, to or from one point of a patch
 constexpr double kMapSlot = 2;          // working out where a slot lies
 constexpr double kPackWeight = 0.45;    // one weight, where vectors can move it
 constexpr double kGatherWeight = 1.5;   // and where they cannot
@@ -17,6 +22,11 @@ constexpr double kLaneSum = 6;          // summing the lanes of one weight's gra
 constexpr double kTileStart = 2;        // one tile's start and end, for each of its rows and vectors
 constexpr double kTask = 1500;
 constexpr double kWakeThread = 30000;
+
+// A sum's error grows with the root of its terms. This bound on that root times Winograd's gain keeps it under 1e-5.
+constexpr double kMostErrorGain = 400;
+// Whatever decides the rounding is chosen for this many threads, so that results do not depend on their number.
+constexpr int kNominalThreads = 4;
 
 // Of the second-level cache, for what a task reads again and again.
 constexpr double kCacheShare = 0.45;
@@ -27,6 +37,18 @@ inline double cache_bytes() {
   if (reported > 0) return reported;
 #endif
   return 1 << 20;
+}
+
+struct Crew {
+  int workers;
+  double cycles;  // until the last task ends
+};
+
+inline Crew share_out(double total_cycles, double tasks, double longest_task, int threads) {
+  const double workers = std::max(std::min({double(threads), tasks, std::floor(total_cycles / kWakeThread)}), 1.0);
+  // Threads start at different times and run at different speeds, so the last task ends alone.
+  const double rounds = std::ceil(tasks / workers) * total_cycles / tasks;
+  return {int(workers), workers == 1 ? total_cycles : std::max(rounds, longest_task) + 0.3 * longest_task};
 }
 
 }  // namespace blocksparse::cpu

@@ -29,18 +29,17 @@ class InPlacePass final : public Pass {
         result_bytes_(grid_.result_channels * element_bytes(call.dtype)),
         cut_(cut_strips(*tiling_, weight_count_, positions_.chunk_count(), call, cycles, threads)) {
     for (int32_t pair : tiling_->pairs) first_taps_.push_back(pair * taps_.filter_count);
-    const int64_t member_bytes[] = {
+    tap_places_.assign(taps_.filter_count, -1);
+    for (int32_t place = 0; place < taps_.live.size; ++place) tap_places_[taps_.live[place]] = place;
+    workspace_ = {
         (taps_.live.size + kSpareTaps) * kChunkPositions * int64_t{sizeof(char*)},
         kChunkPositions * sizeof(char*),
         result_bytes_,
-        std::max<int64_t>(tiling_->tiling->most_tile_weights * taps_.live.size, kChunkPositions * kTileChannels) * 4,
+        kChunkPositions * kTileChannels * sizeof(float),
     };
-    for (size_t member = 0; member < std::size(member_bytes); ++member) {
-      workspace_starts_[member + 1] = workspace_starts_[member] + round_up(member_bytes[member], kCacheLine);
-    }
     zeros_at_ = round_up(strips_.size * sizeof(int32_t), kCacheLine);
     workspaces_at_ = zeros_at_ + round_up(source_bytes_, kCacheLine);
-    weights_at_ = workspaces_at_ + cut_.workers * workspace_starts_.back();
+    weights_at_ = workspaces_at_ + cut_.workers * workspace_.bytes();
   }
 
   size_t scratch_bytes() const override {
@@ -49,7 +48,8 @@ class InPlacePass final : public Pass {
 
   std::string explain() const override {
     return join(pass_name(call_.pass), " on ", isa_.name, " in place: ", strips_.size,
-                tiling_->is_diagonal ? " diagonal" : " wide", " strips in ", cut_.groups, " groups; ",
+                tiling_->is_diagonal ? " diagonal" : " wide", " strips",
+                tiling_->has_dot_products ? " of dot products" : "", " in ", cut_.groups, " groups; ",
                 positions_.chunk_count(), " chunks of ", kChunkPositions, " positions; ", cut_.groups * cut_.shares,
                 " tasks on ", cut_.workers, " threads; ", scratch_bytes(), " bytes of scratch");
   }
@@ -70,7 +70,7 @@ class InPlacePass final : public Pass {
   void run_task(const bs_tensors& tensors, bool relu, std::atomic<int32_t>* counters, int worker, int64_t task) const {
     char* scratch = reinterpret_cast<char*>(counters);
     const auto member = [&](int index) {
-      return scratch + workspaces_at_ + worker * workspace_starts_.back() + workspace_starts_[index];
+      return scratch + workspaces_at_ + worker * workspace_.bytes() + workspace_.start(index);
     };
     const bool is_updat = call_.pass == BS_UPDAT;
     const Positions::Rows source{static_cast<char*>(const_cast<void*>(tensors.source)), source_bytes_,
@@ -86,10 +86,13 @@ class InPlacePass final : public Pass {
     // Threads that begin the same group start at different strips, and so share the packing.
     for (int64_t turn = 0; turn < end - first && !is_updat; ++turn) {
       const int64_t strip = first + (turn + worker * (end - first) / cut_.workers) % (end - first);
-      do_once(counters[strip], [&] { pack_weights(strip, tensors.operand, buffer, weights); });
+      do_once(counters[strip], [&] { pack_weights(strip, tensors.operand, weights); });
     }
 
     const StripKernels& kernels = tiling_->is_diagonal ? kernels_.in_place.diagonal : kernels_.in_place.wide;
+    const auto product = is_updat                    ? kernels.correlate
+                         : tiling_->has_dot_products ? kernels_.in_place.multiply_pairs
+                                                     : kernels.multiply;
     const int64_t strip_bytes = tiling_->weights_of(strips_[first]) * taps_.live.size * sizeof(float);
     const int64_t together = std::max<int64_t>(kStreamedWeightBytes / std::max<int64_t>(strip_bytes, 1), 1);
     const int64_t lead = together >= strips_.size ? 12 * grid_.result_channels : together * kernels_.lanes;
@@ -98,30 +101,23 @@ class InPlacePass final : public Pass {
       const auto [chunk, first_tap] =
           positions_.map(index, source, result, sources, reinterpret_cast<char**>(member(1)));
       for (int64_t strip = first; strip < end; strip += together) {
-        (is_updat ? kernels.correlate : kernels.multiply)(
-            {chunk, strips_.slice(strip, std::min(together, end - strip)),
-             weights + (is_updat ? share * weight_count_ : 0), static_cast<int32_t>(taps_.live.size), first_tap,
-             tensors.bias, relu, index > first_chunk, lead, grid_.forward ? std::max(chunk.taps - 1, 0) : 0, buffer});
+        product({chunk, strips_.slice(strip, std::min(together, end - strip)),
+                 weights + (is_updat ? share * weight_count_ : 0), static_cast<int32_t>(taps_.live.size), first_tap,
+                 tensors.bias, relu, index > first_chunk, lead, grid_.forward ? std::max(chunk.taps - 1, 0) : 0,
+                 buffer});
       }
     }
     if (!is_updat || ++counters[first] < cut_.shares) return;
     for (int64_t strip = first; strip < end; ++strip) finish_gradient(strip, weights, buffer, tensors.result);
   }
 
-  // Calls copy(the tile's weights, the strip's, their steps from feed to feed) for each tap.
-  template <typename Copy>
-  void for_each_tap(const Strip& strip, const Tile& tile, float* of_tile, float* of_strip, Copy copy) const {
+  StripWeights filter_and(const Strip& strip, float* weights, const void* filter) const {
     const int64_t row = round_up(strip.channel_count, kernels_.lanes);
-    for (const TapRange& phase : taps_.phases) {
-      for (int64_t tap = 0; tap < phase.count; ++tap) {
-        copy(of_tile + (int64_t{phase.first} * tile.feeds + tap) * tile.rows,
-             of_strip + (phase.first + tap) * tile.feeds * row + tile.results[0] - strip.first_channel,
-             int64_t{phase.count} * tile.rows, row);
-      }
-    }
+    return {grid_,          strip,   table_of(tap_places_),    taps_.live.size, strip.feeds * row, row,
+            kernels_.lanes, weights, const_cast<void*>(filter)};
   }
 
-  void pack_weights(int64_t index, const void* filter, float* buffer, float* weights) const {
+  void pack_weights(int64_t index, const void* filter, float* weights) const {
     const Strip& strip = strips_[index];
     const int64_t count = tiling_->weights_of(strip);
     float* own = weights + strip.first_weight * taps_.live.size;
@@ -131,13 +127,8 @@ class InPlacePass final : public Pass {
       }
       return;
     }
-    if (strip.channel_count % kernels_.lanes) std::fill_n(own, count * taps_.live.size, 0.0f);
-    for (const Tile& tile : tiling_->tiles[index]) {
-      kernels_.pack_weights(grid_, tile, taps_, filter, buffer);
-      for_each_tap(strip, tile, buffer, own, [&](float* from, float* to, int64_t from_step, int64_t to_step) {
-        kernels_.in_place.copy_rows({from, to, from_step, to_step, tile.feeds, tile.rows});
-      });
-    }
+    kernels_.in_place.pack_weights(filter_and(strip, own, filter));
+    if (tiling_->has_dot_products) kernels_.in_place.pair_weights(filter_and(strip, own, filter));
   }
 
   void finish_gradient(int64_t index, float* weights, float* buffer, void* filter) const {
@@ -156,14 +147,7 @@ class InPlacePass final : public Pass {
       }
       return;
     }
-    for (const Tile& tile : tiling_->tiles[index]) {
-      for_each_tap(strip, tile, buffer, own, [&](float* to, float* from, int64_t to_step, int64_t from_step) {
-        kernels_.in_place.copy_rows({from, to, from_step, to_step, tile.feeds, tile.rows});
-      });
-      for (const UpdatItem& span : tiling_->tiling->updat_spans[tile.item]) {
-        kernels_.unpack_weights(grid_, tile, span, taps_, buffer, filter);
-      }
-    }
+    kernels_.in_place.unpack_weights(filter_and(strip, own, filter));
   }
 
   const bs_call call_;
@@ -176,10 +160,11 @@ class InPlacePass final : public Pass {
   const Taps taps_;
   const int64_t weight_count_, source_bytes_, result_bytes_;
   const StripCut cut_;
+  std::vector<int32_t> tap_places_;  // among the live ones
   std::vector<int32_t> first_taps_;  // of the diagonal strips' pairs, in the filter
   // In bytes. A workspace holds the two tables of addresses, the spare row of results, and a buffer.
   int64_t zeros_at_, workspaces_at_, weights_at_;
-  std::array<int64_t, 5> workspace_starts_{};
+  Sections workspace_;
 };
 
 }  // namespace

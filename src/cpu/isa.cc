@@ -69,6 +69,14 @@ const Isa& current_isa() {
 
 void force_isa(const char* name) { forced = name ? &find_isa("the instruction set", name) : nullptr; }
 
+bool has_bfloat16_dot_products() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 Algorithm algorithm_setting() {
   if (const Algorithm algorithm = forced_algorithm.load(); algorithm != Algorithm::kFastest) return algorithm;
   static const char* const setting = std::getenv("BLOCKSPARSE_CPU_ALGORITHM");

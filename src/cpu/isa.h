@@ -15,9 +15,10 @@ struct Isa {
 const std::string& available_isa_names();
 const Isa& current_isa();
 void force_isa(const char* name);
+bool has_bfloat16_dot_products();  // as an extension of avx512
 
-enum class Algorithm { kFastest, kDirect, kPlanes, kWinograd, kInPlace };
-constexpr char kAlgorithmNames[] = "direct planes winograd in-place";  // in that order, after the first
+enum class Algorithm { kFastest, kDirect, kPlanes, kWinograd, kInPlace, kPatches };
+constexpr char kAlgorithmNames[] = "direct planes winograd in-place patches";  // in that order, after the first
 
 Algorithm algorithm_setting();
 void force_algorithm(const char* name);

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "core/tables.h"
+#include "cpu/patch_kernels.h"
 #include "cpu/strip_kernels.h"
 
 namespace blocksparse::cpu {
@@ -100,10 +101,17 @@ struct WinogradSize {
 
   constexpr int32_t points() const { return results + taps - 1; }
 };
+constexpr int kMostWinogradTaps = 5;
 constexpr WinogradSize kWinogradSizes[] = {
+    {1, 1, {}, 1},
+    {4, 2, {0.375, 1.25}, 1.7},
+    {7, 2, {0.5, 1, 2}, 5.0},
+    {8, 2, {0.25, 0.625, 1.125, 2.125}, 7.8},
     {4, 3, {0.625, 1.5}, 2.2},
+    {5, 3, {0.3125, 0.875, 1.75}, 3.1},
     {7, 3, {0.25, 0.625, 1.125, 2.25}, 7.0},
     {8, 3, {0.4375, 0.75, 1.25, 2.5}, 10.9},
+    {4, 5, {0.5, 1, 2}, 4.4},
     {5, 5, {0.25, 0.625, 1.125, 2.25}, 6.5},
 };
 
@@ -112,6 +120,7 @@ struct Transform {
   struct Rows {
     void* start;
     int64_t row_step, part_step;
+    int64_t vector_step = 0;  // where a row's vectors do not lie end to end
   } from, to;
   int64_t parts, length;
   bool add;  // to the weights that are there
@@ -125,6 +134,13 @@ struct Winograd {
   void (*spread_weights)(const Transform&);
   void (*collect_results)(const Transform&);
   void (*collect_weights)(const Transform&);
+  // For patches:
+  void (*spread_source_stripe)(const StripeTransform&);
+  void (*spread_result_stripe)(const StripeTransform&);
+  void (*collect_stripe)(const StripeTransform&);
+  void (*spread_weight_row)(const WeightRow&);
+  void (*collect_weight_row)(const WeightRow&);
+  const float* weight_factors;  // [point][tap]
 };
 
 struct Kernels {
@@ -142,6 +158,7 @@ struct Kernels {
   void (*add)(const void* terms, void* sums, int64_t count);
   Table<Winograd> winograds;
   InPlaceKernels in_place;
+  PatchKernels patches;
 };
 
 // Indexed by bs_dtype.

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cpu/in_place.h"
+#include "cpu/patches.h"
 #include "cpu/schedule.h"
 
 namespace blocksparse::cpu {
@@ -19,16 +20,26 @@ struct ChosenPass {
         cache.get<ChannelTiling>({grid.forward, kernels.lanes, kernels.tile_rows}, *plan.channels, grid, kernels);
     Choice planes = choose(*tiling, image, kernels, call, threads, setting);
 
-    if (call.layout == BS_CHANNELS_LAST && setting != Algorithm::kPlanes && setting != Algorithm::kWinograd) {
-      const auto strips =
-          cache.get<StripTiling>({grid.forward, reinterpret_cast<intptr_t>(&kernels)}, grid, tiling, kernels);
-      const double cycles = in_place_cycles(*strips, image, call);
-      if (cycles < (setting == Algorithm::kInPlace ? INFINITY : planes.cycles)) {
-        pass = make_in_place_pass(plan, call, isa, strips, cycles, threads);
-        return;
+    const auto strips_for = [&](bool patches) {
+      const Cache::Key key{grid.forward, reinterpret_cast<intptr_t>(&kernels), patches};
+      return cache.get<StripTiling>(key, grid, tiling, kernels, patches);
+    };
+
+    double least = setting == Algorithm::kInPlace || setting == Algorithm::kPatches ? INFINITY : planes.cycles;
+    const bool is_fastest = setting == Algorithm::kFastest, channels_last = call.layout == BS_CHANNELS_LAST;
+    if (channels_last && (is_fastest || setting == Algorithm::kDirect || setting == Algorithm::kInPlace)) {
+      const auto strips = strips_for(false);
+      if (const double cycles = in_place_cycles(*strips, image, call); cycles < least) {
+        pass = make_in_place_pass(plan, call, isa, strips, least = cycles, threads);
       }
     }
-    pass = std::make_shared<Schedule>(plan, call, isa, tiling, std::move(planes));
+    if (channels_last && (is_fastest || setting == Algorithm::kPatches)) {
+      const auto strips = strips_for(true);
+      if (auto patches = choose_patches(*strips, image, kernels, call, threads); patches && patches->cycles < least) {
+        pass = make_patch_pass(plan, call, isa, strips, std::move(*patches));
+      }
+    }
+    if (!pass) pass = std::make_shared<Schedule>(plan, call, isa, tiling, std::move(planes));
   }
 
   std::shared_ptr<const Pass> pass;

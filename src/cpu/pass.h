@@ -3,9 +3,11 @@
 
 #include <atomic>
 #include <memory>
+#include <numeric>
 #include <string>
 #include <thread>
 
+#include "core/arithmetic.h"
 #include "core/plan.h"
 
 namespace blocksparse::cpu {
@@ -22,6 +24,26 @@ class Pass {
   virtual void run(const bs_tensors& tensors, bool relu, const bs_threads* threads) const = 0;
   virtual std::string explain() const = 0;
 };
+
+// Scratch that is cut into sections of whole cache lines.
+class Sections {
+ public:
+  Sections(std::initializer_list<int64_t> sizes = {}) {
+    for (int64_t size : sizes) starts_.push_back(bytes() + round_up(size, kCacheLine));
+  }
+
+  int64_t start(int section) const { return starts_[section]; }
+  int64_t bytes() const { return starts_.back(); }
+
+ private:
+  std::vector<int64_t> starts_{0};
+};
+
+inline std::vector<int32_t> count_to(int64_t end) {
+  std::vector<int32_t> numbers(end);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
 
 // Where part `index` starts when `count` things are cut into `parts` nearly equal ones.
 inline int64_t part_start(int64_t count, int64_t parts, int64_t index) {

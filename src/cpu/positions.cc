@@ -1,6 +1,7 @@
 #include "cpu/positions.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/arithmetic.h"
 
@@ -10,6 +11,14 @@ namespace {
 Bands single_positions(const ImageGrid& grid) {
   const std::array<AxisTaps, 3> image{AxisTaps(grid, 0), AxisTaps(grid, 1), AxisTaps(grid, 2)};
   return {image, {BandAxis(image[0], 1, 0), BandAxis(image[1], 1, 0), BandAxis(image[2], 1, 0)}, 1, 1, 1};
+}
+
+void fill_addresses(const char* first, uint64_t step, int64_t count, const char** addresses) {
+  typedef uint64_t Pair __attribute__((vector_size(16)));
+  Pair pair = reinterpret_cast<uint64_t>(first) + Pair{0, step};
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count - 1; i += 2, pair += 2 * step) std::memcpy(addresses + i, &pair, sizeof pair);
+  addresses[count - 1] = first + (count - 1) * step;
 }
 
 }  // namespace
@@ -88,9 +97,11 @@ void Positions::map_row(const std::array<int32_t, 3>& phase, int64_t sample, con
       const char *start = source.start + row * source.bytes, *spare = source.spare;
       const int64_t step = width.source_step, bytes = source.bytes;
       for (const AxisTaps::Tap& x_tap : taps(2)) {
-        int64_t x = at[2] * step + x_tap.offset;
-        for (int64_t i = 0; i < count; ++i, x += step)
-          sources[i] = static_cast<uint64_t>(x) < size ? start + x * bytes : spare;
+        const int64_t x = at[2] * step + x_tap.offset;
+        int64_t first = 0, end = count;
+        while (first < end && static_cast<uint64_t>(x + first * step) >= size) sources[first++] = spare;
+        while (first < end && static_cast<uint64_t>(x + (end - 1) * step) >= size) sources[--end] = spare;
+        if (first < end) fill_addresses(start + (x + first * step) * bytes, step * bytes, end - first, sources + first);
         sources += kChunkPositions;
       }
     }

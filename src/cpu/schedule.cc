@@ -1,7 +1,5 @@
 #include "cpu/schedule.h"
 
-#include <numeric>
-
 #include "core/arithmetic.h"
 
 namespace blocksparse::cpu {
@@ -9,12 +7,6 @@ namespace {
 
 TensorStrides strides_of(const bs_call& call, int64_t channels, const ImageGrid& image, int32_t AxisRow::* size) {
   return {call.layout == BS_CHANNELS_LAST, channels, {image.axes[0].*size, image.axes[1].*size, image.axes[2].*size}};
-}
-
-std::vector<int32_t> count_to(int64_t end) {
-  std::vector<int32_t> numbers(end);
-  std::iota(numbers.begin(), numbers.end(), 0);
-  return numbers;
 }
 
 }  // namespace
@@ -48,7 +40,7 @@ Schedule::Schedule(const bs_plan& plan, const bs_call& the_call, const Isa& the_
   const int64_t real = kernels.real_bytes, phases = winograd ? winograd->size.results : 1;
 
   const int64_t slots = std::max<int64_t>(bands.shape.boxes, 1) * bands.shape.box_size;
-  const int64_t member_bytes[] = {
+  workspace_ = {
       std::max<int64_t>(choice.grouping->most_sources, 1) * source_plane_size * real,
       tiling->widest_panel * result_plane_size * real,
       choice.has_own_weights ? tiling->most_panel_weights * stored_taps_ * real : 0,
@@ -58,9 +50,6 @@ Schedule::Schedule(const bs_plan& plan, const bs_call& the_call, const Isa& the_
       call.layout == BS_CHANNELS_FIRST ? slots * int64_t{sizeof(Piece)} : 0,
       bands.shape.result_vectors * phases * int64_t{sizeof(SlotMap)},
   };
-  for (size_t member = 0; member < std::size(member_bytes); ++member) {
-    workspace_starts_[member + 1] = workspace_starts_[member] + round_up(member_bytes[member], kCacheLine);
-  }
   states_bytes_ = round_up(tiling->panels.size() * sizeof(int32_t), kCacheLine);
   share_bytes_ = choice.has_own_weights ? 0 : round_up(tiling->weight_count * stored_taps_ * real, kCacheLine);
 }
@@ -93,7 +82,7 @@ void Schedule::fill_source_offsets() {
 
 size_t Schedule::scratch_bytes() const {
   const int64_t weight_sets = call.pass == BS_UPDAT ? choice.shares : 1;
-  return kCacheLine + states_bytes_ + weight_sets * share_bytes_ + choice.workers * workspace_starts_.back();
+  return kCacheLine + states_bytes_ + weight_sets * share_bytes_ + choice.workers * workspace_.bytes();
 }
 
 void Schedule::run(const bs_tensors& tensors, bool relu, const bs_threads* threads) const {
@@ -103,12 +92,12 @@ void Schedule::run(const bs_tensors& tensors, bool relu, const bs_threads* threa
 Scratch Schedule::lay_out(void* memory) const {
   std::atomic<int32_t>* states = make_counters(memory, tiling->panels.size());
   char* workspaces = reinterpret_cast<char*>(states) + states_bytes_;
-  return {states, workspaces + choice.workers * workspace_starts_.back(), workspaces};
+  return {states, workspaces + choice.workers * workspace_.bytes(), workspaces};
 }
 
 Workspace Schedule::workspace(const Scratch& scratch, int worker) const {
   const auto at = [&](int member) {
-    return scratch.workspaces + worker * workspace_starts_.back() + workspace_starts_[member];
+    return scratch.workspaces + worker * workspace_.bytes() + workspace_.start(member);
   };
   return {at(0),
           at(1),

@@ -75,7 +75,7 @@ class Schedule final : public Pass {
   std::vector<int32_t> source_offsets_;
   // In bytes, and whole cache lines.
   int64_t states_bytes_, share_bytes_;
-  std::array<int64_t, 9> workspace_starts_{};  // of the members of Workspace, and then its end
+  Sections workspace_;  // the members of Workspace
 };
 
 // The forward pass and the input gradient.

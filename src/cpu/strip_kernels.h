@@ -24,6 +24,9 @@ struct Strip {
   int32_t feeds;  // or the group size
   const int32_t* feed_channels;
   int64_t first_weight;  // for one tap
+  int32_t item, first_row;
+  const int32_t* merged_feeds;  // as in Tile
+  Table<int32_t> lines{};       // a feed in each cache line of a position that the strip reads
 };
 
 // Up to kChunkPositions positions of one phase. The tables are full: padding reads zeros and writes to a spare row.
@@ -51,18 +54,25 @@ struct StripKernels {
   void (*correlate)(const StripProduct&);
 };
 
-// Copies `count` rows of `length` floats, up to a vector.
-struct RowCopy {
-  const float* from;
-  float* to;
-  int64_t from_step, to_step, count;
-  int32_t length;
+// A wide strip's weights, and the filter that they come from or go to.
+struct StripWeights {
+  const ChannelGrid& grid;
+  const Strip& strip;
+  Table<int32_t> tap_places;  // of each tap of the filter; negative for those that the strip leaves out
+  int64_t tap_count, tap_step, feed_step, vector_step;
+  float* weights;
+  void* filter;
 };
 
 struct InPlaceKernels {
   StripKernels wide, diagonal;  // null where the dtype has none
+  // A wide strip of bfloat16 by dot products, for processors that have them. A step is two neighbouring sources, whose
+  // weights `pair_weights` has put side by side in the first half of each tap's floats. Null for other dtypes.
+  void (*multiply_pairs)(const StripProduct&);
+  void (*pair_weights)(const StripWeights&);
   int32_t wide_vectors;
-  void (*copy_rows)(const RowCopy&);
+  void (*pack_weights)(const StripWeights&);
+  void (*unpack_weights)(const StripWeights&);
   // Between `count` floats and the elements of the filter at indices[i] + tap.
   void (*gather)(const void* filter, const int32_t* indices, int32_t tap, float* to, int64_t count);
   void (*scatter)(const float* from, const int32_t* indices, int32_t tap, void* filter, int64_t count);

@@ -1,5 +1,7 @@
 """The in-place kernels against the float64 answer, on each instruction set."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -28,6 +30,26 @@ def test_wide_strips(isa, seed):
     for pass_name in PASSES:
         assert seed % 3 or "wide strips" in explained(plan, pass_name)
         check_pass(plan, pass_name, rng, batch=batch, fused=seed % 2, threads=3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_bfloat16_dot_products(seed):
+    if "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("the processor has no bfloat16 dot products")
+    rng = np.random.default_rng(seed)
+    channels, block = 2 * rng.integers(1, 70, 2), rng.choice([2, 16, 18, 40, 70], 2)
+    mask = np.eye(*-(-channels // block), dtype=bool)
+    plan = CorePlan(Plan(ChannelMap.from_mask(mask, block, *channels), random_geometry(rng)))
+    for pass_name in ("fprop", "bprop"):
+        assert "dot products" in explained(plan, pass_name, "bfloat16")
+        check_pass(plan, pass_name, rng, "bfloat16", int(rng.integers(1, 6)), fused=seed % 2, threads=3)
+
+
+@pytest.mark.parametrize("blocks", [[([1, 2], range(20))], [([0, 1, 2], range(20))], [([0, 1], range(20))] * 2])
+def test_sources_that_do_not_pair_up_get_no_dot_products(blocks):
+    plan = CorePlan(make_plan(blocks, (3, 3), (5, 5)))
+    assert "dot products" not in explained(plan, "fprop", "bfloat16")
+    check_pass(plan, "fprop", np.random.default_rng(0), "bfloat16")
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -22,6 +22,7 @@ namespace {
 enum class Float16 : uint16_t {};
 enum class BFloat16 : uint16_t {};
 
+constexpr int kFloats = kLanes<float>;
 using Floats = Vector<float>;
 using Words = Vector<uint32_t>;
 using Halves = VectorOf<uint16_t, kLanes<float>>::Type;

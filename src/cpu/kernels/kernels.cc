@@ -2,6 +2,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/kernels/images.h"
+#include "cpu/kernels/patches.h"
 #include "cpu/kernels/products.h"
 #include "cpu/kernels/strips.h"
 #include "cpu/kernels/weights.h"
@@ -26,8 +27,9 @@ constexpr Kernels kKernels{
     multiply<Real>,
     correlate<Real>,
     add<Real>,
-    {kWinograds, std::is_same_v<Real, float> ? sizeof kWinograds / sizeof *kWinograds : 0},
+    winograds<Element>(std::make_index_sequence<sizeof kWinogradSizes / sizeof *kWinogradSizes>{}),
     in_place_kernels<Element>(),
+    kPatchKernels,
 };
 
 }  // namespace

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kTileRows = kRegisters / 4 < 4 ? 4 : kRegisters / 4;
 constexpr int kMultiplyVectors = 6;
+constexpr int kMostSums = kRegisters == 32 ? 24 : 12;
 
 // The widest tile whose sums fit the registers beside its shorter edge and one more operand.
 constexpr int tile_width(int rows, int most) {
@@ -16,22 +17,29 @@ constexpr int tile_width(int rows, int most) {
   return most;
 }
 
+struct MultiplyAdd {
+  template <typename V>
+  BS_INLINE static void add(V& sum, V a, V b) {
+    sum += a * b;
+  }
+};
+
 // sums[r][c] += row(r) * column(c), holding the shorter edge in registers and streaming the longer.
-template <int kRows, int kColumns, typename V, typename Row, typename Column>
+template <int kRows, int kColumns, typename Step = MultiplyAdd, typename V, typename Row, typename Column>
 BS_INLINE void add_outer_product(V* sums, Row row, Column column) {
   if constexpr (kRows < kColumns) {
     V rows[kRows];
     BS_UNROLL for (int r = 0; r < kRows; ++r) rows[r] = row(r);
     BS_UNROLL for (int c = 0; c < kColumns; ++c) {
       const V value = kRows > 1 ? in_register(column(c)) : column(c);
-      BS_UNROLL for (int r = 0; r < kRows; ++r) sums[c * kRows + r] += rows[r] * value;
+      BS_UNROLL for (int r = 0; r < kRows; ++r) Step::add(sums[c * kRows + r], rows[r], value);
     }
   } else {
     V columns[kColumns];
     BS_UNROLL for (int c = 0; c < kColumns; ++c) columns[c] = in_register(column(c));
     BS_UNROLL for (int r = 0; r < kRows; ++r) {
       const V value = kColumns > 1 ? in_register(row(r)) : row(r);
-      BS_UNROLL for (int c = 0; c < kColumns; ++c) sums[c * kRows + r] += value * columns[c];
+      BS_UNROLL for (int c = 0; c < kColumns; ++c) Step::add(sums[c * kRows + r], value, columns[c]);
     }
   }
 }
@@ -55,13 +63,6 @@ struct Operands {
 template <typename Real>
 BS_INLINE Real* result_plane(const Product& job, const Tile& tile, int row) {
   return static_cast<Real*>(job.results) + (tile.results[row] - job.first_channel) * job.result_plane_size;
-}
-
-// Hides how a pointer was made, or the compiler would add its parts again in every address.
-template <typename T>
-BS_INLINE T* opaque(T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
 }
 
 template <typename Real, int kRows, int kVectors>

@@ -3,13 +3,12 @@
 
 #include "cpu/kernels/images.h"
 #include "cpu/kernels/products.h"
+#include "cpu/kernels/strip_weights.h"
 
 namespace blocksparse::cpu {
 namespace {
 
-constexpr int kFloats = kLanes<float>;
 constexpr int kWideVectors = kRegisters == 32 ? 4 : 2;
-constexpr int kMostSums = kRegisters == 32 ? 24 : 12;
 
 // Addresses of more positions would not fit the integer registers, nor their lines one set of the cache.
 constexpr int wide_height(int vectors) { return smaller(8, kMostSums / vectors); }
@@ -18,9 +17,29 @@ BS_INLINE float* weights_of(const StripProduct& job, const Strip& strip, int vec
   return job.weights + strip.first_weight * job.live_taps + int64_t{job.first_tap} * strip.feeds * vectors * kFloats;
 }
 
-template <int kVectors>
+#ifdef __AVX512F__
+// Each lane holds two bfloat16. Assembly spares a fourth build of all kernels for the sake of one instruction.
+struct DotProductAdd {
+  BS_INLINE static void add(Floats& sum, Floats a, Floats b) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  }
+};
+
+void pair_weights(const StripWeights& job) {
+  for (float* tap = job.weights; tap != job.weights + job.tap_count * job.tap_step; tap += job.tap_step) {
+    for (int64_t first = 0; first < job.tap_step; first += 2 * job.feed_step) {
+      for (int64_t i = 0; i < job.feed_step; i += kFloats) {
+        const Words low = (Words)load(tap + first + i), high = (Words)load(tap + first + job.feed_step + i);
+        store(tap + first / 2 + i, (Floats)(low >> 16 | high));
+      }
+    }
+  }
+}
+#endif
+
+template <typename Element, typename Step, int kVectors>
 [[gnu::noinline]] void multiply_wide(const StripProduct& job, const Strip& strip) {
-  constexpr int kHeight = wide_height(kVectors);
+  constexpr int kHeight = wide_height(kVectors), kFeeds = sizeof(float) / sizeof(Element);
   const int32_t* end = strip.feed_channels + strip.feeds;
   const int last_width = strip.channel_count - (kVectors - 1) * kFloats;
   const auto width = [=](int v) { return v < kVectors - 1 ? kFloats : last_width; };
@@ -28,28 +47,37 @@ template <int kVectors>
     Floats sums[kVectors * kHeight];
     BS_UNROLL for (auto& sum : sums) sum = Floats{};
     BS_UNROLL for (int i = 0; i < kVectors * kHeight; ++i) {
-      prefetch<true>(reinterpret_cast<float*>(job.chunk.results[first + i / kVectors]) + strip.first_channel,
+      prefetch<true>(reinterpret_cast<Element*>(job.chunk.results[first + i / kVectors]) + strip.first_channel,
                      i % kVectors * kFloats);
     }
-    const float* weights = weights_of(job, strip, kVectors);
-    for (int tap = 0; tap < job.chunk.taps; ++tap) {
-      const float* sources[kHeight];
-      BS_UNROLL for (int p = 0; p < kHeight; ++p) {
-        sources[p] = reinterpret_cast<const float*>(job.chunk.sources[tap * kChunkPositions + first + p]);
+    if (job.chunk.taps == 1) {
+      const bool is_last = first + kHeight >= job.chunk.positions;
+      const Table<int32_t> lines =
+          is_last && &strip + 1 < job.strips.rows + job.strips.size ? (&strip)[1].lines : strip.lines;
+      const char* const* next = job.chunk.sources + (is_last ? 0 : first + kHeight);
+      for (int64_t line = 0; line < lines.size; ++line) {
+        BS_UNROLL for (int p = 0; p < kHeight; ++p) __builtin_prefetch(next[p] + lines.rows[line] * sizeof(Element));
       }
-      for (int64_t feed = -strip.feeds; feed != 0; ++feed, weights = opaque(weights + kVectors * kFloats)) {
+    }
+    for (int tap = 0; tap < job.chunk.taps; ++tap) {
+      const float* weights = weights_of(job, strip, kVectors) + int64_t{tap} * strip.feeds * kVectors * kFloats;
+      const Element* sources[kHeight];
+      BS_UNROLL for (int p = 0; p < kHeight; ++p) {
+        sources[p] = reinterpret_cast<const Element*>(job.chunk.sources[tap * kChunkPositions + first + p]);
+      }
+      for (int64_t feed = -strip.feeds; feed != 0; feed += kFeeds, weights = opaque(weights + kVectors * kFloats)) {
         const int64_t channel = end[feed];
-        add_outer_product<kHeight, kVectors>(
-            sums, [&](int p) { return sources[p][channel] - Floats{}; },
+        add_outer_product<kHeight, kVectors, Step>(
+            sums, [&](int p) { return load_bytes<float>(sources[p] + channel) - Floats{}; },
             [=](int v) { return load(weights + v * kFloats); });
       }
     }
     const Floats floor = activation_floor<float>(job.relu);
     BS_UNROLL for (int v = 0; v < kVectors; ++v) {
       const int64_t channel = strip.first_channel + v * kFloats;
-      const Floats bias = job.bias ? load_first(static_cast<const float*>(job.bias) + channel, width(v)) : Floats{};
+      const Floats bias = job.bias ? load_first(static_cast<const Element*>(job.bias) + channel, width(v)) : Floats{};
       BS_UNROLL for (int p = 0; p < kHeight; ++p) {
-        float* to = reinterpret_cast<float*>(job.chunk.results[first + p]) + channel;
+        Element* to = reinterpret_cast<Element*>(job.chunk.results[first + p]) + channel;
         store_first(to, activate(sums[v * kHeight + p] + bias, floor), width(v));
       }
     }
@@ -93,11 +121,11 @@ template <int kVectors>
   }
 }
 
-template <bool kCorrelates>
+template <bool kCorrelates, typename Element = float, typename Step = MultiplyAdd>
 void run_wide(const StripProduct& job) {
   for (const Strip* strip = job.strips.rows; strip != job.strips.rows + job.strips.size; ++strip) {
     with_constant<kWideVectors>((strip->channel_count + kFloats - 1) / kFloats, [&](auto vectors) {
-      kCorrelates ? correlate_wide<vectors>(job, *strip) : multiply_wide<vectors>(job, *strip);
+      kCorrelates ? correlate_wide<vectors>(job, *strip) : multiply_wide<Element, Step, vectors>(job, *strip);
     });
   }
 }
@@ -209,13 +237,6 @@ void run_diagonal(const StripProduct& job) {
   });
 }
 
-void copy_rows(const RowCopy& original) {
-  const RowCopy job = original;
-  for (int64_t row = 0; row < job.count; ++row) {
-    store_first(job.to + row * job.to_step, load_first(job.from + row * job.from_step, job.length), job.length);
-  }
-}
-
 template <typename Element>
 void gather(const void* filter, const int32_t* indices, int32_t tap, float* to, int64_t count) {
   for (int64_t i = 0; i < count; ++i) to[i] = load_one(static_cast<const Element*>(filter) + indices[i] + tap);
@@ -232,12 +253,21 @@ constexpr InPlaceKernels in_place_kernels() {
   if constexpr (!std::is_same_v<Element, double>) {
     kernels = {{},
                {run_diagonal<Element, false>, run_diagonal<Element, true>},
+               nullptr,
+               nullptr,
                kWideVectors,
-               copy_rows,
+               pack_strip_weights<Element>,
+               unpack_strip_weights<Element>,
                gather<Element>,
                scatter<Element>};
   }
   if constexpr (std::is_same_v<Element, float>) kernels.wide = {run_wide<false>, run_wide<true>};
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    kernels.multiply_pairs = run_wide<false, BFloat16, DotProductAdd>;
+    kernels.pair_weights = pair_weights;
+  }
+#endif
   return kernels;
 }
 

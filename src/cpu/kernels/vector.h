@@ -66,6 +66,13 @@ BS_INLINE V in_register(V vector) {
   return vector;
 }
 
+// Hides how a pointer was made, or the compiler would add its parts again in every address.
+template <typename T>
+BS_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // Lane i of the result is lane Order::pick(i, lanes) of a and b laid end to end.
 template <typename Order, typename V, int... kLane>
 BS_INLINE V shuffle_lanes(V a, V b, std::integer_sequence<int, kLane...>) {

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "cpu/kernels/elements.h"
+#include "cpu/kernels/images.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -85,22 +85,73 @@ BS_INLINE void collect(const Matrix<kPoints, kColumns>& matrix, const Floats* po
 template <int kFrom, int kTo, bool kWholeVectors, typename Apply>
 BS_INLINE void transform(const Transform& original, Apply apply) {
   const Transform job = original;
+  const int64_t from_step = job.from.vector_step ? job.from.vector_step : kFloats;
+  const int64_t to_step = job.to.vector_step ? job.to.vector_step : kFloats;
   for (int64_t part = 0; part < job.parts; ++part) {
     const float* from = static_cast<const float*>(job.from.start) + part * job.from.part_step;
     float* to = static_cast<float*>(job.to.start) + part * job.to.part_step;
-    for (int64_t done = 0; done < job.length; done += kLanes<float>) {
+    for (int64_t done = 0; done < job.length; done += kFloats, from += from_step, to += to_step) {
       const int width = kWholeVectors ? kLanes<float> : smaller<int64_t>(kLanes<float>, job.length - done);
       Floats before[kFrom], after[kTo];
       BS_UNROLL for (int i = 0; i < kFrom; ++i) {
-        const float* row = from + i * job.from.row_step + done;
+        const float* row = from + i * job.from.row_step;
         before[i] = kWholeVectors ? in_register(load(row)) : load_first(row, width);
       }
       apply(before, after);
       BS_UNROLL for (int i = 0; i < kTo; ++i) {
-        float* row = to + i * job.to.row_step + done;
+        float* row = to + i * job.to.row_step;
         kWholeVectors ? store(row, after[i])
                       : store_first(row, job.add ? after[i] + load_first(row, width) : after[i], width);
       }
+    }
+  }
+}
+
+template <typename Element, int kPoints, int kRows, bool kWhole>
+BS_INLINE void spread_columns(const Matrix<kPoints, kRows>& matrix, const StripeTransform& job) {
+  for (int64_t column = job.stripe.first_column; column < job.stripe.end_column; ++column) {
+    Floats rows[kRows], points[kPoints];
+    int64_t at = job.stripe.offset + column * job.column_step;
+    BS_UNROLL for (int i = 0; i < kRows; ++i, at += job.row_step) {
+      const auto* channels = static_cast<const Element*>(job.channels);
+      prefetch<false>(channels, at + job.lead);
+      rows[i] = Floats{};
+      if (job.stripe.rows >> i & 1) rows[i] = kWhole ? load(channels + at) : load_first(channels + at, job.width);
+    }
+    spread(matrix, rows, points);
+    BS_UNROLL for (int i = 0; i < kPoints; ++i) store(job.buffer + (column * kPoints + i) * kFloats, points[i]);
+  }
+}
+
+template <typename Element, int kPoints, int kRows>
+BS_INLINE void spread_stripe(const Matrix<kPoints, kRows>& matrix, const StripeTransform job) {
+  const auto clear = [&](int64_t first, int64_t end) BS_INLINE_LAMBDA {
+    for (float* to = job.buffer + first * kPoints * kFloats; first < end; ++first, to = opaque(to)) {
+      BS_UNROLL for (int i = 0; i < kPoints; ++i, to += kFloats) store(to, Floats{});
+    }
+  };
+  clear(0, job.stripe.first_column);
+  clear(job.stripe.end_column, job.columns);
+  if (job.width == kFloats) return spread_columns<Element, kPoints, kRows, true>(matrix, job);
+  spread_columns<Element, kPoints, kRows, false>(matrix, job);
+}
+
+template <typename Element, int kPoints, int kRows, bool kPlain>
+BS_INLINE void collect_columns(const Matrix<kPoints, kRows>& matrix, const StripeTransform job) {
+  auto* channels = static_cast<Element*>(job.channels);
+  const Floats bias = job.bias ? load_first(static_cast<const Element*>(job.bias), job.width) : Floats{};
+  const Floats floor = activation_floor<float>(job.relu);
+  for (int64_t column = job.stripe.first_column; column < job.stripe.end_column; ++column) {
+    Floats points[kPoints], rows[kRows];
+    BS_UNROLL for (int i = 0; i < kPoints; ++i) points[i] = load(job.buffer + (column * kPoints + i) * kFloats);
+    collect(matrix, points, rows);
+    int64_t at = job.stripe.offset + column * job.column_step;
+    BS_UNROLL for (int i = 0; i < kRows; ++i, at += job.row_step) {
+      prefetch<true>(channels, at + job.lead);
+      if (!(job.stripe.rows >> i & 1)) continue;
+      const Floats value =
+          activate(rows[i] + (!kPlain && job.add ? load_first(channels + at, job.width) : bias), floor);
+      kPlain ? store(channels + at, value) : store_first(channels + at, value, job.width);
     }
   }
 }
@@ -128,14 +179,78 @@ struct WinogradKernels {
   static void collect_weights(const Transform& job) {
     transform<kPoints, kTaps, false>(job, [](const Floats* from, Floats* to) { collect(kG, from, to); });
   }
+
+  template <typename Element>
+  static void spread_source_stripe(const StripeTransform& job) {
+    spread_stripe<Element>(kB, job);
+  }
+  template <typename Element>
+  static void spread_result_stripe(const StripeTransform& job) {
+    spread_stripe<Element>(kA, job);
+  }
+  template <typename Element>
+  static void collect_stripe(const StripeTransform& job) {
+    if (job.width == kFloats && !job.add) return collect_columns<Element, kPoints, kResults, true>(kA, job);
+    collect_columns<Element, kPoints, kResults, false>(kA, job);
+  }
+
+  static void spread_weight_row(const WeightRow& original) {
+    const WeightRow job = original;
+    float* feed = job.taps;
+    for (int64_t at = 0; at < job.length; at += kFloats, feed += job.feed_step) {
+      Floats taps[kTaps] = {}, points[kPoints];
+      for (int row = 0; row < job.rows; ++row) {
+        BS_UNROLL for (int i = 0; i < kTaps; ++i) {
+          taps[i] += job.row_factors[row] * load(feed + job.tap_offsets[row * kTaps + i]);
+        }
+      }
+      spread(kG, taps, points);
+      BS_UNROLL for (int i = 0; i < kPoints; ++i) store(job.points + i * job.point_step + at, points[i]);
+    }
+  }
+  static void collect_weight_row(const WeightRow& original) {
+    const WeightRow job = original;
+    float* feed = job.taps;
+    for (int64_t at = 0; at < job.length; at += kFloats, feed += job.feed_step) {
+      Floats points[kPoints], taps[kTaps];
+      BS_UNROLL for (int i = 0; i < kPoints; ++i) points[i] = load(job.points + i * job.point_step + at);
+      collect(kG, points, taps);
+      for (int row = 0; row < job.rows; ++row) {
+        const float factor = job.row_factors[row];
+        BS_UNROLL for (int i = 0; i < kTaps; ++i) {
+          float* sum = feed + job.tap_offsets[row * kTaps + i];
+          store(sum, load(sum) + factor * taps[i]);
+        }
+      }
+    }
+  }
 };
 
-template <int kIndex, typename Own = WinogradKernels<kIndex>>
-constexpr Winograd kWinograd{Own::kSize,          Own::spread_sources,  Own::spread_results,
-                             Own::spread_weights, Own::collect_results, Own::collect_weights};
+template <typename Element, int kIndex, typename Own = WinogradKernels<kIndex>>
+constexpr Winograd kWinograd{Own::kSize,
+                             Own::spread_sources,
+                             Own::spread_results,
+                             Own::spread_weights,
+                             Own::collect_results,
+                             Own::collect_weights,
+                             Own::template spread_source_stripe<Element>,
+                             Own::template spread_result_stripe<Element>,
+                             Own::template collect_stripe<Element>,
+                             Own::spread_weight_row,
+                             Own::collect_weight_row,
+                             Own::kG.at[0]};
 
-constexpr Winograd kWinograds[] = {kWinograd<0>, kWinograd<1>, kWinograd<2>, kWinograd<3>};
-static_assert(sizeof kWinograds / sizeof *kWinograds == sizeof kWinogradSizes / sizeof *kWinogradSizes);
+template <typename Element, std::size_t... kIndex>
+constexpr Winograd kWinograds[] = {kWinograd<Element, kIndex>...};
+
+template <typename Element, std::size_t... kIndex>
+constexpr Table<Winograd> winograds(std::index_sequence<kIndex...>) {
+  if constexpr (std::is_same_v<Element, double>) {
+    return {};
+  } else {
+    return {kWinograds<Element, kIndex...>, sizeof...(kIndex)};
+  }
+}
 
 }  // namespace
 }  // namespace blocksparse::cpu
