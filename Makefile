@@ -21,7 +21,7 @@ export PYTHONPATH := $(CURDIR)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: all demo bench gpu-check gpu-stage gpu-floors test lint format test-python test-native test-cuda test-large shim clean
-.PHONY: test-cudnn test-install
+.PHONY: demo-pruning test-cudnn test-install
 .NOTPARALLEL:
 
 all: $(VENV)/has-runtime
@@ -30,8 +30,12 @@ all: $(VENV)/has-runtime
 demo: all $(VENV)/has-demo
 	$(BIN)/python examples/digits.py
 
+demo-pruning: all $(VENV)/has-demo
+	$(BIN)/python examples/pruning.py
+
 bench: all $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.models)
 
 # These two use no .venv, since a machine with a GPU may have no network (docs/gpu.md).
 gpu-check:

@@ -11,7 +11,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import conv, core, layers, lut, norms
+    from . import conv, core, layers, lut, models, norms
     from .conv import (
         BlocksparseConv,
         BlocksparseDeconv,
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         deconv_edge_bias_init,
     )
     from .lut import ChannelMap, CudnnRule
+    from .models import GradualPruning, densify, sparsify
     from .norms import batch_norm
 
 __all__ = [
@@ -29,15 +30,19 @@ __all__ = [
     "ChannelMap",
     "ConvEdgeBias",
     "CudnnRule",
+    "GradualPruning",
     "batch_norm",
     "conv",
     "conv_edge_bias_init",
     "core",
     "cwise_linear",
     "deconv_edge_bias_init",
+    "densify",
     "layers",
     "lut",
+    "models",
     "norms",
+    "sparsify",
 ]
 
 # Names load on first use, so that the planner works where TensorFlow is not installed.
@@ -47,10 +52,13 @@ _MODULE_OF = {
     "ChannelMap": "lut",
     "ConvEdgeBias": "conv",
     "CudnnRule": "lut",
+    "GradualPruning": "models",
     "batch_norm": "norms",
     "conv_edge_bias_init": "conv",
     "cwise_linear": "conv",
     "deconv_edge_bias_init": "conv",
+    "densify": "models",
+    "sparsify": "models",
 }
 
 

@@ -14,6 +14,7 @@ from .._ops.library import has_an_unused_gpu
 from ..lut import ChannelMap, CudnnRule, Plan, Window
 from ..lut.integers import integers, is_sequence
 from ..lut.routing import read_rule
+from . import _batch_norm
 from ._kernel_functions import flat_constraint, flat_initializer, flat_regularizer
 from ._kernel_layout import KernelLayout
 
@@ -41,6 +42,7 @@ class BaseConv(keras.layers.Layer):
         kernel_constraint: Any = None,
         bias_constraint: Any = None,
         *,
+        batch_norm: keras.layers.BatchNormalization | None = None,
         cudnn_prefer: str = _cudnn_options.DEFAULT_PREFERENCE,
         workspace_byte_limit: int = _cudnn_options.DEFAULT_WORKSPACE_BYTE_LIMIT,
         cudnn_rule: CudnnRule | None = None,
@@ -66,6 +68,7 @@ class BaseConv(keras.layers.Layer):
         self.bias_regularizer = keras.regularizers.get(bias_regularizer)
         self.kernel_constraint = keras.constraints.get(kernel_constraint)
         self.bias_constraint = keras.constraints.get(bias_constraint)
+        self.batch_norm = _batch_norm.read(batch_norm)
         self.cudnn_prefer = _cudnn_options.read_preference(cudnn_prefer)
         self.workspace_byte_limit = _cudnn_options.read_workspace_byte_limit(workspace_byte_limit)
         # None is saved as it is, so that a model follows later releases' thresholds.
@@ -82,7 +85,7 @@ class BaseConv(keras.layers.Layer):
         return self.channel_map.out_channels
 
     def build(self, input_shape: Shape) -> None:
-        self.compute_output_shape(input_shape)
+        output_shape = self.compute_output_shape(input_shape)
         self.rank = len(input_shape) - 2
         self._window = self._kernel_window(self.rank)
         self._kernel_layout = layout = KernelLayout(self._kernel_map(), self._window.filter_size)
@@ -112,18 +115,24 @@ class BaseConv(keras.layers.Layer):
                 regularizer=self.bias_regularizer,
                 constraint=self.bias_constraint,
             )
+        if self.batch_norm is not None:
+            _batch_norm.build(self.batch_norm, output_shape, channel_axis)
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         images = as_images("inputs", inputs)
         if images.shape.rank is None:
             images = tf.ensure_shape(images, [None] * (self.rank + 2))
         kernel = _read_as(self.kernel, images.dtype)
         bias = None if self.bias is None else _read_as(self.bias, images.dtype)
+        if self.batch_norm is not None:
+            if training and self.batch_norm.trainable:
+                return self.activation(self.batch_norm(self._convolve(images, kernel, bias, "linear"), training=True))
+            factors, bias = _batch_norm.fold(self.batch_norm, bias, images.dtype)
+            kernel = self._scale_outputs(kernel, factors)
         if self.activation is keras.activations.relu:
             return self._convolve(images, kernel, bias, "relu")
-        outputs = self._convolve(images, kernel, bias, "linear")
-        return outputs if self.activation is None else self.activation(outputs)
+        return self.activation(self._convolve(images, kernel, bias, "linear"))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         shape = tuple(input_shape)
@@ -191,6 +200,7 @@ class BaseConv(keras.layers.Layer):
             "activity_regularizer": keras.regularizers.serialize(self.activity_regularizer),
             "kernel_constraint": keras.constraints.serialize(self.kernel_constraint),
             "bias_constraint": keras.constraints.serialize(self.bias_constraint),
+            "batch_norm": keras.saving.serialize_keras_object(self.batch_norm),
             "cudnn_prefer": self.cudnn_prefer,
             "workspace_byte_limit": self.workspace_byte_limit,
             "cudnn_rule": None if self.cudnn_rule is None else asdict(self.cudnn_rule),
@@ -201,11 +211,15 @@ class BaseConv(keras.layers.Layer):
         objects: dict[str, Any] = {"channel_map": ChannelMap.from_config(config["channel_map"])}
         if isinstance(rule := config.get("cudnn_rule"), dict):
             objects["cudnn_rule"] = CudnnRule(**rule)
+        objects["batch_norm"] = keras.saving.deserialize_keras_object(config.get("batch_norm"))
         return super().from_config(config | objects)
 
     def _kernel_map(self) -> ChannelMap:
         """The map whose inputs and outputs are the last two axes of the dense kernel."""
         raise NotImplementedError
+
+    def _scale_outputs(self, kernel: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+        return self._kernel_layout.scaled(kernel, factors, axis=-1)
 
     def _kernel_window(self, rank: int) -> Window:
         """The window of the convolution from the inputs of `_kernel_map` to its outputs."""

@@ -24,6 +24,8 @@ class BlocksparseConv(BaseConv):
         activation: "relu" runs inside the convolution, as the bias does; any other runs after it.
         kernel_initializer: Glorot, He and the other variance-scaling ones use each channel's real fan-in and fan-out.
             Any other that depends on shape sees Keras's layout, as do `kernel_regularizer` and `kernel_constraint`.
+        batch_norm: A `BatchNormalization` layer, to run between the bias and the activation. Outside training it is
+            folded into the weights, and takes no pass over the images.
         cudnn_prefer: "fastest", "autotune", "limited_workspace" or "no_workspace". No effect on the CPU.
         workspace_byte_limit: The most scratch memory for cuDNN, copies included. No effect on the CPU.
         cudnn_rule: A `CudnnRule`, to change which blocks go to cuDNN. No effect on the CPU.

@@ -65,6 +65,9 @@ class BlocksparseConvTranspose(BaseConv):
     def _kernel_map(self) -> ChannelMap:
         return self.channel_map.transposed()
 
+    def _scale_outputs(self, kernel: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
+        return self._kernel_layout.scaled(kernel, factors, axis=-2)
+
     def _kernel_window(self, rank: int) -> Window:
         """Every kind of padding comes down to cutting a fixed amount off each end, whatever the image's size."""
         window = self._window_in(rank)

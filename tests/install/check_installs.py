@@ -59,7 +59,7 @@ class Environment:
 
     def change_tensorflow(self, requirement):
         self._borrowed.unlink()
-        self.install(requirement)
+        self.install(requirement, "matplotlib")  # which was borrowed too
 
     def assert_works(self):
         assert re.search(r"^XLA, CPU +ok$", self.python("-m", "blocksparse"), re.MULTILINE)

@@ -1,0 +1,120 @@
+"""From block-sparse layers to stock ones."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers as stock
+from numpy.typing import NDArray
+
+from ..layers import BlocksparseConvTranspose
+from ..lut import ChannelMap, Window
+from ._graph import Graph, copy_state, copy_without_state, layers_within
+from ._stock import DEPTHWISE, PLAIN, SPARSE, TRANSPOSED, any_shape, assign_weights, common_arguments
+
+_ZERO_PADDING = (stock.ZeroPadding1D, stock.ZeroPadding2D, stock.ZeroPadding3D)
+_CROPPING = (stock.Cropping1D, stock.Cropping2D, stock.Cropping3D)
+
+
+def densify(model: keras.Model) -> keras.Model:
+    """A new, uncompiled model of stock layers that gives the same results, and needs no blocksparse to run.
+
+    Kernels are dense, with zeros outside the blocks, except that a depthwise map becomes a depthwise layer.
+
+    >>> from blocksparse.layers import BlocksparseConv
+    >>> sparse = keras.Sequential([keras.Input((8, 8, 32)), BlocksparseConv(ChannelMap.grouped(32, 16, 4), 3)])
+    >>> tuple(densify(sparse).layers[0].kernel.shape)
+    (3, 3, 32, 16)
+    """
+    graph = Graph(model)
+    for holder in graph.nodes:
+        for layer in layers_within(holder) if isinstance(holder, keras.Layer) else ():
+            if isinstance(layer, SPARSE) and (layer not in graph.nodes or type(layer) not in SPARSE):
+                raise ValueError(
+                    f"layer {layer.name!r} cannot be replaced, since it is a subclass or lies inside a custom layer; "
+                    "its dense_kernel() has the weights for a stock layer"
+                )
+    return graph.rebuild({layer: _stock_layers(layer) for layer in graph.nodes if isinstance(layer, SPARSE)})
+
+
+def _stock_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """The last of them has the layer's name, by which losses and `get_layer` know its output."""
+    ending = {"activation": layer.activation, "activity_regularizer": layer.activity_regularizer}
+    convert = _transposed if isinstance(layer, BlocksparseConvTranspose) else _plain
+    if layer.batch_norm is None:
+        return convert(layer, ending | {"name": layer.name})
+    norm = copy_without_state(layer.batch_norm)
+    norm.build(any_shape(layer, layer.filters))
+    copy_state(layer.batch_norm, norm)
+    activation = stock.Activation(**ending, dtype=layer.dtype_policy, name=layer.name)
+    return [*convert(layer, {"name": f"{layer.name}_convolution"}), norm, activation]
+
+
+def _plain(layer: keras.Layer, ending: dict[str, Any]) -> list[keras.Layer]:
+    window, kernel = layer._window, layer.dense_kernel().numpy()
+    dilations, padding, borders = window.dilations, layer.padding, []
+    if max(window.strides) > 1 or layer.rank == 3:  # where TensorFlow's CPU kernels take no dilation
+        kernel, dilations = _dilated(kernel, window), (1,) * layer.rank
+    if padding not in ("valid", "same"):
+        sides = np.array(window.padding) if padding != "causal" else np.array([[window.dilated_size[0] - 1, 0]])
+        padding, name = "valid", layer.name
+        borders = _border(layer, _ZERO_PADDING, sides, f"{name}_padding") + _border(
+            layer, _CROPPING, -sides, f"{name}_cropping"
+        )
+    arguments = {"strides": window.strides, "padding": padding, "dilation_rate": dilations, **ending}
+
+    inputs, outputs = layer.channel_map.in_channels, layer.filters
+    can_be_depthwise = layer.rank < 3 and len(set(window.strides)) == 1 and layer.kernel_constraint is None
+    if (
+        can_be_depthwise
+        and outputs % inputs == 0
+        and layer.channel_map == ChannelMap.depthwise(inputs, outputs // inputs)
+    ):
+        kernel = kernel.sum(axis=-2).reshape(*kernel.shape[:-1], -1)
+        return [
+            *borders,
+            _built(DEPTHWISE[layer.rank - 1], layer, kernel, depth_multiplier=outputs // inputs, **arguments),
+        ]
+    return [*borders, _built(PLAIN[layer.rank - 1], layer, kernel, filters=outputs, **arguments)]
+
+
+def _transposed(layer: keras.Layer, ending: dict[str, Any]) -> list[keras.Layer]:
+    window = layer._window
+    kernel, kind = _dilated(layer.dense_kernel().numpy(), window), TRANSPOSED[layer.rank - 1]
+    arguments = {"filters": layer.filters, "strides": window.strides, **ending}
+    if layer.padding in ("valid", "same") and layer.output_padding is None:
+        return [_built(kind, layer, kernel, padding=layer.padding, **arguments)]
+    # The whole result, cut to size. Taps of zero reach the positions that a negative cut adds.
+    cuts = np.array(window.padding)
+    added = np.maximum(-cuts, 0)
+    added[:, 1] += np.maximum(np.array(window.strides) - window.dilated_size - added.sum(axis=1), 0)
+    cropping = _border(layer, _CROPPING, cuts + added, ending["name"])
+    arguments["name"] += "_uncropped" if cropping else ""
+    return [_built(kind, layer, np.pad(kernel, [*added, (0, 0), (0, 0)]), **arguments), *cropping]
+
+
+def _dilated(kernel: NDArray[Any], window: Window) -> NDArray[Any]:
+    spread = np.zeros((*window.dilated_size, *kernel.shape[-2:]), kernel.dtype)
+    spread[tuple(slice(None, None, step) for step in window.dilations)] = kernel
+    return spread
+
+
+def _built(kind: Any, layer: keras.Layer, kernel: NDArray[Any], **arguments: Any) -> keras.Layer:
+    twin = kind(kernel_size=kernel.shape[:-2], **common_arguments(layer, kind) | arguments)
+    twin.build(any_shape(layer, layer.channel_map.in_channels))
+    assign_weights(twin, kernel, layer)
+    return twin
+
+
+def _border(layer: keras.Layer, kinds: tuple[Any, ...], sides: NDArray[Any], name: str) -> list[keras.Layer]:
+    """Pads or crops by the positive ones of each axis's (before, after), if there are any."""
+    pairs = tuple(map(tuple, np.maximum(sides, 0).tolist()))
+    if not np.any(pairs):
+        return []
+    options = {"dtype": layer.dtype_policy, "name": name}
+    if layer.rank > 1:
+        return [kinds[layer.rank - 1](pairs, data_format=layer.data_format, **options)]
+    if layer.data_format == "channels_last":
+        return [kinds[0](pairs[0], **options)]
+    swaps = [stock.Permute((2, 1), **options | {"name": own}) for own in (f"{name}_swapped", name)]
+    return [swaps[0], kinds[0](pairs[0], **options | {"name": f"{name}_last"}), swaps[1]]  # Cropping1D has one layout

@@ -1,0 +1,72 @@
+"""Cuts a matrix of energies, inputs by outputs, into tiles and picks the strongest. Needs no framework."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..lut import ChannelMap
+from ..lut.integers import Ints
+
+Matrix = NDArray[Any]
+Mask = NDArray[np.bool_]
+
+
+class Tiles(NamedTuple):
+    """The tile of each input, and of each output."""
+
+    inputs: Ints
+    outputs: Ints
+
+    @classmethod
+    def of_neighbours(cls, channels: Sequence[int], block: Sequence[int]) -> "Tiles":
+        return cls(*(np.arange(count) // size for count, size in zip(channels, block, strict=True)))
+
+    def sums(self, matrix: Matrix) -> Matrix:
+        return sum_rows(sum_rows(matrix, self.inputs).T, self.outputs).T.astype(np.float64)
+
+    def sizes(self) -> Matrix:
+        return np.outer(np.bincount(self.inputs), np.bincount(self.outputs))
+
+    def pairs(self, mask: Mask) -> Mask:
+        return mask[self.inputs][:, self.outputs]
+
+    def channel_map(self, mask: Mask) -> ChannelMap:
+        inputs, outputs = ([np.flatnonzero(side == tile) for tile in range(side.max() + 1)] for side in self)
+        blocks = [(inputs[row], outputs[column]) for column, row in np.argwhere(mask.T)]
+        return ChannelMap(blocks, len(self.inputs), len(self.outputs))
+
+
+def held_pairs(channel_map: ChannelMap) -> Mask:
+    pairs = np.zeros((channel_map.in_channels, channel_map.out_channels), bool)
+    pairs[channel_map.pair_channels()] = True
+    return pairs
+
+
+def sum_rows(matrix: Matrix, tile_of_row: Ints) -> Matrix:
+    order, ends = np.argsort(tile_of_row, kind="stable"), np.cumsum(np.bincount(tile_of_row))
+    return np.stack([matrix[rows].sum(axis=0) for rows in np.split(order, ends[:-1])])
+
+
+def strongest(energies: Sequence[Matrix], weights: Sequence[Matrix], budget: float) -> list[Mask]:
+    """The tiles to keep within a budget of weights, given each layer's tiles' energies and numbers of weights.
+
+    Each output keeps its strongest tile, whatever the budget. Layers differ in scale, and a batch norm may undo any.
+    So a tile counts by how much it adds to the energy that its own layer has kept so far.
+    """
+    scores = []
+    for energy, count in zip(energies, weights, strict=True):
+        strength = energy / count
+        order = np.argsort(-strength, axis=None, kind="stable")
+        kept = np.empty(energy.shape)
+        kept.flat[order] = np.cumsum(energy.flat[order])
+        score = np.divide(strength * count.sum(), kept, out=np.zeros(energy.shape), where=energy > 0)
+        score[strength.argmax(axis=0), np.arange(energy.shape[1])] = np.inf
+        scores.append(score)
+    score, count = (np.concatenate([matrix.ravel() for matrix in matrices]) for matrices in (scores, weights))
+    order, is_kept = np.argsort(-score, kind="stable"), np.empty(len(score), bool)
+    is_kept[order] = np.cumsum(count[order]) <= round(budget)
+    is_kept = (is_kept & (score > 0)) | np.isinf(score)
+    parts = np.split(is_kept, np.cumsum([energy.size for energy in energies])[:-1])
+    return [part.reshape(energy.shape) for part, energy in zip(parts, energies, strict=True)]
