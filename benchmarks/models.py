@@ -64,15 +64,15 @@ def check(what: str, got: Any, want: Any, tolerance: float) -> None:
 
 def line(name: str, stock: float, ours: float, target: float) -> str:
     verdict = "met" if stock >= target * ours else "missed"
-    return f"{name}: {stock * 1e3:.0f} ms before, {ours * 1e3:.0f} ms after, {stock / ours:.2f}x (target {target}x: {verdict})"
+    times = f"{stock * 1e3:.0f} ms before, {ours * 1e3:.0f} ms after"
+    return f"{name}: {times}, {stock / ours:.2f}x (target {target}x: {verdict})"
 
 
 def resnet_inference(images: tf.Tensor) -> None:
     dense = keras.applications.ResNet50(weights=None, classifier_activation=None)
     seconds, (sparse, report) = timed(lambda: sparsify(dense, 0.25, verbose=False, return_report=True))
-    print(
-        f"ResNet-50 converts in {seconds:.1f} s (target 30 s), to {report.flops_after / report.flops_before:.1%} of its FLOPs"
-    )
+    share = report.flops_after / report.flops_before
+    print(f"ResNet-50 converts in {seconds:.1f} s (target 30 s), to {share:.1%} of its convolutions' FLOPs")
     before, after = (tf.function(model) for model in (dense, sparse))
     check("ResNet-50's output", after(images), densify(sparse)(images), 1e-4)
     before(images)

@@ -127,7 +127,8 @@ class BaseConv(keras.layers.Layer):
         bias = None if self.bias is None else _read_as(self.bias, images.dtype)
         if self.batch_norm is not None:
             if training and self.batch_norm.trainable:
-                return self.activation(self.batch_norm(self._convolve(images, kernel, bias, "linear"), training=True))
+                normalised = self.batch_norm(self._convolve(images, kernel, bias, "linear"), training=True)
+                return self.activation(tf.cast(normalised, images.dtype))
             factors, bias = _batch_norm.fold(self.batch_norm, bias, images.dtype)
             kernel = self._scale_outputs(kernel, factors)
         if self.activation is keras.activations.relu:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..lut.integers import integer
 from ._graph import Graph
 from ._pruning import LEAST_INPUTS, Cut, Pruning, lossless_map
-from ._stock import StockConvolution, find_convolutions
+from ._stock import StockConvolution, find_convolutions, kernel_of, read_exclusions
 from ._tiles import held_pairs
 
 
@@ -18,6 +18,8 @@ class GradualPruning(keras.callbacks.Callback):
 
     Afterwards `sparsify(model)` converts the model without loss. The schedule is Zhu and Gupta's cubic: fast at first,
     when there is much to spare. Frozen layers, and those that `sparsify` would skip, are left alone.
+
+    Callbacks that restore or save the best weights must ignore the epochs before `end_epoch`, whose weights are denser.
 
     Args:
         density: The target. It, `block`, `scope`, `exclude` and `regroup` are as in `sparsify`.
@@ -47,7 +49,7 @@ class GradualPruning(keras.callbacks.Callback):
         end_epoch: int | None = None,
         updates: int = 20,
         scope: str = "layer",
-        exclude: Any = (),
+        exclude: Any = None,
         regroup: bool = True,
     ) -> None:
         super().__init__()
@@ -56,48 +58,69 @@ class GradualPruning(keras.callbacks.Callback):
         self._end = None if end_epoch is None else integer("end_epoch", end_epoch, self._start or 0)
         self._updates = integer("updates", updates, 1)
         self.progress = 0.0
-        self._pruned_model: keras.Model | None = None
+        self._span: tuple[float, float] | None = None
+        self._epochs_done = 0  # over all calls of `fit`
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if self._pruned_model is self.model:  # a further `fit` carries on
+        self._is_ready = False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epochs_done = max(epoch, self._epochs_done)  # a further `fit` may count from 0 again
+        if self._span is None:
+            self._span = self._schedule(epoch, self.params["epochs"])
+        if not self._is_ready:  # only now, since other callbacks restore weights as training begins
+            self._get_ready()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        steps = self.params.get("steps")
+        self._advance(self._epochs_done + (min((batch + 1) / steps, 1) if steps else 0))
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._epochs_done += 1
+        self._advance(self._epochs_done)
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        if optimizer.use_ema:  # its averages will take the weights' place
+            for each, mask in self._masks.items():
+                _zero_outside(
+                    optimizer._model_variables_moving_average[optimizer._get_variable_index(each.kernel)], mask
+                )
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if not self._is_ready:
             return
-        if self._start is not None and self._start >= self.params["epochs"]:
-            raise ValueError(f"start_epoch must be less than fit's epochs, {self.params['epochs']}, got {self._start}")
-        if not self.model.built:
-            raise ValueError(f"model {self.model.name!r} has no input shape yet: begin it with keras.Input")
-        found = find_convolutions(Graph(self.model), self._exclude)
-        every = [
-            StockConvolution(layer) for layer, obstacle in found.items() if not obstacle and layer.kernel.trainable
-        ]
+        if any(each.kernel.numpy()[..., ~mask.numpy()].any() for each, mask in self._masks.items()):
+            _warn("another callback has restored weights from before the last pruning; have it wait for end_epoch")
+        elif self.progress < 1:
+            _warn(f"fit ended {self.progress:.0%} of the way through the schedule")
+
+    def _schedule(self, first_epoch: int, epochs: int) -> tuple[float, float]:
+        start = first_epoch if self._start is None else self._start
+        if self._end is not None:
+            return start, self._end
+        if start >= epochs:
+            raise ValueError(f"start_epoch must be less than fit's epochs, {epochs}, got {start}")
+        return start, start + (epochs - start) * 2 / 3
+
+    def _get_ready(self) -> None:
+        """Takes the model as it is now: layers may have been unfrozen, and blocks that are zero stay so."""
+        model = self.model
+        if not model.built:
+            raise ValueError(f"model {model.name!r} has no input shape yet: begin it with keras.Input")
+        # Nothing is rebuilt, so a Functional subclass with a training step of its own will do.
+        graph = Graph(
+            keras.Model(model.inputs, model.outputs, name=model.name) if isinstance(model, keras.Function) else model
+        )
+        found = find_convolutions(graph, read_exclusions(graph, self._exclude))
+        every = [StockConvolution(layer) for layer, skip in found.items() if not skip and kernel_of(layer).trainable]
         wide = [each for each in every if each.channels[0] >= LEAST_INPUTS]
         self._first_maps = {each: lossless_map(each, self._pruning.block) for each in wide}
-        self._planned: dict[StockConvolution, Cut] | None = None
-        # Blocks that an earlier pruning has removed stay so.
         self._masks = {
             each: tf.Variable(each.kernel_mask(held_pairs(channel_map)), trainable=False)
             for each, channel_map in self._first_maps.items()
         }
         self._apply_masks = tf.function(self._zero_pruned_blocks, autograph=False)
-        self._span: tuple[float, float] | None = None
-        self._pruned_model, self.progress = self.model, 0.0
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch = epoch
-        if self._span is None:
-            start = epoch if self._start is None else self._start
-            self._span = start, start + (self.params["epochs"] - start) * 2 / 3 if self._end is None else self._end
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        steps = self.params.get("steps")
-        self._advance(self._epoch + (min((batch + 1) / steps, 1) if steps else 0))
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._advance(epoch + 1)
-
-    def on_train_end(self, logs: Any = None) -> None:
-        self._apply_masks()  # an optimizer may have just swapped in its moving averages
-        if self.progress < 1:
-            warnings.warn(f"fit ended {self.progress:.0%} of the way through the pruning schedule", stacklevel=2)
+        self._planned: dict[StockConvolution, Cut] | None = None
+        self._is_ready, self.progress = True, 0.0
 
     def _advance(self, epochs_done: float) -> None:
         assert self._span is not None
@@ -112,11 +135,20 @@ class GradualPruning(keras.callbacks.Callback):
         if self._planned is None:
             # The tiles are fixed from here on, since each block of zeros rules out other groupings.
             self._planned = self._pruning.plan(self._first_maps)
-        for each, cut in self._pruning.recut(self._first_maps, self._planned, 1 - (1 - self.progress) ** 3).items():
+            if not self._planned and all(channel_map.density == 1 for channel_map in self._first_maps.values()):
+                _warn("no trainable layer would gain; sparsify's report at the same density and block has the reasons")
+        for each, cut in self._pruning.recut(self._planned, 1 - (1 - self.progress) ** 3).items():
             self._masks[each].assign(self._masks[each] & each.kernel_mask(cut.pairs()))
         self._apply_masks()
 
     def _zero_pruned_blocks(self) -> None:
         for each, mask in self._masks.items():
-            kernel = each.layer.kernel
-            kernel.assign(tf.where(mask, tf.convert_to_tensor(kernel), tf.zeros((), kernel.dtype)))
+            _zero_outside(each.kernel, mask)
+
+
+def _zero_outside(variable: keras.Variable, mask: tf.Variable) -> None:
+    variable.assign(tf.where(mask, tf.convert_to_tensor(variable), tf.zeros((), variable.dtype)))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"GradualPruning: {message}", stacklevel=2)

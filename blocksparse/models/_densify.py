@@ -1,5 +1,6 @@
 """From block-sparse layers to stock ones."""
 
+from collections import Counter
 from typing import Any
 
 import keras
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 
 from ..layers import BlocksparseConvTranspose
 from ..lut import ChannelMap, Window
-from ._graph import Graph, copy_state, copy_without_state, layers_within
+from ._copies import copy_whole, layers_within
+from ._graph import Graph
 from ._stock import DEPTHWISE, PLAIN, SPARSE, TRANSPOSED, any_shape, assign_weights, common_arguments
 
 _ZERO_PADDING = (stock.ZeroPadding1D, stock.ZeroPadding2D, stock.ZeroPadding3D)
@@ -34,18 +36,19 @@ def densify(model: keras.Model) -> keras.Model:
                     f"layer {layer.name!r} cannot be replaced, since it is a subclass or lies inside a custom layer; "
                     "its dense_kernel() has the weights for a stock layer"
                 )
-    return graph.rebuild({layer: _stock_layers(layer) for layer in graph.nodes if isinstance(layer, SPARSE)})
+    names = Counter(layer.name for layer in layers_within(model))
+    return graph.rebuild({layer: _stock_layers(layer, names) for layer in graph.nodes if isinstance(layer, SPARSE)})
 
 
-def _stock_layers(layer: keras.Layer) -> list[keras.Layer]:
+def _stock_layers(layer: keras.Layer, names: Counter[str]) -> list[keras.Layer]:
     """The last of them has the layer's name, by which losses and `get_layer` know its output."""
-    ending = {"activation": layer.activation, "activity_regularizer": layer.activity_regularizer}
+    ending = {"activation": copy_whole(layer.activation), "activity_regularizer": layer.activity_regularizer}
     convert = _transposed if isinstance(layer, BlocksparseConvTranspose) else _plain
     if layer.batch_norm is None:
         return convert(layer, ending | {"name": layer.name})
-    norm = copy_without_state(layer.batch_norm)
-    norm.build(any_shape(layer, layer.filters))
-    copy_state(layer.batch_norm, norm)
+    norm = copy_whole(layer.batch_norm)
+    if names[norm.name] > 1:
+        norm.name = f"{layer.name}_{norm.name}"
     activation = stock.Activation(**ending, dtype=layer.dtype_policy, name=layer.name)
     return [*convert(layer, {"name": f"{layer.name}_convolution"}), norm, activation]
 

@@ -7,6 +7,8 @@ from typing import Any
 import keras
 from keras.src.models import Functional
 
+from ._copies import copy_state, copy_without_state
+
 # The layers that take a layer's place, in order. With none, its input passes through.
 Replacements = dict[keras.Layer, Sequence[keras.Layer]]
 
@@ -14,11 +16,6 @@ Replacements = dict[keras.Layer, Sequence[keras.Layer]]
 def is_graph(layer: Any) -> bool:
     """Whether a layer is a model that its graph describes wholly. A subclass may add anything."""
     return type(layer) is Functional or (type(layer) is keras.Sequential and layer._functional is not None)
-
-
-def layers_within(layer: keras.Layer) -> list[keras.Layer]:
-    """The layer itself, and then all that it holds, however deep."""
-    return list(layer._flatten_layers())
 
 
 class Graph:
@@ -102,7 +99,7 @@ class _Rebuilding:
     def run(self, model: keras.Model) -> keras.Model:
         rebuilt = self._copy(model)
         for layer, copy in self._copies.items():
-            if isinstance(layer, keras.Layer) and not is_graph(layer) and copy is not layer:
+            if isinstance(layer, keras.Layer) and not is_graph(layer):
                 copy_state(layer, copy)
         return rebuilt
 
@@ -130,38 +127,3 @@ class _Rebuilding:
             takes_mode = kwargs.get("training") is not None and part._call_has_context_arg.get("training")
             tensor = part(tensor, training=kwargs["training"]) if takes_mode else part(tensor)
         return tensor
-
-
-def copy_without_state(layer: Any) -> Any:
-    """A layer that has no weights serves both models where its configuration may miss something."""
-    can_share = not getattr(layer, "variables", ())
-    is_stock = type(layer).__module__.startswith("keras.")
-    if can_share and (not is_stock or isinstance(layer, keras.layers.Lambda) or hasattr(layer, "adapt")):
-        return layer
-    try:
-        return type(layer).from_config(layer.get_config())
-    except Exception as problem:  # a user's get_config can raise anything
-        if can_share:
-            return layer
-        raise ValueError(
-            f"layer {layer.name!r} cannot be rebuilt from its configuration. It needs a get_config, and its custom "
-            f"objects must be registered or in a keras.saving.custom_object_scope. The cause: {problem}"
-        ) from problem
-
-
-def copy_state(layer: keras.Layer, copy: keras.Layer) -> None:
-    """As saving and loading would, since layers such as Normalization derive more from their weights."""
-    shapes = [[tuple(weight.shape) for weight in each.weights] for each in (layer, copy)]
-    parts = layers_within(layer), layers_within(copy)
-    if shapes[0] != shapes[1] or len(parts[0]) != len(parts[1]):
-        raise ValueError(
-            f"layer {layer.name!r} cannot be rebuilt from its configuration: it has {len(parts[0]) - 1} inner layers "
-            f"and weights of shapes {shapes[0]}, but its copy has {len(parts[1]) - 1} and {shapes[1]}"
-        )
-    for part, copied_part in zip(*parts, strict=True):
-        store: dict[str, Any] = {}
-        part.save_own_variables(store)
-        copied_part.load_own_variables(store)
-        copied_part._trainable = part.trainable
-    for weight, copied_weight in zip(layer.weights, copy.weights, strict=True):
-        copied_weight.trainable = weight.trainable

@@ -90,8 +90,9 @@ class Pruning:
         return cuts
 
     def _pools(self, convolutions: list[StockConvolution]) -> list[list[StockConvolution]]:
-        """The layers that share a budget. One with groups would bring far more than it has."""
-        together = [each for each in convolutions if self._ranks_across_layers and each.groups == 1]
+        """The layers that share a budget. One with groups would bring more than it has, and a narrow one take more."""
+        wide = [each for each in convolutions if self.block[0] <= _PAYS * each.channels[0]]
+        together = [each for each in wide if self._ranks_across_layers and each.groups == 1]
         return [pool for pool in (together, *([each] for each in convolutions if each not in together)) if pool]
 
     def _tiles(self, convolution: StockConvolution, lossless: ChannelMap) -> Tiles:
@@ -104,13 +105,11 @@ class Pruning:
         gain = kept_share(energy, regrouped, self.density)[0] - kept_share(energy, neighbours, self.density)[0]
         return regrouped if gain >= _LEAST_REGROUPING_GAIN else neighbours
 
-    def recut(
-        self, lossless: dict[StockConvolution, ChannelMap], planned: dict[StockConvolution, Cut], progress: float
-    ) -> dict[StockConvolution, Cut]:
-        """The same tiles on today's weights. A progress of 0 keeps as many weights as `lossless`, and 1 as planned."""
+    def recut(self, planned: dict[StockConvolution, Cut], progress: float) -> dict[StockConvolution, Cut]:
+        """The same tiles on today's weights. A progress of 0 keeps them all, and 1 as many as planned."""
         cuts: dict[StockConvolution, Cut] = {}
         for pool in self._pools(list(planned)):
-            first = _weights(pool, lossless)
+            first = sum(_dense_weights(each) / each.groups for each in pool)
             last = sum(planned[each].tiles.sizes()[planned[each].mask].sum() * each.taps for each in pool)
             cuts |= _cut({each: planned[each].tiles for each in pool}, first + (last - first) * progress)
         return cuts

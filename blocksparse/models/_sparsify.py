@@ -1,8 +1,8 @@
 """From stock convolutions to block-sparse ones."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -14,7 +14,7 @@ from ..lut import ChannelMap
 from ._graph import Graph, Replacements
 from ._pruning import LEAST_INPUTS, Cut, Pruning, lossless_map, own_map, pays
 from ._report import LayerReport, Report
-from ._stock import SPARSE, StockConvolution, find_convolutions
+from ._stock import SEPARABLE, SPARSE, StockConvolution, find_convolutions, kernel_of, read_exclusions
 
 
 def sparsify(
@@ -23,7 +23,7 @@ def sparsify(
     block: Any = (16, 16),
     *,
     scope: str = "layer",
-    exclude: Any = (),
+    exclude: Any = None,
     regroup: bool = True,
     fold_batch_norm: bool = True,
     verbose: bool = True,
@@ -49,7 +49,8 @@ def sparsify(
     """
     pruning = Pruning(1 if density is None else density, block, scope, regroup)
     graph = Graph(model)
-    found = find_convolutions(graph, exclude)
+    excluded = read_exclusions(graph, exclude)
+    found = find_convolutions(graph, excluded)
     open_layers = [StockConvolution(layer) for layer, obstacle in found.items() if obstacle is None]
     wide = [each for each in open_layers if each.channels[0] >= LEAST_INPUTS]
     replacements: Replacements = {}
@@ -57,16 +58,16 @@ def sparsify(
 
     with Progress(console=Console(stderr=True), disable=not verbose, redirect_stdout=False) as progress:
         task = progress.add_task("Sparsifying", total=len(wide) + len(open_layers) + 1)
-        advance: Callable[[], None] = lambda: progress.advance(task)  # noqa: E731
+        advance = partial(progress.advance, task)
         lossless = {each: lossless_map(each, pruning.block) for each in open_layers}
         cuts = pruning.plan({each: lossless[each] for each in wide}, advance)
         for each in open_layers:
             layer, cut = each.layer, cuts.get(each)
             channel_map = lossless[each] if cut is None else cut.channel_map()
             if each.groups > 1 or (each in wide and pays(channel_map, own_map(each))):
-                folded = _foldable(graph, layer) if fold_batch_norm else []
-                twin = each.sparse_twin(channel_map, folded[0] if folded else None, relu=len(folded) > 1)
-                replacements |= {layer: [twin]} | dict.fromkeys(folded, ())
+                folded = _foldable(graph, layer, excluded) if fold_batch_norm else []
+                twins = each.sparse_twins(channel_map, folded[0] if folded else None, relu=len(folded) > 1)
+                replacements |= {layer: twins} | dict.fromkeys(folded, ())
                 rows[layer] = _changed(rows[layer], each, channel_map, cut, folded)
             else:
                 rows[layer] = replace(rows[layer], skipped=_why_no_gain(each, density))
@@ -86,15 +87,16 @@ def _why_no_gain(convolution: StockConvolution, density: float | None) -> str:
     return "too few blocks of zeros" if density is None else "no faster at this density and block size"
 
 
-def _foldable(graph: Graph, layer: keras.Layer) -> list[keras.Layer]:
+def _foldable(graph: Graph, layer: keras.Layer, excluded: set[keras.Layer]) -> list[keras.Layer]:
     """The batch norm that follows a layer, and the ReLU after that, as far as the layer can take them in."""
 
     def follower(leader: keras.Layer) -> Any:
         next_layer = graph.sole_follower(leader)
-        is_plain = isinstance(next_layer, keras.Layer) and next_layer.activity_regularizer is None
-        return next_layer if is_plain and next_layer.dtype_policy == layer.dtype_policy else None
+        if not isinstance(next_layer, keras.Layer) or next_layer in excluded or next_layer.activity_regularizer:
+            return None
+        return next_layer if next_layer.dtype_policy == layer.dtype_policy else None
 
-    norm, rank = follower(layer), len(layer.kernel.shape)
+    norm, rank = follower(layer), layer.rank + 2
     if type(norm) is not keras.layers.BatchNormalization or layer.activity_regularizer is not None:
         return []
     channel_axis = rank - 1 if layer.data_format == "channels_last" else 1
@@ -109,20 +111,27 @@ def _is_relu(layer: Any) -> bool:
     return type(layer) is keras.layers.Activation and layer.activation is keras.activations.relu
 
 
+def _kernel_weights(layer: keras.Layer) -> int:
+    kernels = [kernel_of(layer), *([layer.depthwise_kernel] if isinstance(layer, SEPARABLE) else [])]
+    return sum(math.prod(kernel.shape) for kernel in kernels)
+
+
 def _unchanged(graph: Graph, layer: keras.Layer, reason: str | None) -> LayerReport:
     density = layer.channel_map.density if isinstance(layer, SPARSE) else 1 / StockConvolution(layer).groups
     is_transposed = hasattr(layer, "output_padding")
     image_axes = slice(1, -1) if layer.data_format == "channels_last" else slice(2, None)
     sizes: list[Any] = [shapes[not is_transposed][image_axes] for shapes in graph.call_shapes(layer)]
     is_known = sizes and all(None not in size for size in sizes)
-    flops = 2 * math.prod(layer.kernel.shape) * sum(map(math.prod, sizes)) if is_known else None
+    flops = 2 * _kernel_weights(layer) * sum(map(math.prod, sizes)) if is_known else None
     return LayerReport(layer.name, density, 1.0, flops, flops, reason)
 
 
 def _changed(
     row: LayerReport, convolution: StockConvolution, channel_map: ChannelMap, cut: Cut | None, folded: list[keras.Layer]
 ) -> LayerReport:
-    flops = row.flops_before and row.flops_before * channel_map.pair_count // own_map(convolution).pair_count
+    weights = _kernel_weights(convolution.layer)
+    saved = (own_map(convolution).pair_count - channel_map.pair_count) * convolution.taps
+    flops = row.flops_before and row.flops_before // weights * (weights - saved)
     row = replace(row, density=channel_map.density, flops_after=flops, folded=tuple(layer.name for layer in folded))
     if cut is None:
         return row

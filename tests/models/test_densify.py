@@ -40,6 +40,22 @@ def test_a_depthwise_map_stays_small():
     assert densify(model).count_params() == model.count_params()
 
 
+def test_batch_norms_may_share_a_name_and_differ_from_their_layer_in_precision():
+    norms = [keras.layers.BatchNormalization(name="norm") for _ in range(2)]
+    parts = [BlocksparseConv(ChannelMap.grouped(4, 4, 2), 1, batch_norm=norm, dtype="mixed_float16") for norm in norms]
+    model = stack((5, 4), *parts)
+    assert_same_results(densify(model), model, tolerance=1e-2, training=True)
+
+
+@pytest.mark.parametrize(
+    ("norm", "message"),
+    [(True, "batch_norm must be a keras"), (keras.layers.BatchNormalization(axis=1), "channels' axis, -1, got axis 1")],
+)
+def test_bad_batch_norms(norm, message):
+    with pytest.raises(ValueError, match=message):
+        stack((5, 4), BlocksparseConv(ChannelMap.depthwise(4), 1, batch_norm=norm))
+
+
 def test_a_layer_inside_a_custom_one_is_refused():
     wrapped = keras.layers.TimeDistributed(BlocksparseConv(ChannelMap.depthwise(2), 1, name="inner"))
     with pytest.raises(ValueError, match="'inner' cannot be replaced"):

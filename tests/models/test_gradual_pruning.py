@@ -68,12 +68,13 @@ def test_a_dataset_of_unknown_length_is_pruned_between_epochs():
     assert density(model.layers[0]) == 0.25
 
 
-def test_a_fit_that_ends_early_warns_and_a_further_one_carries_on():
+@pytest.mark.parametrize("further", [{"initial_epoch": 2, "epochs": 4}, {"epochs": 2}])
+def test_a_fit_that_ends_early_warns_and_a_further_one_carries_on(further):
     model, pruning = compiled(stock.Conv1D(32, 1)), GradualPruning(0.25, 4, end_epoch=4)
     with pytest.warns(UserWarning, match="50% of the way"):
         fit(model, pruning, epochs=2)
     assert 0.25 < density(model.layers[0]) < 0.5
-    fit(model, pruning, initial_epoch=2, epochs=5)
+    fit(model, pruning, **further)
     assert density(model.layers[0]) == 0.25
 
 
@@ -84,6 +85,43 @@ def test_a_new_callback_keeps_the_zeros_of_an_earlier_one():
     for target in (0.5, 0.25):
         fit(model, GradualPruning(target, 4))
         assert density(model.layers[0]) == target and not model.layers[0].kernel.numpy()[is_zero].any()
+
+
+def test_a_layer_that_is_unfrozen_between_fits_is_pruned_too():
+    model, pruning = compiled(stock.Conv1D(32, 1, trainable=False), stock.Conv1D(32, 1)), GradualPruning(0.25, 4)
+    fit(model, pruning)
+    model.layers[0].trainable = True
+    model.compile("adam", "mse")
+    fit(model, pruning)
+    assert [density(layer) for layer in model.layers] == [0.25, 0.25]
+
+
+def test_averaged_weights_are_pruned_too():
+    model, seen = compiled(stock.Conv1D(32, 1), optimizer=keras.optimizers.Adam(use_ema=True)), []
+    watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(density(model.layers[0])))
+    fit(model, GradualPruning(0.25, 4), keras.callbacks.SwapEMAWeights(swap_on_epoch=True), watch)
+    assert seen[-1] == density(model.layers[0]) == 0.25
+
+
+def test_a_subclass_with_a_graph_can_be_pruned():
+    class Trainer(keras.Model):
+        pass
+
+    inputs, layer = keras.Input((6, 32)), stock.SeparableConv1D(32, 3)
+    model = Trainer(inputs, layer(inputs))
+    model.compile("adam", "mse")
+    fit(model, GradualPruning(0.25, 4))
+    assert np.mean(layer.pointwise_kernel.numpy() != 0) == 0.25
+
+
+def test_it_warns_if_nothing_is_pruned_or_its_work_is_undone():
+    model = compiled(stock.Conv1D(32, 1))
+    with pytest.warns(UserWarning, match="no trainable layer would gain"):
+        fit(model, GradualPruning(0.25, block=1))
+    weights = model.get_weights()
+    restore = keras.callbacks.LambdaCallback(on_train_end=lambda _: model.set_weights(weights))
+    with pytest.warns(UserWarning, match="restored weights from before"):
+        fit(model, restore, GradualPruning(0.25, 4))
 
 
 def test_bad_schedules():

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers as stock
 
 from blocksparse import densify, sparsify
@@ -53,6 +54,45 @@ def test_nested_models_shared_layers_ops_and_custom_layers():
     assert model.get_layer("inner").get_config() == config
     for now, before in zip(model.get_weights(), weights, strict=True):
         np.testing.assert_array_equal(now, before)
+
+
+def test_state_that_saving_would_miss_is_copied_too():
+    class Forgetful(Gain):
+        def __init__(self, power=1, **kwargs):
+            super().__init__(**kwargs)
+            self.power = power
+
+        def build(self, shape):
+            super().build(shape)
+            self._drawn, self.shift = [tf.random.normal(shape[-1:])], tf.Variable(tf.random.normal(()))
+
+        def call(self, inputs):
+            return super().call(inputs) ** self.power * self._drawn[0] + self.shift
+
+        def get_config(self):
+            return {"name": self.name}
+
+    parts = stock.Conv1D(8, 1, groups=2), Forgetful(power=2), stock.LSTM(4, stateful=True)
+    model = randomised(keras.Sequential([keras.Input((3, 8), batch_size=2), *parts]))
+    model(data(model))
+    assert_same_results(sparsify(model, verbose=False), model)
+
+
+def test_an_activation_with_weights_is_copied():
+    model = stack((6, 6, 16), grouped(activation=stock.PReLU()))
+    sparse = sparsify(model, verbose=False)
+    copies = sparse, densify(sparse)
+    for copy in copies:
+        assert_same_results(copy, model)
+    assert len({id(weight) for each in (model, *copies) for weight in each.weights}) == 9
+
+
+def test_features_can_be_taken_from_excluded_and_custom_layers():
+    parts = grouped(), stock.BatchNormalization(), stock.ReLU(name="tap"), stock.Lambda(lambda x: -x, name="minus")
+    model = stack((6, 6, 16), *parts, stock.Dense(2))
+    pair = sparsify(model, exclude="tap", verbose=False), model
+    taps = [keras.Model(each.inputs[0], [each.get_layer(name).output for name in ("tap", "minus")]) for each in pair]
+    assert_same_results(*taps)
 
 
 def test_what_is_frozen_regularised_or_constrained_stays_so():

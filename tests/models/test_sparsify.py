@@ -123,6 +123,20 @@ def test_a_grouped_layer_is_pruned_within_its_groups():
     assert_same_results(sparse, model)
 
 
+def test_a_separable_layer_has_its_pointwise_half_pruned():
+    model = stack((9, 8, 32), stock.SeparableConv2D(48, 3, 2, "same", depth_multiplier=2, activation="relu", name="it"))
+    sparse, rows = convert(model, 0.25)
+    assert [layer.channel_map.density for layer in sparse.layers] == [1 / 32, 0.25]
+    assert (rows["it"].flops_before, rows["it"].flops_after) == (40 * (9 * 64 + 64 * 48), 40 * (9 * 64 + 16 * 48))
+    model.layers[0].pointwise_kernel.assign(sparse.get_layer("it").dense_kernel())
+    assert_same_results(sparse, model)
+
+
+def test_a_layer_that_cannot_be_cut_takes_nothing_from_the_others():
+    model = stack((8, 16), stock.Conv1D(512, 9, padding="same", name="narrow"), stock.Conv1D(128, 1, name="wide"))
+    assert [row.density for row in convert(model, 0.25, scope="model")[1].values()] == [1, 0.25]
+
+
 def test_weak_outputs_stay_connected_whatever_the_density():
     model = stack((6, 64), stock.Conv1D(64, 1))
     model.layers[0].kernel.assign(model.layers[0].kernel * np.repeat([1, 1e-3, 0, 1e-30], 16))

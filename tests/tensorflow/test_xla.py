@@ -128,6 +128,7 @@ def test_fit_ends_at_the_same_weights():
     def trained(xla):
         keras.utils.set_random_seed(0)
         stack = [layers.BlocksparseConv(RAGGED, 3, padding="same", activation=name) for name in ("relu", None)]
+        stack.append(layers.BlocksparseConvTranspose(RAGGED, 3, padding="same"))
         model = keras.Sequential([keras.Input((None, 6)), *stack])
         model.compile("sgd", "mse", jit_compile=xla)
         assert model.jit_compile == xla

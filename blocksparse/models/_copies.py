@@ -1,0 +1,98 @@
+"""Copies of single layers, which share no weight with their source."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+_PLAIN_DATA = (type(None), bool, int, float, complex, str, bytes, np.ndarray, np.generic, tf.Tensor)
+
+
+def layers_within(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer itself, and then all that it holds, however deep."""
+    return list(layer._flatten_layers())
+
+
+def copy_whole(value: Any) -> Any:
+    """Of a layer that is built already. Anything else, such as a function or None, serves as it is."""
+    if not isinstance(value, keras.Layer):
+        return value
+    copy = copy_without_state(value)
+    if not copy.built:
+        copy.build_from_config(value.get_build_config())
+    copy_state(value, copy)
+    return copy
+
+
+def copy_without_state(layer: Any) -> Any:
+    """A layer with no variables has nothing to keep apart, so it need not rely on its configuration."""
+    is_stateless = not getattr(layer, "variables", ())
+    if is_stateless and (not _is_stock(layer) or isinstance(layer, keras.layers.Lambda) or hasattr(layer, "adapt")):
+        return _shallow_copy(layer)
+    try:
+        return type(layer).from_config(layer.get_config())
+    except Exception as problem:  # a user's get_config can raise anything
+        if is_stateless:
+            return _shallow_copy(layer)
+        raise ValueError(
+            f"layer {layer.name!r} cannot be rebuilt from its configuration. It needs a get_config, and its custom "
+            f"objects must be registered or in a keras.saving.custom_object_scope. The cause: {problem}"
+        ) from problem
+
+
+def copy_state(layer: keras.Layer, copy: keras.Layer) -> None:
+    """Weights move as saving and loading would move them, since layers such as Normalization derive more from them."""
+    if not layer.variables:
+        return
+    shapes = [[tuple(weight.shape) for weight in each.weights] for each in (layer, copy)]
+    parts = layers_within(layer), layers_within(copy)
+    if shapes[0] != shapes[1] or len(parts[0]) != len(parts[1]):
+        raise ValueError(
+            f"layer {layer.name!r} cannot be rebuilt from its configuration: it has {len(parts[0]) - 1} inner layers "
+            f"and weights of shapes {shapes[0]}, but its copy has {len(parts[1]) - 1} and {shapes[1]}"
+        )
+    for part, copied_part in zip(*parts, strict=True):
+        store: dict[str, Any] = {}
+        part.save_own_variables(store)
+        copied_part.load_own_variables(store)
+        copied_part._trainable = part.trainable
+        for variable, copied_variable in zip(_loose_variables(part), _loose_variables(copied_part), strict=True):
+            copied_variable.assign(variable)
+        if not _is_stock(part):
+            vars(copied_part).update(_plain_attributes(part))
+    for weight, copied_weight in zip(layer.weights, copy.weights, strict=True):
+        copied_weight.trainable = weight.trainable
+
+
+def _is_stock(layer: Any) -> bool:
+    return type(layer).__module__.startswith(("keras.", "blocksparse."))
+
+
+def _shallow_copy(layer: Any) -> Any:
+    """With calls of its own, so that its `output` is in the new model. `copy.copy` would go through saving."""
+    copy = object.__new__(type(layer))
+    vars(copy).update(vars(layer), _inbound_nodes=[], _outbound_nodes=[], _losses=[], _loss_ids=set())
+    return copy
+
+
+def _loose_variables(layer: keras.Layer) -> list[Any]:
+    """Those that are not among the weights."""
+    states = keras.tree.flatten(layer.states) if getattr(layer, "stateful", False) and hasattr(layer, "states") else []
+    return [*states, *(value for _, value in sorted(vars(layer).items()) if type(value).__name__ == "ResourceVariable")]
+
+
+def _plain_attributes(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
+    """A custom layer's configuration may miss some, or they may have been drawn at random or changed since."""
+    for name, value in vars(layer).items():
+        if name in _attributes_of_any_layer() or name.startswith("_self_"):  # TensorFlow's tracking
+            continue
+        if (leaves := keras.tree.flatten(value)) and all(isinstance(leaf, _PLAIN_DATA) for leaf in leaves):
+            yield name, value
+
+
+@cache
+def _attributes_of_any_layer() -> frozenset[str]:
+    return frozenset(vars(keras.Layer(name="bare")))
