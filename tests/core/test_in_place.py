@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from blocksparse.core import CorePlan, force_cpu_algorithm
+from blocksparse.core import CorePlan, current_isa, force_cpu_algorithm
 from blocksparse.lut import ChannelMap, Plan
 from tests.cases import PASSES, check_pass, make_plan, random_geometry
 
@@ -34,7 +34,7 @@ def test_wide_strips(isa, seed):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_bfloat16_dot_products(seed):
-    if "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
+    if current_isa() != "avx512" or "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
         pytest.skip("the processor has no bfloat16 dot products")
     rng = np.random.default_rng(seed)
     channels, block = 2 * rng.integers(1, 70, 2), rng.choice([2, 16, 18, 40, 70], 2)
