@@ -44,13 +44,19 @@ def _stock_layers(layer: keras.Layer, names: Counter[str]) -> list[keras.Layer]:
     """The last of them has the layer's name, by which losses and `get_layer` know its output."""
     ending = {"activation": copy_whole(layer.activation), "activity_regularizer": layer.activity_regularizer}
     convert = _transposed if isinstance(layer, BlocksparseConvTranspose) else _plain
-    if layer.batch_norm is None:
+    if layer.batch_norm is None and layer.data_format == "channels_last":
         return convert(layer, ending | {"name": layer.name})
-    norm = copy_whole(layer.batch_norm)
-    if names[norm.name] > 1:
-        norm.name = f"{layer.name}_{norm.name}"
-    activation = stock.Activation(**ending, dtype=layer.dtype_policy, name=layer.name)
-    return [*convert(layer, {"name": f"{layer.name}_convolution"}), norm, activation]
+    parts = convert(layer, {"name": f"{layer.name}_convolution"})
+    if layer.data_format == "channels_first":  # which TensorFlow's convolutions take on only some processors
+        axes = range(1, layer.rank + 1)
+        there = stock.Permute((*(axis + 1 for axis in axes), 1), dtype=layer.dtype_policy, name=f"{layer.name}_last")
+        back = stock.Permute((layer.rank + 1, *axes), dtype=layer.dtype_policy, name=f"{layer.name}_first")
+        parts = [there, *parts, back]
+    if layer.batch_norm is not None:
+        parts.append(norm := copy_whole(layer.batch_norm))
+        if names[norm.name] > 1:
+            norm.name = f"{layer.name}_{norm.name}"
+    return [*parts, stock.Activation(**ending, dtype=layer.dtype_policy, name=layer.name)]
 
 
 def _plain(layer: keras.Layer, ending: dict[str, Any]) -> list[keras.Layer]:
@@ -103,8 +109,9 @@ def _dilated(kernel: NDArray[Any], window: Window) -> NDArray[Any]:
 
 
 def _built(kind: Any, layer: keras.Layer, kernel: NDArray[Any], **arguments: Any) -> keras.Layer:
-    twin = kind(kernel_size=kernel.shape[:-2], **common_arguments(layer, kind) | arguments)
-    twin.build(any_shape(layer, layer.channel_map.in_channels))
+    arguments |= {"kernel_size": kernel.shape[:-2], "data_format": "channels_last"}
+    twin = kind(**common_arguments(layer, kind) | arguments)
+    twin.build(any_shape(twin, layer.channel_map.in_channels))
     assign_weights(twin, kernel, layer)
     return twin
 
@@ -115,9 +122,6 @@ def _border(layer: keras.Layer, kinds: tuple[Any, ...], sides: NDArray[Any], nam
     if not np.any(pairs):
         return []
     options = {"dtype": layer.dtype_policy, "name": name}
-    if layer.rank > 1:
-        return [kinds[layer.rank - 1](pairs, data_format=layer.data_format, **options)]
-    if layer.data_format == "channels_last":
-        return [kinds[0](pairs[0], **options)]
-    swaps = [stock.Permute((2, 1), **options | {"name": own}) for own in (f"{name}_swapped", name)]
-    return [swaps[0], kinds[0](pairs[0], **options | {"name": f"{name}_last"}), swaps[1]]  # Cropping1D has one layout
+    if kinds[layer.rank - 1] is not stock.Cropping1D:  # which has one layout; the others default to Keras's setting
+        options["data_format"] = "channels_last"
+    return [kinds[layer.rank - 1](pairs if layer.rank > 1 else pairs[0], **options)]

@@ -31,8 +31,15 @@ def test_random_layers(seed):
     model = stack((*image, channel_map.in_channels) if channels_last else (channel_map.in_channels, *image), layer)
     dense = densify(model)
     assert all(type(part).__module__.startswith("keras.") for part in dense.layers)
+    assert all(getattr(part, "data_format", "channels_last") == "channels_last" for part in dense.layers)
     assert dense.layers[-1].name == "it"
     assert_same_results(dense, model)
+
+
+def test_channels_first_may_be_the_default(monkeypatch):
+    monkeypatch.setattr("keras.src.backend.config._IMAGE_DATA_FORMAT", "channels_first")
+    model = stack((4, 9), BlocksparseConv(ChannelMap.grouped(4, 6, 2), 3, padding=[(2, -1)], activation="softmax"))
+    assert_same_results(densify(model), model)
 
 
 def test_a_depthwise_map_stays_small():
