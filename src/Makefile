@@ -25,7 +25,8 @@ KERNEL_OBJECTS := $(ISAS:%=$(BUILD)/cpu/kernels/%.o)
 
 .PHONY: all core print-device-code
 all: core tensorflow
-core: $(CORE_LIBRARY)
+# The slowest objects start first. The link keeps them last, so that shared inline functions come from the baseline.
+core: $(KERNEL_OBJECTS) $(CORE_LIBRARY)
 print-device-code:
 	@echo 'device code: $(DEVICE_BUILD)'
 

@@ -11,6 +11,8 @@ namespace {
 
 // Strips whose weights fit the first-level cache together take each few positions in turn, which streams the images.
 constexpr int64_t kStreamedWeightBytes = 20 << 10;
+// Past this, a task uses under half of what it would fetch ahead.
+constexpr double kMostBytesPerProduct = 8;
 
 class InPlacePass final : public Pass {
  public:
@@ -27,6 +29,8 @@ class InPlacePass final : public Pass {
         weight_count_(tiling_->weight_count * taps_.live.size),
         source_bytes_(grid_.source_channels * element_bytes(call.dtype)),
         result_bytes_(grid_.result_channels * element_bytes(call.dtype)),
+        all_source_bytes_(double(call.batch) * plan.image_grid(call.pass).source_positions() * source_bytes_),
+        all_result_bytes_(double(call.batch) * plan.image_grid(call.pass).result_positions() * result_bytes_),
         cut_(cut_strips(*tiling_, weight_count_, positions_.chunk_count(), call, cycles, threads)) {
     for (int32_t pair : tiling_->pairs) first_taps_.push_back(pair * taps_.filter_count);
     tap_places_.assign(taps_.filter_count, -1);
@@ -96,19 +100,32 @@ class InPlacePass final : public Pass {
     const int64_t strip_bytes = tiling_->weights_of(strips_[first]) * taps_.live.size * sizeof(float);
     const int64_t together = std::max<int64_t>(kStreamedWeightBytes / std::max<int64_t>(strip_bytes, 1), 1);
     const int64_t lead = together >= strips_.size ? 12 * grid_.result_channels : together * kernels_.lanes;
+    int64_t feeds = 0;
+    for (const Strip& strip : strips_.slice(first, end - first)) feeds += strip.feeds;
     const int64_t first_chunk = part_start(positions_.chunk_count(), cut_.shares, share);
     for (int64_t index = first_chunk; index < part_start(positions_.chunk_count(), cut_.shares, share + 1); ++index) {
       const auto [chunk, first_tap] =
           positions_.map(index, source, result, sources, reinterpret_cast<char**>(member(1)));
+      Lookahead lookahead = look_past(index, chunk.taps * feeds, tensors);
       for (int64_t strip = first; strip < end; strip += together) {
         product({chunk, strips_.slice(strip, std::min(together, end - strip)),
                  weights + (is_updat ? share * weight_count_ : 0), static_cast<int32_t>(taps_.live.size), first_tap,
-                 tensors.bias, relu, index > first_chunk, lead, grid_.forward ? std::max(chunk.taps - 1, 0) : 0,
-                 buffer});
+                 tensors.bias, relu, index > first_chunk, lead, grid_.forward ? std::max(chunk.taps - 1, 0) : 0, buffer,
+                 &lookahead});
       }
     }
     if (!is_updat || ++counters[first] < cut_.shares) return;
     for (int64_t strip = first; strip < end; ++strip) finish_gradient(strip, weights, buffer, tensors.result);
+  }
+
+  // Each phase sweeps the tensors once, so its next chunk lies about one chunk's share further on.
+  Lookahead look_past(int64_t chunk, int64_t products, const bs_tensors& tensors) const {
+    const auto [place, count] = positions_.place_in_phase(chunk);
+    const bool of_results = count == positions_.chunk_count() && all_result_bytes_ > all_source_bytes_;
+    const double span = (of_results ? all_result_bytes_ : all_source_bytes_) / count;
+    const double bytes_per_product = span / std::max<int64_t>(products * kChunkPositions, 1);
+    return {reinterpret_cast<uintptr_t>(of_results ? tensors.result : tensors.source) + uintptr_t(span * (place + 1)),
+            bytes_per_product <= kMostBytesPerProduct ? float(bytes_per_product) : 0};
   }
 
   StripWeights filter_and(const Strip& strip, float* weights, const void* filter) const {
@@ -159,6 +176,7 @@ class InPlacePass final : public Pass {
   const Positions positions_;
   const Taps taps_;
   const int64_t weight_count_, source_bytes_, result_bytes_;
+  const double all_source_bytes_, all_result_bytes_;
   const StripCut cut_;
   std::vector<int32_t> tap_places_;  // among the live ones
   std::vector<int32_t> first_taps_;  // of the diagonal strips' pairs, in the filter

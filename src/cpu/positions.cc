@@ -30,6 +30,15 @@ Positions::Positions(const ImageGrid& image, int64_t batch) : order_(single_posi
   }
 }
 
+int64_t Positions::phase_number(int64_t chunk) const {
+  return std::upper_bound(first_chunks_.begin(), first_chunks_.end(), chunk) - first_chunks_.begin() - 1;
+}
+
+std::pair<int64_t, int64_t> Positions::place_in_phase(int64_t chunk) const {
+  const int64_t number = phase_number(chunk);
+  return {chunk - first_chunks_[number], first_chunks_[number + 1] - first_chunks_[number]};
+}
+
 std::array<int32_t, 3> Positions::phase_of(int64_t number) const {
   std::array<int32_t, 3> phase;
   for (int axis = 2; axis >= 0; number /= order_.image[axis--].row.result_step) {
@@ -48,8 +57,7 @@ Positions::Triple Positions::lengths_of(const std::array<int32_t, 3>& phase) con
 
 std::pair<Chunk, int32_t> Positions::map(int64_t chunk, const Rows& source, const Rows& result, const char** sources,
                                          char** results) const {
-  const int64_t number =
-      std::upper_bound(first_chunks_.begin(), first_chunks_.end(), chunk) - first_chunks_.begin() - 1;
+  const int64_t number = phase_number(chunk);
   const std::array<int32_t, 3> phase = phase_of(number);
   const Triple lengths = lengths_of(phase);
   const TapRange taps = order_.taps_of(phase);

@@ -16,6 +16,9 @@ class Positions {
   int64_t chunk_count() const { return first_chunks_.back(); }
   Taps taps() const { return order_.taps(); }
 
+  // How many chunks of its phase come before this one, and how many there are.
+  std::pair<int64_t, int64_t> place_in_phase(int64_t chunk) const;
+
   struct Rows {
     char* start;
     int64_t bytes;  // of a position
@@ -27,6 +30,7 @@ class Positions {
 
  private:
   using Triple = std::array<int64_t, 3>;
+  int64_t phase_number(int64_t chunk) const;
   Triple lengths_of(const std::array<int32_t, 3>& phase) const;
   std::array<int32_t, 3> phase_of(int64_t number) const;
   void map_row(const std::array<int32_t, 3>& phase, int64_t sample, const Triple& at, int64_t count, const Rows& source,

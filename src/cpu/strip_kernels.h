@@ -26,7 +26,6 @@ struct Strip {
   int64_t first_weight;  // for one tap
   int32_t item, first_row;
   const int32_t* merged_feeds;  // as in Tile
-  Table<int32_t> lines{};       // a feed in each cache line of a position that the strip reads
 };
 
 // Up to kChunkPositions positions of one phase. The tables are full: padding reads zeros and writes to a spare row.
@@ -36,6 +35,12 @@ struct Chunk {
   char* const* results;
 };
 
+// Fetches the next chunk a little with each step of the products, so that memory and arithmetic overlap.
+struct Lookahead {
+  uintptr_t at;
+  float bytes_per_product;  // of a position and a feed
+};
+
 struct StripProduct {
   Chunk chunk;
   Table<Strip> strips;
@@ -43,10 +48,11 @@ struct StripProduct {
   int32_t live_taps, first_tap;
   const void* bias;
   bool relu;
-  bool add;            // to the gradient that is there
-  int64_t lead;        // for diagonal strips: elements from what is in use to what should be fetched
-  int32_t newest_tap;  // the one that reads furthest on
-  float* gradients;    // room for a chunk of a strip
+  bool add;              // to the gradient that is there
+  int64_t lead;          // for diagonal strips: elements from what is in use to what should be fetched
+  int32_t newest_tap;    // the one that reads furthest on
+  float* gradients;      // room for a chunk of a strip
+  Lookahead* lookahead;  // for wide strips
 };
 
 struct StripKernels {

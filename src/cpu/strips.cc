@@ -133,16 +133,7 @@ void StripTiling::find_wide(int32_t most_channels) {
     }
     last->channel_count += tile.rows;
   }
-  int64_t feeds = 0;
-  for (const Strip& strip : found) feeds += strip.feeds;
-  lines_.reserve(feeds);  // strips point into it
-  for (Strip& strip : found) {
-    const auto first = lines_.insert(lines_.end(), strip.feed_channels, strip.feed_channels + strip.feeds);
-    std::sort(first, lines_.end());
-    lines_.erase(std::unique(first, lines_.end(), [](int32_t a, int32_t b) { return a / 16 == b / 16; }), lines_.end());
-    strip.lines = {lines_.data() + (first - lines_.begin()), lines_.end() - first};
-    add(strip);
-  }
+  for (const Strip& strip : found) add(strip);
 }
 
 }  // namespace blocksparse::cpu

@@ -45,7 +45,6 @@ struct StripTiling {
   void add(Strip strip);
   StripGrouping group(int64_t least_weights) const;
 
-  std::vector<int32_t> lines_;
   std::vector<int32_t> paired_feeds_;  // the first of each pair
 };
 

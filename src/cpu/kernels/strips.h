@@ -43,21 +43,14 @@ template <typename Element, typename Step, int kVectors>
   const int32_t* end = strip.feed_channels + strip.feeds;
   const int last_width = strip.channel_count - (kVectors - 1) * kFloats;
   const auto width = [=](int v) { return v < kVectors - 1 ? kFloats : last_width; };
+  uintptr_t ahead = job.lookahead->at;
+  const uintptr_t ahead_step = job.lookahead->bytes_per_product * kHeight * kFeeds + 0.5f;
   for (int first = 0; first < job.chunk.positions; first += kHeight) {
     Floats sums[kVectors * kHeight];
     BS_UNROLL for (auto& sum : sums) sum = Floats{};
     BS_UNROLL for (int i = 0; i < kVectors * kHeight; ++i) {
       prefetch<true>(reinterpret_cast<Element*>(job.chunk.results[first + i / kVectors]) + strip.first_channel,
                      i % kVectors * kFloats);
-    }
-    if (job.chunk.taps == 1) {
-      const bool is_last = first + kHeight >= job.chunk.positions;
-      const Table<int32_t> lines =
-          is_last && &strip + 1 < job.strips.rows + job.strips.size ? (&strip)[1].lines : strip.lines;
-      const char* const* next = job.chunk.sources + (is_last ? 0 : first + kHeight);
-      for (int64_t line = 0; line < lines.size; ++line) {
-        BS_UNROLL for (int p = 0; p < kHeight; ++p) __builtin_prefetch(next[p] + lines.rows[line] * sizeof(Element));
-      }
     }
     for (int tap = 0; tap < job.chunk.taps; ++tap) {
       const float* weights = weights_of(job, strip, kVectors) + int64_t{tap} * strip.feeds * kVectors * kFloats;
@@ -67,6 +60,7 @@ template <typename Element, typename Step, int kVectors>
       }
       for (int64_t feed = -strip.feeds; feed != 0; feed += kFeeds, weights = opaque(weights + kVectors * kFloats)) {
         const int64_t channel = end[feed];
+        prefetch<false>(reinterpret_cast<const char*>(ahead += ahead_step), 0);
         add_outer_product<kHeight, kVectors, Step>(
             sums, [&](int p) { return load_bytes<float>(sources[p] + channel) - Floats{}; },
             [=](int v) { return load(weights + v * kFloats); });
@@ -82,6 +76,7 @@ template <typename Element, typename Step, int kVectors>
       }
     }
   }
+  job.lookahead->at = ahead;
 }
 
 template <int kVectors>
