@@ -83,12 +83,14 @@ class Search {
                               : double(image_[outer].positions) / (axes[outer]->count * axes[outer]->length);
     const double vectors = shape.result_vectors * filled;
     const double shares = call_.pass == BS_UPDAT ? gradient_shares(bands, vectors) : bands;
+    const double runs = runs_in_a_channel(axes, samples);
 
     for (const Grouping& grouping : tiling_.groupings) {
       if (double(grouping.most_sources) * (shape.boxes * shape.box_size + 4 * kernels_.lanes) > kMaxIndex) continue;
       const double groups = grouping.groups.size(), tasks = groups * shares;
       const auto [weight_cycles, has_own_weights] = weight_traffic(shape, grouping, bands, shares);
-      const double total = bands * band_cycles(shape, vectors, grouping) + weight_cycles;
+      const double run_cycles = kRunStart * runs * (grouping.source_count + results_);
+      const double total = bands * (band_cycles(shape, vectors, grouping) + run_cycles) + weight_cycles;
       const double uneven = grouping.most_weights * groups / std::max<double>(tiling_.weight_count, 1);
       const double longest = total / (groups * bands) * std::ceil(bands / shares) * std::max(uneven, 1.0) / filled;
       const auto [workers, cycles] = share_out(total, tasks, longest, threads);
@@ -109,6 +111,13 @@ class Search {
   }
 
  private:
+  // How many separate stretches of memory a band takes from each channel of a channels-first tensor.
+  double runs_in_a_channel(const std::array<const BandAxis*, 3>& axes, int64_t samples) const {
+    if (call_.layout == BS_CHANNELS_LAST) return 0;
+    if (axes[2]->count > 1) return double(samples) * axes[0]->length * axes[1]->length * rows();
+    return axes[1]->count > 1 ? samples * axes[0]->length : axes[0]->count > 1 ? samples : 0;
+  }
+
   // As many partial sums as stay cheap to keep and to add.
   double gradient_shares(double bands, double vectors) const {
     const double by_memory = (1 << 22) / std::max(filter_weights_, 1.0);

@@ -83,7 +83,7 @@ class Task {
         kernels_.unpack[schedule_.call.layout](
             {tensors_.result, slots[row], panel.first_channel, panel.channel_count,
              workspace_.results + row * schedule_.result_row_size * kernels_.real_bytes, schedule_.result_plane_size,
-             tensors_.bias, relu_, next_slots[row].offsets, (is_last ? next_panel : panel).first_channel});
+             tensors_.bias, relu_, next_slots[row], (is_last ? next_panel : panel).first_channel});
       }
     }
   }

@@ -10,6 +10,7 @@ namespace blocksparse::cpu {
 
 constexpr double kFma = 0.62;           // one vector by one weight
 constexpr double kPackVector = 15;      // one vector of one channel, between tensor and plane
+constexpr double kRunStart = 40;        // jumping to another stretch of a channels-first tensor
 constexpr double kStreamVector = 4;     // one vector that is read or written in place
 constexpr double kTransformVector = 6;  // one vector, to or from one of Winograd's points
 constexpr double kPatchVector = 13;     // one vector of channels, between tensor and one point of a patch

@@ -53,8 +53,8 @@ struct Unpack {
   int64_t plane_size;
   const void* bias;
   bool relu;
-  // What the next call will write, to fetch meanwhile: as many slots as here.
-  const int64_t* next_offsets;
+  // What the next call will write, to fetch meanwhile. It has offsets for at least as many slots as here.
+  SlotMap next_slots;
   int32_t next_channel;
 };
 

@@ -96,6 +96,8 @@ template <typename Element>
 void pack_channels_first(const Pack& job) {
   const SlotMap slots = job.slots;
   auto* plane = static_cast<RealOf<Element>*>(job.planes);
+  constexpr int kPiecesAhead = 32;
+  const int64_t lead = (kPiecesAhead / (slots.piece_count + 1) + 1) * slots.channel_stride;  // in whole channels
   for (int64_t index = 0; index < job.windows.size; ++index) {
     const ChannelWindow window = job.windows.rows[index];
     for (uint32_t mask = window.mask; mask; mask &= mask - 1, plane += job.plane_size) {
@@ -103,6 +105,7 @@ void pack_channels_first(const Pack& job) {
       const Element* image = static_cast<const Element*>(job.tensor) + channel * slots.channel_stride;
       for (const Piece* piece = slots.pieces; piece != slots.pieces + slots.piece_count; ++piece) {
         store(plane + piece->slot, load_spaced(image + piece->offset, slots.step, piece->count));
+        prefetch<false>(image, piece->offset + lead);
       }
       store(plane + slots.vectors * kLanes<RealOf<Element>>, VectorFor<Element>{});
     }
@@ -141,7 +144,7 @@ void unpack_channels_last(const Unpack& job) {
         const Element* next = static_cast<Element*>(job.tensor) + job.next_channel + (channel - job.first_channel);
         BS_UNROLL for (int i = 0; i < kCount; ++i) {
           store(pixels.at(i, channel), activate(rows[i] + bias, floor));
-          prefetch<true>(next, job.next_offsets[slot + i]);
+          prefetch<true>(next, job.next_slots.offsets[slot + i]);
         }
         continue;
       }
@@ -157,13 +160,16 @@ void unpack_channels_last(const Unpack& job) {
 template <typename Element>
 void unpack_channels_first(const Unpack& job) {
   using Real = RealOf<Element>;
-  const SlotMap slots = job.slots;
+  const SlotMap slots = job.slots, next = job.next_slots;
   const Vector<Real> floor = activation_floor<Real>(job.relu);
   for (int64_t index = 0; index < job.channel_count; ++index) {
     const int64_t channel = job.first_channel + index;
     const Real* plane = static_cast<const Real*>(job.planes) + index * job.plane_size;
     Element* image = static_cast<Element*>(job.tensor) + channel * slots.channel_stride;
     const Real bias = job.bias ? load_one(static_cast<const Element*>(job.bias) + channel) : 0;
+    for (const Piece *piece = next.pieces, *end = piece + next.piece_count; piece != end; ++piece) {
+      prefetch<true>(image, (job.next_channel - job.first_channel) * slots.channel_stride + piece->offset);
+    }
     for (const Piece* piece = slots.pieces; piece != slots.pieces + slots.piece_count; ++piece) {
       const Vector<Real> values = activate(load(plane + piece->slot) + bias, floor);
       Element* to = image + piece->offset;
