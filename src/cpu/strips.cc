@@ -1,6 +1,7 @@
 #include "cpu/strips.h"
 
 #include <set>
+#include <utility>
 
 #include "cpu/choose.h"
 
@@ -47,7 +48,11 @@ void StripTiling::add(Strip strip) {
 void StripTiling::fold() {
   const auto is_half = [&](const Strip& strip) { return strip.channel_count == lanes / 2 && has_paired_feeds(strip); };
   if (!std::all_of(strips.begin(), strips.end(), is_half)) return;
-  halves.swap(strips);
+  // A folded strip stores one run of channels, so a half whose neighbour is not the next strip stays alone.
+  for (const Strip& strip : std::exchange(strips, {})) {
+    if (halves.size() % 2 && strip.first_channel != halves.back().first_channel + lanes / 2) halves.push_back({});
+    halves.push_back(strip);
+  }
   if (halves.size() % 2) halves.push_back({});
   paired_feeds_.reserve(weight_count / lanes / 2);  // strips point into it
   weight_count = 0;

@@ -117,3 +117,13 @@ def test_what_patches_would_round_too_much_runs_on_planes(dtype, strides):
     plan = CorePlan(make_plan(ChannelMap.grouped(32, 32, 1), (3, 3), (14, 14), strides=strides))
     assert "patches" not in explained(plan, "fprop", dtype=dtype)
     check_pass(plan, "fprop", np.random.default_rng(0), dtype)
+
+
+@pytest.mark.parametrize("mask", [[[1, 0, 1, 0]], [[0, 1, 0]], [[0, 1, 0, 1, 1, 0, 1]]], ids=str)
+def test_half_strips_fold_only_with_their_neighbours(isa, mask):
+    half = LANES[isa] // 2
+    # Unconnected channels are one item, so their strips lie apart.
+    for channel_map in (ChannelMap.from_mask(mask, half), ChannelMap.from_mask(np.transpose(mask), half)):
+        plan = CorePlan(make_plan(channel_map, (3, 3), (14, 14)))
+        for pass_name in PASSES:
+            check_pass(plan, pass_name, np.random.default_rng(0), batch=1, fused=True, **OPTIONS)
