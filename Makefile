@@ -15,7 +15,7 @@ SANITIZED_SHIM = $(NATIVE) core DEVICE_RULES=tests/shim/build.mk BUILD=build/san
 SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
     ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys
 
-include src/cuda/nvcc.mk
+include src/gpu/cuda/nvcc.mk
 
 export PYTHONPATH := $(CURDIR)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
@@ -39,10 +39,10 @@ bench: all $(VENV)/has-bench
 
 # These two use no .venv, since a machine with a GPU may have no network (docs/gpu.md).
 gpu-check:
-	$(PYTHON) -m gpu_check $(ARGS)
+	$(PYTHON) -m tools.gpu_check $(ARGS)
 
 gpu-stage:
-	$(PYTHON) -m gpu_check.stage --python $(GPU_PYTHON)
+	$(PYTHON) -m tools.gpu_check.stage --python $(GPU_PYTHON)
 
 gpu-floors: all
 	$(BIN)/python -m benchmarks.gpu.floors

@@ -18,9 +18,9 @@ endif
 ISA_FLAGS_avx2 := -mavx2 -mfma -mf16c
 ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f -mavx512dq -mavx512bw -mavx512vl
 
-CORE_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(wildcard src/core/*.cc src/cpu/*.cc src/cuda/*.cc src/cudnn/*.cc))
+CORE_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(wildcard src/core/*.cc src/cpu/*.cc src/gpu/cuda/*.cc src/gpu/cudnn/*.cc))
 CORE_OBJECTS := $(filter-out %/cuda/absent.o,$(CORE_OBJECTS))
-DEVICE_SOURCES := src/cuda/runtime.cu $(wildcard src/cuda/kernels/*.cu)
+DEVICE_SOURCES := src/gpu/cuda/runtime.cu $(wildcard src/gpu/cuda/kernels/*.cu)
 KERNEL_OBJECTS := $(ISAS:%=$(BUILD)/cpu/kernels/%.o)
 
 .PHONY: all core print-device-code
@@ -31,9 +31,9 @@ print-device-code:
 	@echo 'device code: $(DEVICE_BUILD)'
 
 # Defines DEVICE_OBJECTS and DEVICE_LIBRARIES. The tests have rules of their own, which build for the host.
-DEVICE_RULES ?= src/cuda/build.mk
+DEVICE_RULES ?= src/gpu/cuda/build.mk
 include $(DEVICE_RULES)
-include src/cudnn/build.mk
+include src/gpu/cudnn/build.mk
 
 $(CORE_OBJECTS): $(BUILD)/%.o: src/%.cc src/Makefile
 	@mkdir -p $(@D)

@@ -60,7 +60,17 @@ BS_API bs_status bs_channel_tables_describe(const void* channel_tables, size_t c
 typedef enum { BS_FPROP, BS_BPROP, BS_UPDAT } bs_pass;
 typedef enum { BS_FLOAT32, BS_FLOAT16, BS_BFLOAT16, BS_FLOAT64 } bs_dtype;
 typedef enum { BS_CHANNELS_FIRST, BS_CHANNELS_LAST } bs_layout;
-typedef enum { BS_LINEAR, BS_RELU } bs_activation;
+typedef enum { BS_LINEAR, BS_RELU, BS_RELU6, BS_LEAKY_RELU, BS_SILU, BS_HARD_SILU, BS_GELU } bs_activation;
+
+/* activation(scale * sum + bias + residual), in the type of the sums, rounded once. A NaN stays a NaN. */
+typedef struct {
+  const void* scale;    /* one for each result channel, or NULL */
+  const void* bias;     /* likewise */
+  const void* residual; /* laid out as the result, or NULL */
+  int32_t vector_dtype; /* of scale and bias: the call's dtype, or that of its sums */
+  int32_t activation;   /* bs_activation. BS_GELU is the exact one, by the error function */
+  double slope;         /* of BS_LEAKY_RELU below zero */
+} bs_epilogue;
 
 typedef struct {
   int32_t pass;       /* bs_pass */

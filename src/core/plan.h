@@ -11,6 +11,7 @@
 #include "blocksparse.h"
 #include "core/cache.h"
 #include "core/directory.h"
+#include "core/problem.h"
 #include "core/tables.h"
 
 namespace blocksparse {
@@ -75,6 +76,9 @@ std::string derive_image_tables(const bs_axis axes[3], int64_t pairs);
 int64_t element_bytes(int32_t dtype);
 const char* pass_name(int32_t pass);
 
+Problem problem_of(const bs_call& call);
+Tensors tensors_of(const bs_call& call, const bs_tensors& tensors);
+
 }  // namespace blocksparse
 
 struct bs_plan {
@@ -90,8 +94,8 @@ struct bs_plan {
   void set_routes(std::string_view route_bytes);
 
   // These throw if the call or its tensors cannot be right for this plan.
-  void check(const bs_call& call) const;
-  void check(const bs_call& call, const bs_tensors& tensors, size_t scratch_needed) const;
+  void check(const blocksparse::Problem& call) const;
+  void check(const blocksparse::Problem& call, const blocksparse::Tensors& tensors, size_t scratch_needed) const;
 
   std::shared_ptr<const blocksparse::ChannelPlan> channels;
   blocksparse::ImagePlan image;

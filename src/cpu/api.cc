@@ -13,8 +13,8 @@ constexpr int32_t kMostThreads = 1024;
 std::shared_ptr<const Pass> pass_for(const bs_plan* plan, const bs_call* call, int32_t threads) {
   require(plan && call, "plan or call is null");
   require(threads >= 1, "the thread count must be at least 1, got ", threads);
-  plan->check(*call);
-  return call->batch == 0 ? nullptr : Pass::of(*plan, *call, std::min(threads, kMostThreads));
+  plan->check(problem_of(*call));
+  return call->batch == 0 ? nullptr : Pass::of(*plan, problem_of(*call), std::min(threads, kMostThreads));
 }
 
 }  // namespace
@@ -32,9 +32,9 @@ bs_status bs_cpu_run(const bs_plan* plan, const bs_call* call, const bs_tensors*
     require(tensors, "tensors is null");
     require(!threads || threads->count == 1 || threads->submit, "threads has no submit function");
     const auto pass = pass_for(plan, call, threads ? threads->count : 1);
-    plan->check(*call, *tensors, pass ? pass->scratch_bytes() : 0);
+    plan->check(problem_of(*call), tensors_of(*call, *tensors), pass ? pass->scratch_bytes() : 0);
     if (pass) {
-      pass->run(*tensors, call->activation == BS_RELU, threads);
+      pass->run(tensors_of(*call, *tensors), threads);
     } else if (call->pass == BS_UPDAT) {
       std::memset(tensors->result, 0, plan->weight_count() * element_bytes(call->dtype));
     }

@@ -36,7 +36,7 @@ struct Candidate {
 // The search among bands and groupings, for one algorithm.
 class Search {
  public:
-  Search(const ChannelTiling& tiling, std::array<AxisTaps, 3> image, const Kernels& kernels, const bs_call& call,
+  Search(const ChannelTiling& tiling, std::array<AxisTaps, 3> image, const Kernels& kernels, const Problem& call,
          const Winograd* winograd)
       : tiling_(tiling), image_(std::move(image)), kernels_(kernels), call_(call), winograd_(winograd) {
     for (const AxisTaps& axis : image_) filter_weights_ *= axis.taps.size();
@@ -182,7 +182,7 @@ class Search {
   const ChannelTiling& tiling_;
   std::array<AxisTaps, 3> image_;
   const Kernels& kernels_;
-  const bs_call& call_;
+  const Problem& call_;
   const Winograd* const winograd_;
   std::array<std::vector<BandAxis>, 3> options_;
   double taps_ = 1, phases_ = 1, filter_weights_ = 1, weight_cycles_, results_;
@@ -216,7 +216,7 @@ int64_t correlate_vectors(const Kernels& kernels) {
   return kCorrelatedBytes / (kernels.tile_rows * kernels.lanes * kernels.real_bytes);
 }
 
-Choice choose(const ChannelTiling& tiling, const ImageGrid& grid, const Kernels& kernels, const bs_call& call,
+Choice choose(const ChannelTiling& tiling, const ImageGrid& grid, const Kernels& kernels, const Problem& call,
               int32_t threads, Algorithm setting) {
   const std::array<AxisTaps, 3> image{AxisTaps(grid, 0), AxisTaps(grid, 1), AxisTaps(grid, 2)};
   std::list<Search> searches;

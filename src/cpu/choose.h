@@ -20,18 +20,18 @@ struct Choice {
   double cycles;  // of all tasks together, for some number of threads that is always the same
 };
 
-Choice choose(const ChannelTiling& tiling, const ImageGrid& image, const Kernels& kernels, const bs_call& call,
+Choice choose(const ChannelTiling& tiling, const ImageGrid& image, const Kernels& kernels, const Problem& call,
               int32_t threads, Algorithm setting);
 
 // On the same scale as Choice::cycles. Infinite where the in-place kernels cannot run.
-double in_place_cycles(const StripTiling& strips, const ImageGrid& image, const bs_call& call);
+double in_place_cycles(const StripTiling& strips, const ImageGrid& image, const Problem& call);
 
 // A task of the in-place kernels is a group of strips and a share of the chunks.
 struct StripCut {
   int64_t groups, shares;
   int32_t workers;
 };
-StripCut cut_strips(const StripTiling& strips, int64_t weights, int64_t chunks, const bs_call& call, double cycles,
+StripCut cut_strips(const StripTiling& strips, int64_t weights, int64_t chunks, const Problem& call, double cycles,
                     int32_t threads);
 
 // The lengths that cut `size` into 1, 2, 3, 4, 6, 8, 12... nearly equal parts.

@@ -45,7 +45,7 @@ struct AxisLoad {
 
 class Search {
  public:
-  Search(const StripTiling& tiling, const ImageGrid& image, const bs_call& call)
+  Search(const StripTiling& tiling, const ImageGrid& image, const Problem& call)
       : tiling_(tiling), call_(call), taps_(image.taps()) {
     for (const Strip& strip : tiling.strips) {
       const int64_t vectors = ceil_div(strip.channel_count, tiling.lanes);
@@ -115,13 +115,13 @@ class Search {
 
  private:
   const StripTiling& tiling_;
-  const bs_call& call_;
+  const Problem& call_;
   const double taps_;
   double weights_[2] = {};  // vectors for one tap, in strips of one vector and of more
   double vectors_ = 0, most_feeds_ = 0, most_weights_ = 0;
 };
 
-std::vector<PatchAxis> axis_options(const ImageGrid& image, int axis, const Kernels& kernels, const bs_call& call) {
+std::vector<PatchAxis> axis_options(const ImageGrid& image, int axis, const Kernels& kernels, const Problem& call) {
   const AxisTaps taps(image, axis);
   std::vector<PatchAxis> options;
   for (int32_t results = 1; results <= 8; ++results) {
@@ -137,7 +137,7 @@ std::vector<PatchAxis> axis_options(const ImageGrid& image, int axis, const Kern
 }  // namespace
 
 std::optional<PatchChoice> choose_patches(const StripTiling& strips, const ImageGrid& image, const Kernels& kernels,
-                                          const bs_call& call, int32_t threads) {
+                                          const Problem& call, int32_t threads) {
   constexpr int64_t kMostPatchTaps = 512;
   const AxisRow& depth = image.axes[0];
   const AxisTaps depth_taps(image, 0);

@@ -5,7 +5,7 @@
 
 namespace blocksparse::cpu {
 
-double in_place_cycles(const StripTiling& tiling, const ImageGrid& image, const bs_call& call) {
+double in_place_cycles(const StripTiling& tiling, const ImageGrid& image, const Problem& call) {
   constexpr int64_t kMostInPlaceTaps = 512;  // bounds the tables of addresses
   if (tiling.strips.empty() || image.taps() > kMostInPlaceTaps || image.phase_count() > kMostInPlaceTaps)
     return INFINITY;
@@ -35,7 +35,7 @@ double in_place_cycles(const StripTiling& tiling, const ImageGrid& image, const 
   return cycles * (tiling.strips[0].channel_count > 2 * tiling.lanes ? 1.5 : 2.3);
 }
 
-StripCut cut_strips(const StripTiling& tiling, int64_t weights, int64_t chunks, const bs_call& call, double cycles,
+StripCut cut_strips(const StripTiling& tiling, int64_t weights, int64_t chunks, const Problem& call, double cycles,
                     int32_t threads) {
   const int64_t workers = std::clamp<double>(cycles / kWakeThread, 1, threads), tasks = workers == 1 ? 1 : 8 * workers;
   const int64_t by_cache = std::ceil(weights * 4 / (0.3 * cache_bytes()));

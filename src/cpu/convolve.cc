@@ -10,7 +10,7 @@ namespace {
 
 class Task {
  public:
-  Task(const Schedule& schedule, const bs_tensors& tensors, const Scratch& scratch, bool relu, int worker, int64_t task)
+  Task(const Schedule& schedule, const Tensors& tensors, const Scratch& scratch, bool relu, int worker, int64_t task)
       : schedule_(schedule),
         kernels_(schedule.kernels),
         bands_(schedule.bands),
@@ -83,7 +83,7 @@ class Task {
         kernels_.unpack[schedule_.call.layout](
             {tensors_.result, slots[row], panel.first_channel, panel.channel_count,
              workspace_.results + row * schedule_.result_row_size * kernels_.real_bytes, schedule_.result_plane_size,
-             tensors_.bias, relu_, next_slots[row], (is_last ? next_panel : panel).first_channel});
+             tensors_.epilogue.bias, relu_, next_slots[row], (is_last ? next_panel : panel).first_channel});
       }
     }
   }
@@ -130,7 +130,7 @@ class Task {
   const Kernels& kernels_;
   const Bands& bands_;
   const Winograd* const winograd_;
-  const bs_tensors& tensors_;
+  const Tensors& tensors_;
   const Scratch& scratch_;
   const Workspace workspace_;
   const bool relu_;
@@ -142,7 +142,7 @@ class Task {
 
 }  // namespace
 
-void convolve(const Schedule& schedule, const bs_tensors& tensors, bool relu, const bs_threads* threads) {
+void convolve(const Schedule& schedule, const Tensors& tensors, bool relu, const bs_threads* threads) {
   const Scratch scratch = schedule.lay_out(tensors.scratch);
   run_tasks(threads, schedule.choice.workers, schedule.task_count(),
             [&](int worker, int64_t task) { Task(schedule, tensors, scratch, relu, worker, task).run(); });

@@ -9,7 +9,7 @@ namespace {
 
 class Task {
  public:
-  Task(const Schedule& schedule, const bs_tensors& tensors, const Scratch& scratch, int worker, int64_t task)
+  Task(const Schedule& schedule, const Tensors& tensors, const Scratch& scratch, int worker, int64_t task)
       : schedule_(schedule),
         kernels_(schedule.kernels),
         bands_(schedule.bands),
@@ -110,7 +110,7 @@ class Task {
   const Kernels& kernels_;
   const Bands& bands_;
   const Winograd* const winograd_;
-  const bs_tensors& tensors_;
+  const Tensors& tensors_;
   const Scratch& scratch_;
   const Workspace workspace_;
   const int64_t shares_, share_;
@@ -119,7 +119,7 @@ class Task {
 
 }  // namespace
 
-void filter_gradient(const Schedule& schedule, const bs_tensors& tensors, const bs_threads* threads) {
+void filter_gradient(const Schedule& schedule, const Tensors& tensors, const bs_threads* threads) {
   const Scratch scratch = schedule.lay_out(tensors.scratch);
   run_tasks(threads, schedule.choice.workers, schedule.task_count(),
             [&](int worker, int64_t task) { Task(schedule, tensors, scratch, worker, task).run(); });

@@ -16,7 +16,7 @@ constexpr double kMostBytesPerProduct = 8;
 
 class InPlacePass final : public Pass {
  public:
-  InPlacePass(const bs_plan& plan, const bs_call& call, const Isa& isa, std::shared_ptr<const StripTiling> strips,
+  InPlacePass(const bs_plan& plan, const Problem& call, const Isa& isa, std::shared_ptr<const StripTiling> strips,
               double cycles, int32_t threads)
       : call_(call),
         isa_(isa),
@@ -58,11 +58,12 @@ class InPlacePass final : public Pass {
                 " tasks on ", cut_.workers, " threads; ", scratch_bytes(), " bytes of scratch");
   }
 
-  void run(const bs_tensors& tensors, bool relu, const bs_threads* threads) const override {
+  void run(const Tensors& tensors, const bs_threads* threads) const override {
     std::atomic<int32_t>* counters = make_counters(tensors.scratch, strips_.size);
     std::memset(reinterpret_cast<char*>(counters) + zeros_at_, 0, source_bytes_);
-    run_tasks(threads, cut_.workers, cut_.groups * cut_.shares,
-              [&](int worker, int64_t task) { run_task(tensors, relu, counters, worker, task); });
+    run_tasks(threads, cut_.workers, cut_.groups * cut_.shares, [&](int worker, int64_t task) {
+      run_task(tensors, tensors.epilogue.activation == BS_RELU, counters, worker, task);
+    });
   }
 
  private:
@@ -71,7 +72,7 @@ class InPlacePass final : public Pass {
     return group == cut_.groups ? strips_.size : part_start(strips_.size - tiling_->is_diagonal, cut_.groups, group);
   }
 
-  void run_task(const bs_tensors& tensors, bool relu, std::atomic<int32_t>* counters, int worker, int64_t task) const {
+  void run_task(const Tensors& tensors, bool relu, std::atomic<int32_t>* counters, int worker, int64_t task) const {
     char* scratch = reinterpret_cast<char*>(counters);
     const auto member = [&](int index) {
       return scratch + workspaces_at_ + worker * workspace_.bytes() + workspace_.start(index);
@@ -110,8 +111,8 @@ class InPlacePass final : public Pass {
       for (int64_t strip = first; strip < end; strip += together) {
         product({chunk, strips_.slice(strip, std::min(together, end - strip)),
                  weights + (is_updat ? share * weight_count_ : 0), static_cast<int32_t>(taps_.live.size), first_tap,
-                 tensors.bias, relu, index > first_chunk, lead, grid_.forward ? std::max(chunk.taps - 1, 0) : 0, buffer,
-                 &lookahead});
+                 tensors.epilogue.bias, relu, index > first_chunk, lead,
+                 grid_.forward ? std::max(chunk.taps - 1, 0) : 0, buffer, &lookahead});
       }
     }
     if (!is_updat || ++counters[first] < cut_.shares) return;
@@ -119,7 +120,7 @@ class InPlacePass final : public Pass {
   }
 
   // Each phase sweeps the tensors once, so its next chunk lies about one chunk's share further on.
-  Lookahead look_past(int64_t chunk, int64_t products, const bs_tensors& tensors) const {
+  Lookahead look_past(int64_t chunk, int64_t products, const Tensors& tensors) const {
     const auto [place, count] = positions_.place_in_phase(chunk);
     const bool of_results = count == positions_.chunk_count() && all_result_bytes_ > all_source_bytes_;
     const double span = (of_results ? all_result_bytes_ : all_source_bytes_) / count;
@@ -167,7 +168,7 @@ class InPlacePass final : public Pass {
     kernels_.in_place.unpack_weights(filter_and(strip, own, filter));
   }
 
-  const bs_call call_;
+  const Problem call_;
   const Isa& isa_;
   const Kernels& kernels_;
   const ChannelGrid& grid_;
@@ -187,7 +188,7 @@ class InPlacePass final : public Pass {
 
 }  // namespace
 
-std::shared_ptr<const Pass> make_in_place_pass(const bs_plan& plan, const bs_call& call, const Isa& isa,
+std::shared_ptr<const Pass> make_in_place_pass(const bs_plan& plan, const Problem& call, const Isa& isa,
                                                std::shared_ptr<const StripTiling> strips, double cycles,
                                                int32_t threads) {
   return std::make_shared<InPlacePass>(plan, call, isa, std::move(strips), cycles, threads);

@@ -7,7 +7,7 @@
 
 namespace blocksparse::cpu {
 
-std::shared_ptr<const Pass> make_in_place_pass(const bs_plan& plan, const bs_call& call, const Isa& isa,
+std::shared_ptr<const Pass> make_in_place_pass(const bs_plan& plan, const Problem& call, const Isa& isa,
                                                std::shared_ptr<const StripTiling> strips, double cycles,
                                                int32_t threads);
 

@@ -11,7 +11,7 @@ namespace {
 
 // The algorithm decides the rounding, so the threads have no say in it.
 struct ChosenPass {
-  ChosenPass(const bs_plan& plan, const bs_call& call, const Isa& isa, int32_t threads, Algorithm setting) {
+  ChosenPass(const bs_plan& plan, const Problem& call, const Isa& isa, int32_t threads, Algorithm setting) {
     const Kernels& kernels = isa.kernels[call.dtype];
     const ChannelGrid& grid = plan.channel_grid(call.pass);
     const ImageGrid& image = plan.image_grid(call.pass);
@@ -47,7 +47,7 @@ struct ChosenPass {
 
 }  // namespace
 
-std::shared_ptr<const Pass> Pass::of(const bs_plan& plan, const bs_call& call, int32_t threads) {
+std::shared_ptr<const Pass> Pass::of(const bs_plan& plan, const Problem& call, int32_t threads) {
   const Isa& isa = current_isa();
   const Algorithm setting = algorithm_setting();
   const Cache::Key key{call.pass,

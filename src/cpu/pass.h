@@ -17,11 +17,11 @@ constexpr int64_t kCacheLine = 64;
 class Pass {
  public:
   // For a batch that is not empty.
-  static std::shared_ptr<const Pass> of(const bs_plan& plan, const bs_call& call, int32_t threads);
+  static std::shared_ptr<const Pass> of(const bs_plan& plan, const Problem& call, int32_t threads);
   virtual ~Pass() = default;
 
   virtual size_t scratch_bytes() const = 0;
-  virtual void run(const bs_tensors& tensors, bool relu, const bs_threads* threads) const = 0;
+  virtual void run(const Tensors& tensors, const bs_threads* threads) const = 0;
   virtual std::string explain() const = 0;
 };
 

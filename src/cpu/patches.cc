@@ -26,7 +26,7 @@ struct Subfilter {
 
 class PatchPass final : public Pass {
  public:
-  PatchPass(const bs_plan& plan, const bs_call& call, const Isa& isa, std::shared_ptr<const StripTiling> strips,
+  PatchPass(const bs_plan& plan, const Problem& call, const Isa& isa, std::shared_ptr<const StripTiling> strips,
             PatchChoice choice);
 
   size_t scratch_bytes() const override {
@@ -43,7 +43,7 @@ class PatchPass final : public Pass {
                 scratch_bytes(), " bytes of scratch");
   }
 
-  void run(const bs_tensors& tensors, bool relu, const bs_threads* threads) const override;
+  void run(const Tensors& tensors, const bs_threads* threads) const override;
 
  private:
   class Task;
@@ -52,7 +52,7 @@ class PatchPass final : public Pass {
   int64_t bands_along(int axis) const { return ceil_div(choice_.axes[axis].positions, choice_.lengths[axis]); }
   int64_t band_count() const { return ceil_div(call_.batch, choice_.samples) * bands_along(0) * bands_along(1); }
 
-  const bs_call call_;
+  const Problem call_;
   const Isa& isa_;
   const Kernels& kernels_;
   const ChannelGrid& grid_;
@@ -67,7 +67,7 @@ class PatchPass final : public Pass {
   Sections workspace_;
 };
 
-PatchPass::PatchPass(const bs_plan& plan, const bs_call& call, const Isa& isa,
+PatchPass::PatchPass(const bs_plan& plan, const Problem& call, const Isa& isa,
                      std::shared_ptr<const StripTiling> strips, PatchChoice choice)
     : call_(call),
       isa_(isa),
@@ -119,7 +119,7 @@ PatchPass::PatchPass(const bs_plan& plan, const bs_call& call, const Isa& isa,
 
 class PatchPass::Task {
  public:
-  Task(const PatchPass& pass, const bs_tensors& tensors, bool relu, std::atomic<int32_t>* counters, int worker,
+  Task(const PatchPass& pass, const Tensors& tensors, bool relu, std::atomic<int32_t>* counters, int worker,
        int64_t task)
       : pass_(pass),
         choice_(pass.choice_),
@@ -253,7 +253,8 @@ class PatchPass::Task {
       for (int64_t vector = 0; vector < vectors; ++vector) {
         const int64_t channel = first_channel(vector);
         columns.channels = static_cast<char*>(const_cast<void*>(tensor)) + channel * bytes;
-        columns.bias = tensors_.bias ? static_cast<const char*>(tensors_.bias) + channel * bytes : nullptr;
+        columns.bias =
+            tensors_.epilogue.bias ? static_cast<const char*>(tensors_.epilogue.bias) + channel * bytes : nullptr;
         columns.width = std::min(lanes, end_channel - channel);
         columns.lead = vector + 1 < vectors   ? first_channel(vector + 1) - channel
                        : index + 1 < stripes_ ? stripes[index + 1].offset - stripe.offset + first_channel(0) - channel
@@ -334,7 +335,7 @@ class PatchPass::Task {
   const PatchChoice& choice_;
   const Kernels& kernels_;
   const PatchProducts& products_;
-  const bs_tensors& tensors_;
+  const Tensors& tensors_;
   const bool relu_, is_updat_;
   std::atomic<int32_t>* const counters_;
   char* const workspace_;
@@ -347,15 +348,16 @@ class PatchPass::Task {
   int32_t stripes_ = 0, patches_ = 0;
 };
 
-void PatchPass::run(const bs_tensors& tensors, bool relu, const bs_threads* threads) const {
+void PatchPass::run(const Tensors& tensors, const bs_threads* threads) const {
   std::atomic<int32_t>* counters = make_counters(tensors.scratch, tiling_->strips.size());
-  run_tasks(threads, choice_.workers, groups_.size() * choice_.shares,
-            [&](int worker, int64_t task) { Task(*this, tensors, relu, counters, worker, task).run(); });
+  run_tasks(threads, choice_.workers, groups_.size() * choice_.shares, [&](int worker, int64_t task) {
+    Task(*this, tensors, tensors.epilogue.activation == BS_RELU, counters, worker, task).run();
+  });
 }
 
 }  // namespace
 
-std::shared_ptr<const Pass> make_patch_pass(const bs_plan& plan, const bs_call& call, const Isa& isa,
+std::shared_ptr<const Pass> make_patch_pass(const bs_plan& plan, const Problem& call, const Isa& isa,
                                             std::shared_ptr<const StripTiling> strips, PatchChoice choice) {
   return std::make_shared<PatchPass>(plan, call, isa, std::move(strips), std::move(choice));
 }

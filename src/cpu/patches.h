@@ -21,9 +21,9 @@ struct PatchChoice {
 };
 
 std::optional<PatchChoice> choose_patches(const StripTiling& strips, const ImageGrid& image, const Kernels& kernels,
-                                          const bs_call& call, int32_t threads);
+                                          const Problem& call, int32_t threads);
 
-std::shared_ptr<const Pass> make_patch_pass(const bs_plan& plan, const bs_call& call, const Isa& isa,
+std::shared_ptr<const Pass> make_patch_pass(const bs_plan& plan, const Problem& call, const Isa& isa,
                                             std::shared_ptr<const StripTiling> strips, PatchChoice choice);
 
 }  // namespace blocksparse::cpu

@@ -5,13 +5,13 @@
 namespace blocksparse::cpu {
 namespace {
 
-TensorStrides strides_of(const bs_call& call, int64_t channels, const ImageGrid& image, int32_t AxisRow::* size) {
+TensorStrides strides_of(const Problem& call, int64_t channels, const ImageGrid& image, int32_t AxisRow::* size) {
   return {call.layout == BS_CHANNELS_LAST, channels, {image.axes[0].*size, image.axes[1].*size, image.axes[2].*size}};
 }
 
 }  // namespace
 
-Schedule::Schedule(const bs_plan& plan, const bs_call& the_call, const Isa& the_isa,
+Schedule::Schedule(const bs_plan& plan, const Problem& the_call, const Isa& the_isa,
                    std::shared_ptr<const ChannelTiling> the_tiling, Choice the_choice)
     : call(the_call),
       isa(the_isa),
@@ -85,8 +85,9 @@ size_t Schedule::scratch_bytes() const {
   return kCacheLine + states_bytes_ + weight_sets * share_bytes_ + choice.workers * workspace_.bytes();
 }
 
-void Schedule::run(const bs_tensors& tensors, bool relu, const bs_threads* threads) const {
-  call.pass == BS_UPDAT ? filter_gradient(*this, tensors, threads) : convolve(*this, tensors, relu, threads);
+void Schedule::run(const Tensors& tensors, const bs_threads* threads) const {
+  call.pass == BS_UPDAT ? filter_gradient(*this, tensors, threads)
+                        : convolve(*this, tensors, tensors.epilogue.activation == BS_RELU, threads);
 }
 
 Scratch Schedule::lay_out(void* memory) const {

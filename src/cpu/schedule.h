@@ -28,11 +28,11 @@ struct Scratch {
 
 class Schedule final : public Pass {
  public:
-  Schedule(const bs_plan& plan, const bs_call& call, const Isa& isa, std::shared_ptr<const ChannelTiling> tiling,
+  Schedule(const bs_plan& plan, const Problem& call, const Isa& isa, std::shared_ptr<const ChannelTiling> tiling,
            Choice choice);
 
   size_t scratch_bytes() const override;
-  void run(const bs_tensors& tensors, bool relu, const bs_threads* threads) const override;
+  void run(const Tensors& tensors, const bs_threads* threads) const override;
   std::string explain() const override;
 
   int64_t task_count() const { return choice.grouping->groups.size() * choice.shares; }
@@ -51,7 +51,7 @@ class Schedule final : public Pass {
   // From a tile's weights in the order of the filter to those of Winograd's points, or back for the filter gradient.
   Transform weight_transform(const Tile& tile, char* of_filter, char* of_points) const;
 
-  const bs_call call;
+  const Problem call;
   const Isa& isa;
   const Kernels& kernels;
   const ChannelGrid& grid;
@@ -79,7 +79,7 @@ class Schedule final : public Pass {
 };
 
 // The forward pass and the input gradient.
-void convolve(const Schedule& schedule, const bs_tensors& tensors, bool relu, const bs_threads* threads);
-void filter_gradient(const Schedule& schedule, const bs_tensors& tensors, const bs_threads* threads);
+void convolve(const Schedule& schedule, const Tensors& tensors, bool relu, const bs_threads* threads);
+void filter_gradient(const Schedule& schedule, const Tensors& tensors, const bs_threads* threads);
 
 }  // namespace blocksparse::cpu

@@ -10,9 +10,9 @@ import time
 import pytest
 
 from blocksparse import _c_api
-from gpu_check import __main__ as command
-from gpu_check import crossover, stage, steps
-from gpu_check.step import Check, FailedError, Step
+from tools.gpu_check import __main__ as command
+from tools.gpu_check import crossover, stage, steps
+from tools.gpu_check.step import Check, FailedError, Step
 
 ONE_TEST = "test_gpu_arrays_give_a_gpu_array and float64"
 CUDNN_TESTS = "(each_preference_allocates and fastest or a_full_gpu) and fprop"

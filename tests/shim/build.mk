@@ -18,7 +18,7 @@ $(SHIM_OBJECTS): $(BUILD)/%.o: tests/%.cc tests/shim/build.mk
 	@mkdir -p $(@D)
 	$(CXX) $(SHIM_FLAGS) -O3 -fno-sanitize=all -fcf-protection=none -c $< -o $@
 
-# The stand-in for cuDNN, beside the core. CUDNN_FLAGS comes later, from src/cudnn/build.mk.
+# The stand-in for cuDNN, beside the core. CUDNN_FLAGS comes later, from src/gpu/cudnn/build.mk.
 core: $(OUT)/libcudnn_stand_in.so
 $(OUT)/libcudnn_stand_in.so: $(wildcard tests/shim/cudnn/*) tests/shim/build.mk
 	@mkdir -p $(@D)

@@ -4,7 +4,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "cuda/arguments.h"
+#include "gpu/cuda/arguments.h"
 
 namespace shim {
 

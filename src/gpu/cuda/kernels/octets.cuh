@@ -1,0 +1,115 @@
+// Moves octets of channels between a tensor and rows of shared memory, 16 bytes to a thread at a time.
+#pragma once
+
+#include "gpu/cuda/arguments.h"
+#include "gpu/cuda/kernels/elements.cuh"
+
+namespace blocksparse::cuda {
+
+// Rows in shared memory, and where channel 0 of each lies in the tensor, or -1 for none.
+struct Rows {
+  char* start;
+  int32_t count, bytes;
+  const int64_t* offsets;
+};
+
+// One thread's part of the traffic: one chunk of one octet, in every few rows. Neighbouring threads take neighbouring
+// memory in either layout.
+template <typename Element, int kThreads>
+class Mover {
+ public:
+  static constexpr int kChunk = 16 / sizeof(Element), kChunksInOctet = 8 / kChunk;
+  using Chunk = Packet<Element, kChunk>;
+
+  // A row has room for `width` octets, a power of two. Those with a bit in `wanted` move.
+  BS_DEVICE Mover(const Tensor& tensor, const Cells& cells, const Octet* octets, int32_t width, uint32_t wanted)
+      : data_(static_cast<Element*>(tensor.data)), channel_stride_(tensor.channel_stride) {
+    const int chunks = width * kChunksInOctet, chunk_bits = __ffs(chunks) - 1;
+    row_step_ = kThreads >> chunk_bits;
+    chunk_ = tensor.channels_last ? threadIdx.x & (chunks - 1) : (threadIdx.x << chunk_bits) / kThreads;
+    first_row_ = tensor.channels_last ? threadIdx.x >> chunk_bits : threadIdx.x & (row_step_ - 1);
+    is_wanted_ = wanted >> chunk_ / kChunksInOctet & 1;
+    const Octet octet = is_wanted_ ? octets[chunk_ / kChunksInOctet] : Octet{0, -1, 0, 0};
+    const int first = chunk_ % kChunksInOctet * kChunk;
+    channels_ = cells.channels + octet.list + first;
+    start_ = tensor.has_packets && octet.start >= 0 ? octet.start + first : -1;
+    used_ = octet.used >> first & kAllUsed;
+  }
+
+  // The rows are ready after wait_for_copies, finish_reading and a barrier.
+  BS_DEVICE void start_reading(const Rows& rows) const {
+    if (!is_wanted_) return;
+    if (start_ >= 0) {
+      for (int row = first_row_; row < rows.count; row += row_step_) {
+        const int64_t offset = rows.offsets[row];
+        copy_async(place(rows, row), data_ + (offset >= 0 ? offset + start_ : 0), offset >= 0);
+      }
+      return;
+    }
+    const Packet<int32_t, kChunk> channels = packet_at<int32_t, kChunk>(channels_);
+    for (int row = first_row_; row < rows.count; row += row_step_) {
+      const int64_t offset = rows.offsets[row];
+      Chunk chunk{};
+      BS_UNROLL for (int i = 0; i < kChunk; ++i) {
+        if (offset >= 0 && (used_ >> i & 1)) chunk.at[i] = data_[offset + channels.at[i] * channel_stride_];
+      }
+      packet_at<Element, kChunk>(place(rows, row)) = chunk;
+    }
+  }
+
+  // Zeroes channels in no block, whose NaNs must reach nothing, and rounds floats, which the tensor cores would cut.
+  BS_DEVICE void finish_reading(const Rows& rows) const {
+    constexpr bool kIsFloat = std::is_same_v<Element, float>;
+    if (!is_wanted_ || !(kIsFloat || (start_ >= 0 && used_ != kAllUsed))) return;
+    for (int row = first_row_; row < rows.count; row += row_step_) {
+      Packet<uint32_t, 4> words = packet_at<uint32_t, 4>(place(rows, row));
+      BS_UNROLL for (int i = 0; i < 4; ++i) {
+        if constexpr (kIsFloat) {
+          words.at[i] = used_ >> i & 1 ? round_to_tf32(words.at[i]) : 0;
+        } else {
+          words.at[i] &= (used_ >> 2 * i & 1) * 0xFFFFu | (used_ >> 2 * i & 2) * 0x7FFF8000u;
+        }
+      }
+      packet_at<uint32_t, 4>(place(rows, row)) = words;
+    }
+  }
+
+  BS_DEVICE void write(const Rows& rows) const {
+    if (used_ == 0) return;
+    if (start_ >= 0 && used_ == kAllUsed) {
+      for (int row = first_row_; row < rows.count; row += row_step_) {
+        const int64_t offset = rows.offsets[row];
+        if (offset >= 0) packet_at<uint32_t, 4>(data_ + offset + start_) = packet_at<uint32_t, 4>(place(rows, row));
+      }
+      return;
+    }
+    const Packet<int32_t, kChunk> channels = packet_at<int32_t, kChunk>(channels_);
+    for (int row = first_row_; row < rows.count; row += row_step_) {
+      const int64_t offset = rows.offsets[row];
+      const Chunk chunk = packet_at<Element, kChunk>(place(rows, row));
+      BS_UNROLL for (int i = 0; i < kChunk; ++i) {
+        if (offset >= 0 && (used_ >> i & 1)) data_[offset + channels.at[i] * channel_stride_] = chunk.at[i];
+      }
+    }
+  }
+
+ private:
+  static constexpr uint32_t kAllUsed = (1 << kChunk) - 1;
+
+  BS_DEVICE char* place(const Rows& rows, int row) const { return rows.start + row * rows.bytes + chunk_ * 16; }
+
+  Element* data_;
+  int64_t channel_stride_;
+  const int32_t* channels_;
+  int32_t chunk_, first_row_, row_step_, start_;
+  uint32_t used_;
+  bool is_wanted_;
+};
+
+// In the fragments of mma, a lane's group picks a row of A and C and a column of B. Its member picks the other index.
+struct Fragments {
+  BS_DEVICE Fragments() : lane(threadIdx.x % kWarpSize), group(lane / 4), member(lane % 4) {}
+  int lane, group, member;
+};
+
+}  // namespace blocksparse::cuda

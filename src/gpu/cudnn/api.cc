@@ -1,0 +1,44 @@
+// The C API's cuDNN calls.
+#include "gpu/cuda/choose.h"
+#include "gpu/cudnn/routes.h"
+
+using namespace blocksparse;
+using namespace blocksparse::cudnn;
+
+const bs_cudnn_report* bs_cudnn_last_report() { return &last_report(); }
+
+bs_status bs_cudnn_explain(const bs_plan* plan, const bs_call* call, const bs_cuda_context* context,
+                           const bs_cuda_device* device, const char* properties) {
+  return guarded([&] {
+    require(plan && call && context && device && properties, "plan, call, context, device or properties is null");
+    require(plan->routes != nullptr, "the plan routes no block to cuDNN");
+    cuda::check_description(*plan, problem_of(*call), *device);
+    const int32_t preference = preference_of(*context);
+    library_version();
+    try {
+      const Layout layout(*plan, problem_of(*call), context->allow_tf32, preference == BS_AUTOTUNE);
+      const int64_t rest_bytes =
+          plan->rest ? cuda::Choice(*plan->rest, problem_of(*call), *device, context->allow_tf32, nullptr).scratch_bytes
+                     : 0;
+      Selector selector(layout, rest_bytes, context->workspace_byte_limit, properties);
+      report_selection(selector.select(preference));
+    } catch (const Error& error) {
+      if (error.status != BS_UNAVAILABLE) throw;
+      report_own_kernels(error.what());
+    }
+  });
+}
+
+bs_status bs_cudnn_suggest_library(const char* path) {
+  return guarded([&] {
+    require(path, "path is null");
+    suggest_library(path);
+  });
+}
+
+bs_status bs_cudnn_version(int64_t* version) {
+  return guarded([&] {
+    require(version, "version is null");
+    *version = library_version();
+  });
+}

@@ -1,0 +1,32 @@
+// Queues a routed call: the copies, cuDNN's calls, our kernels for the other blocks, and the sum of it all.
+#pragma once
+
+#include "gpu/cuda/schedule.h"
+#include "gpu/cudnn/layout.h"
+
+namespace blocksparse::cudnn {
+
+class Execution {
+ public:
+  // Runs one call of the layout on operands that are ready, with the workspace.
+  using RunCall = std::function<void(size_t call, const Operands& operands, void* workspace)>;
+
+  // Uploads the layout's tables to the current device.
+  Execution(const bs_plan& plan, const Problem& call, const bs_cuda_context& context, const Layout& layout);
+
+  int64_t rest_bytes() const { return rest_ ? rest_->scratch_bytes() : 0; }
+  void run(const Tensors& tensors, bool relu, void* stream, void* memory, const RunCall& run_call) const;
+
+ private:
+  cuda::Planes planes(bool of_inputs) const;
+  void* prepare(const cuda::Queue& queue, const Side& side, bool is_input, const void* tensor, char* scratch) const;
+
+  const bs_plan& plan_;
+  const Problem call_;
+  const Layout& layout_;
+  const cuda::DeviceFacts facts_;
+  const std::shared_ptr<const cuda::Schedule> rest_;
+  const cuda::Upload channels_, moves_, first_terms_, terms_;
+};
+
+}  // namespace blocksparse::cudnn

@@ -1,0 +1,18 @@
+// Runs a plan's routes where cuDNN, the limit and the free memory allow it.
+#pragma once
+
+#include "blocksparse_cuda.h"
+#include "gpu/cudnn/selection.h"
+
+namespace blocksparse::cudnn {
+
+// What the preferred engines need in all, or 0 if the call is left to our kernels.
+int64_t scratch_bytes(const bs_plan& plan, const Problem& call, const bs_cuda_context& context);
+// False if the call is left to our kernels. Either way the thread's report says what happened.
+bool try_routes(const bs_plan& plan, const Problem& call, const Tensors& tensors, const bs_cuda_context& context);
+
+const bs_cudnn_report& last_report();
+void report_selection(const Selection& selection);
+void report_own_kernels(const std::string& reason);
+
+}  // namespace blocksparse::cudnn

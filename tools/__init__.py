@@ -1,0 +1,1 @@
+"""Programs for those who work on blocksparse. They are no part of the package."""

@@ -1,0 +1,134 @@
+"""The steps, in order. To add one, write a function of a Check and list it in STEPS."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from functools import partial
+
+from . import ROOT, STAGED_CUDNN_HEADERS, staged_packages
+from .step import PYTHON, Check, FailedError, SkippedError, Step, is_installed
+from .testing import in_parallel, run_tests
+
+_PYCUDA_TESTS = "tests/cuda/test_pycuda_runner.py"
+# For the benchmark to start Python and PyTorch, and to finish the layer that it is on.
+_BENCHMARK_MARGIN_SECONDS = 30
+
+
+def find_gpu(check: Check) -> str:
+    listing = check.must_run("nvidia-smi", "--query-gpu=compute_cap,name,driver_version", "--format=csv,noheader")
+    gpus = re.findall(r"^(\d+)\.(\d), (.*), (.*)$", listing, re.MULTILINE)
+    if not gpus:
+        raise FailedError(f"nvidia-smi lists no GPU: {listing.strip()}")
+    check.architectures = sorted({major + minor for major, minor, *_ in gpus}, key=int)
+    return "; ".join(
+        dict.fromkeys(f"{name}, sm_{major}{minor}, driver {driver}" for major, minor, name, driver in gpus)
+    )
+
+
+def build_core(check: Check) -> str:
+    _make(check, "core")
+    # Without this, a core that cannot reach the GPU would only make the tests skip.
+    return _ask_core(check, "'code for', *core.cuda_architectures(), 'on', core.cuda_device()")
+
+
+def check_kernels(check: Check) -> str:
+    elsewhere = [f"--ignore={_PYCUDA_TESTS}", "--ignore-glob=*/test_gpu_check*", "--ignore-glob=*/test_cudnn*"]
+    return run_tests(check, "tests/cuda", *elsewhere, *in_parallel())
+
+
+def check_cudnn(check: Check) -> str:
+    """Never skipped: without cuDNN, large blocks would quietly run on our kernels."""
+    try:
+        version = _ask_core(check, "core.cudnn_version()")
+    except FailedError as problem:
+        cause = str(problem).splitlines()[-1]
+        raise FailedError(f"there is no cuDNN path; `make gpu-stage` stages the headers\n{cause}") from None
+    values = run_tests(check, "tests/cuda/test_cudnn_values.py", *in_parallel(), may_skip=False)
+    full = run_tests(check, "tests/cuda/test_cudnn_full_gpu.py", may_skip=False)
+    return f"cuDNN {version}: {values}, and {full} on a full GPU"
+
+
+def measure_crossover(check: Check) -> str:
+    options = [f"--core-library={check.core_library}", f"--json={check.out / 'crossover.json'}"]
+    return check.must_run(PYTHON, "-m", "tools.gpu_check.crossover", *options, *check.crossover_arguments).rstrip()
+
+
+def sanitize(tool: str, check: Check) -> str:
+    folders = [os.environ.get("PATH", ""), os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")]
+    if not (sanitizer := shutil.which("compute-sanitizer", path=os.pathsep.join(folders))):
+        raise SkippedError("compute-sanitizer is not installed")
+    # The core checks every return code itself, and some tests provoke errors.
+    command = [sanitizer, "--tool", tool, "--error-exitcode", "86", "--report-api-errors", "no"]
+    try:
+        return run_tests(check, "tests/cuda", "-m", "sanitizer_sample", under=command)
+    except FailedError:
+        if "Device not supported" in check.log.read_text(errors="replace"):
+            raise SkippedError("compute-sanitizer does not support this device") from None
+        raise
+
+
+def check_pycuda(check: Check) -> str:
+    staged = staged_packages(f"{sys.version_info.major}.{sys.version_info.minor}")
+    environment = {}
+    if not is_installed("pycuda"):
+        if not (staged / "pycuda").is_dir():
+            raise SkippedError(f"PyCUDA is neither installed nor in {staged}; `make gpu-stage` puts it there")
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(staged)]))
+    return run_tests(check, f"{_PYCUDA_TESTS}::TestOnAnyDriver", environment=environment, may_skip=False)
+
+
+def check_tensorflow(check: Check) -> str:
+    if not is_installed("tensorflow"):
+        raise SkippedError("TensorFlow is not installed")
+    script = "import tensorflow as tf; print('GPUs:', len(tf.config.list_physical_devices('GPU')))"
+    if "GPUs: 0" in check.must_run(PYTHON, "-c", script):
+        raise SkippedError("TensorFlow sees no GPU; tensorflow[and-cuda] has the libraries that it needs")
+    _make(check, "tensorflow")
+    return run_tests(check, "tests/tensorflow/test_gpu.py", may_skip=False)
+
+
+def benchmark(check: Check) -> str:
+    if not is_installed("torch"):
+        raise SkippedError("PyTorch is not installed")
+    record = check.out / "benchmark.json"
+    record.unlink(missing_ok=True)
+    seconds = max(check.seconds_left - _BENCHMARK_MARGIN_SECONDS, check.seconds_left / 2)
+    options = [f"--core-library={check.core_library}", f"--json={record}", f"--seconds={seconds:.0f}"]
+    output = check.must_run(PYTHON, "-W", "ignore", "-m", "benchmarks.gpu", *options, *check.benchmark_arguments)
+    results = json.loads(record.read_text())
+    check.left_out += results["skipped"]
+    return f"{len(results['results'])} passes checked and timed\n" + output.partition("\nLeft out:")[0].rstrip()
+
+
+def _ask_core(check: Check, expressions: str) -> str:
+    script = (
+        "import pathlib, sys; from blocksparse import _c_api, core; _c_api.CORE_LIBRARY = pathlib.Path(sys.argv[1]); "
+        f"print({expressions})"
+    )
+    return check.must_run(PYTHON, "-c", script, check.core_library).splitlines()[-1]
+
+
+def _make(check: Check, target: str) -> None:
+    """Into a folder of its own, so that the checkout's build keeps its other architectures."""
+    # Make cannot take a space in a target's name, and the checkout's own path may have one.
+    folder = os.path.relpath(check.build, ROOT)
+    settings = [f"BUILD={folder}", f"OUT={folder}", f"CUDA_ARCHS={' '.join(check.architectures)}", f"PYTHON={PYTHON}"]
+    if STAGED_CUDNN_HEADERS.is_dir():
+        settings.append(f"CUDNN_INCLUDE={os.path.relpath(STAGED_CUDNN_HEADERS, ROOT)}")
+    check.must_run("make", f"-j{len(os.sched_getaffinity(0))}", "-f", "src/Makefile", target, *settings)
+
+
+STEPS = [
+    Step("gpu", find_gpu, 0.05),
+    Step("build", build_core, 0.4, needs=("gpu",)),
+    Step("kernels", check_kernels, 0.3, needs=("build",)),
+    Step("cudnn", check_cudnn, 0.25, needs=("build",)),
+    Step("crossover", measure_crossover, 0.12, needs=("cudnn",)),
+    Step("memcheck", partial(sanitize, "memcheck"), 0.12, needs=("build",)),
+    Step("racecheck", partial(sanitize, "racecheck"), 0.15, needs=("build",)),
+    Step("pycuda", check_pycuda, 0.08, needs=("build",)),
+    Step("tensorflow", check_tensorflow, 0.35, needs=("build",)),
+    Step("benchmark", benchmark, 1, needs=("build",)),
+]
