@@ -1,11 +1,13 @@
 """Seeded random maps and geometry, and a check of one pass on any back end."""
 
+from typing import NamedTuple
+
 import ml_dtypes
 import numpy as np
 
 from blocksparse.lut import ChannelMap, Plan, Window
 from tests.guarded import guarded
-from tests.oracle import answer, assert_close
+from tests.oracle import ACTIVATIONS, answer, apply_epilogue, assert_close
 
 PASSES = ("fprop", "bprop", "updat")
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float64": np.float64}
@@ -35,6 +37,40 @@ def random_map(rng):
     return ChannelMap(blocks, inputs, outputs)
 
 
+# Maps whose unconnected channels lie apart, or whose outputs with the same inputs do.
+GAPPED_MAPS = {
+    "every other column": lambda size=8: ChannelMap.from_mask([[1, 0, 1, 0]], size),
+    "the middle column": lambda size=8: ChannelMap.from_mask([[0, 1, 0]], size),
+    "a block around another": lambda size=8: ChannelMap(
+        [(range(size, 2 * size), [*range(size), *range(2 * size, 3 * size)]), (range(2 * size), range(size, 2 * size))]
+    ),
+}
+
+
+def pruned_map(rng):
+    """A map as pruning leaves it: tiles of any size, with empty rows and columns, gaps, and short last tiles."""
+    # Most sizes are powers of two, which fill a vector or half of one.
+    block = np.array([rng.choice([1, 2, 4, 8, 8, 16, 32]) if rng.random() < 0.7 else rng.integers(1, 41) for _ in "io"])
+    if rng.random() < 0.5:
+        block[0] = block[1]
+    tiles = rng.integers(1, np.clip(128 // block, 3, 12) + 1)
+    mask = rng.random(tiles) < rng.choice([0.1, 0.25, 0.25, 0.5, 0.9])
+    if rng.random() < 0.3:  # outputs that lie apart and read the same inputs
+        mask = mask[:, rng.integers(tiles[1], size=tiles[1])]
+    if rng.random() < 0.5:
+        mask[rng.random(tiles[0]) < 0.25] = False
+        mask[:, rng.random(tiles[1]) < 0.25] = False
+    mask.flat[rng.integers(mask.size)] = True
+    missing = rng.integers(block) * (rng.random(2) < 0.3)
+    channel_map = ChannelMap.from_mask(mask, block, *(tiles * block - missing))
+    if rng.random() < 0.75:
+        return channel_map
+    # The same pairs in the fewest blocks, as a lossless conversion finds them.
+    kernel = np.zeros((1, channel_map.in_channels, channel_map.out_channels))
+    kernel[0][channel_map.pair_channels()] = 1
+    return ChannelMap.from_kernel(kernel)
+
+
 def random_geometry(rng):
     rank = int(rng.integers(1, 4))
     largest = {1: 300, 2: 20, 3: 8}[rank]
@@ -58,25 +94,63 @@ def make_plan(channel_map, filter_size, image_size, padding="same", **window):
     return Plan(channel_map, Window(filter_size, padding=padding, **window).on(image_size))
 
 
+class Epilogue(NamedTuple):
+    """The parts of activation(scale * sum + bias + residual) that a check asks for."""
+
+    scale: bool = False
+    bias: bool = False
+    residual: bool = False
+    activation: str | None = None
+    wide_vectors: bool = False  # scale and bias have the type of the sums, as those of a folded batch norm do
+
+    def draw(self, rng, shape, dtype):
+        """Random values of the parts for a channels-last result, as keywords of `CorePlan.run`."""
+        vector_type = np.float32 if self.wide_vectors and dtype != "float64" else DTYPES[dtype]
+        parts = {
+            "scale": (shape[-1], vector_type),
+            "bias": (shape[-1], vector_type),
+            "residual": (shape, DTYPES[dtype]),
+        }
+        drawn = {
+            name: rng.standard_normal(size).astype(to) for name, (size, to) in parts.items() if getattr(self, name)
+        }
+        if self.activation == "leaky_relu":
+            drawn["negative_slope"] = float(rng.choice([0.01, 0.2, -0.5, 1.25]))
+        return drawn | ({"activation": self.activation} if self.activation else {})
+
+
+def random_epilogue(rng):
+    scale, bias, residual, wide_vectors = (rng.random(4) < 0.6).tolist()
+    return Epilogue(scale, bias, residual, [*ACTIVATIONS][rng.integers(len(ACTIVATIONS))], wide_vectors)
+
+
 def check_pass(core_plan, pass_name, rng, dtype="float32", batch=2, channels_last=True, fused=False, **options):
-    """Runs a pass on random data into a poisoned result, holds it to the float64 answer, and returns it."""
+    """Runs a pass on random data into a poisoned result, holds it to the float64 answer, and returns it.
+
+    `fused` is an `Epilogue`, or true for a bias and `relu=True`. The filter gradient takes neither.
+    """
     term_error, is_winograd = options.pop("term_error", 0.0), options.pop("is_winograd", False)
     is_normwise = options.pop("is_normwise", False)
-    source_shape, operand_shape, result_shape = core_plan.shapes(pass_name, batch, channels_last=True)
-    source, operand = (rng.standard_normal(shape).astype(DTYPES[dtype]) for shape in (source_shape, operand_shape))
-    want = answer(core_plan.plan, pass_name, source, operand)
-    magnitude = answer(core_plan.plan, pass_name, np.abs(source), np.abs(operand))
-    if fused and pass_name != "updat":
-        bias = rng.standard_normal(result_shape[-1]).astype(DTYPES[dtype])
-        options |= {"bias": guarded(bias), "relu": True}
-        want, magnitude = np.maximum(want + bias.astype(np.float64), 0), magnitude + np.abs(bias.astype(np.float64))
-    if is_normwise:
-        magnitude = np.full_like(magnitude, magnitude.max(initial=0))
-    if is_winograd:  # the error of an element is on the scale of its neighbours
-        magnitude, term_error = np.full_like(magnitude, np.abs(want).max()), term_error or 1e-5
 
     def laid_out(array):
         return guarded(array if channels_last or array.ndim == 1 else np.moveaxis(array, -1, 1))
+
+    source_shape, operand_shape, result_shape = core_plan.shapes(pass_name, batch, channels_last=True)
+    source, operand = (rng.standard_normal(shape).astype(DTYPES[dtype]) for shape in (source_shape, operand_shape))
+    want = answer(core_plan.plan, pass_name, source, operand)
+    if is_winograd:  # the error of an element is on the scale of its neighbours
+        magnitude, term_error = np.full_like(want, np.abs(want).max()), term_error or 1e-5
+    else:
+        magnitude = answer(core_plan.plan, pass_name, np.abs(source), np.abs(operand))
+    if fused and pass_name != "updat":
+        epilogue = fused if isinstance(fused, Epilogue) else Epilogue(bias=True, activation="relu")
+        parts = epilogue.draw(rng, result_shape, dtype)
+        want, magnitude = apply_epilogue(want, magnitude, **parts)
+        options |= {name: laid_out(part) if isinstance(part, np.ndarray) else part for name, part in parts.items()}
+        if epilogue is not fused:
+            options["relu"] = options.pop("activation") == "relu"
+    if is_normwise:
+        magnitude = np.full_like(magnitude, magnitude.max(initial=0))
 
     out = laid_out(np.full(result_shape, np.nan, DTYPES[dtype]))
     core_plan.run(pass_name, laid_out(source), laid_out(operand), channels_last=channels_last, out=out, **options)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import numpy as np
 
@@ -44,6 +45,28 @@ def answer(plan, pass_name, source, operand):
         for tap, outputs, inputs in _taps(geometry):
             result[inputs] += source[outputs] @ dense[..., tap]
     return result
+
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+# Each activation as a function of the value and the slope below zero, and a bound on its derivative for |slope| <= 1.
+ACTIVATIONS = {
+    None: (lambda x, _: x, 1),
+    "relu": (lambda x, _: np.maximum(x, 0), 1),
+    "relu6": (lambda x, _: np.clip(x, 0, 6), 1),
+    "leaky_relu": (lambda x, slope: np.where(x < 0, slope * x, x), 1),
+    "silu": (lambda x, _: x * np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))), 1.1),
+    "hard_silu": (lambda x, _: x * (np.clip(x + 3, 0, 6) / 6), 1.5),
+    "gelu": (lambda x, _: x * (_erfc(-x / math.sqrt(2)) / 2), 1.13),
+}
+
+
+def apply_epilogue(sums, magnitude, scale=1, bias=0, residual=0, activation=None, negative_slope=0):
+    """The results of channels-last sums, and the magnitude that bounds their error as `magnitude` does the sums'."""
+    scale, bias, residual = (np.asarray(part).astype(np.float64) for part in (scale, bias, residual))
+    function, steepest = ACTIVATIONS[activation]
+    magnitude = np.abs(scale) * magnitude + np.abs(bias) + np.abs(residual)
+    return function(scale * sums + bias + residual, negative_slope), max(steepest, abs(negative_slope)) * magnitude
 
 
 # The relative error of one rounding of a result, and of one addition in its sum.
