@@ -14,6 +14,7 @@ CORE_LIBRARY = Path(__file__).parent / "_native" / "libblocksparse_core.so"
 
 PASSES = ("fprop", "bprop", "updat")
 DTYPES = ("float32", "float16", "bfloat16", "float64")
+ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "silu", "hard_silu", "gelu")
 
 Task = CFUNCTYPE(None, c_void_p)
 Submit = CFUNCTYPE(None, c_void_p, Task, c_void_p)
@@ -27,6 +28,11 @@ class Tensors(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("source", "operand", "bias", "result", "scratch")),
         ("scratch_bytes", c_size_t),
+        ("scale", c_void_p),
+        ("residual", c_void_p),
+        ("slope", c_double),
+        ("wide_vectors", c_int32),
+        ("prepared", c_void_p),
     )
 
 
@@ -75,6 +81,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bs_plan_set_routes": (c_void_p, c_char_p, c_size_t),
     "bs_plan_describe": (c_void_p, POINTER(c_int64)),
     "bs_plan_image_tables": (c_void_p, POINTER(c_void_p), POINTER(c_size_t)),
+    "bs_prepared_create": (POINTER(c_void_p),),
     "bs_cpu_scratch_bytes": (c_void_p, POINTER(Call), c_int32, POINTER(c_size_t)),
     "bs_cpu_run": (c_void_p, POINTER(Call), POINTER(Tensors), POINTER(Threads)),
     "bs_cpu_explain": (c_void_p, POINTER(Call), c_int32, POINTER(c_char_p)),
@@ -122,6 +129,8 @@ def load(path: Path) -> ctypes.CDLL:
     for name in _TEXTS:
         getattr(library, name).restype = c_char_p
     library.bs_plan_destroy.argtypes, library.bs_plan_destroy.restype = (c_void_p,), None
+    library.bs_prepared_destroy.argtypes, library.bs_prepared_destroy.restype = (c_void_p,), None
+    library.bs_prepared_packings.argtypes, library.bs_prepared_packings.restype = (c_void_p,), c_int64
     library.bs_cudnn_last_report.restype = POINTER(CudnnAnswer)
     if cudnn := _cudnn_of_a_wheel():
         library.bs_cudnn_suggest_library(os.fsencode(cudnn))
@@ -152,7 +161,7 @@ def make_call(pass_name: str, dtype: Any, channels_last: bool, batch: int, relu:
     return Call(pass_, dtype_code, bool(channels_last), bool(relu), batch)
 
 
-def choice(name: str, value: str, allowed: tuple[str, ...]) -> int:
+def choice(name: str, value: str | None, allowed: tuple[str | None, ...]) -> int:
     if value not in allowed:
-        raise ValueError(f"{name} must be one of {', '.join(allowed)}, got {value!r}")
+        raise ValueError(f"{name} must be one of {', '.join(map(str, allowed))}, got {value!r}")
     return allowed.index(value)

@@ -47,6 +47,7 @@ __all__ = [
     "CudaStatus",
     "CudnnReport",
     "DeviceArray",
+    "PreparedWeights",
     "UnavailableError",
     "available_isas",
     "cuda_architectures",
@@ -101,6 +102,27 @@ def force_cpu_algorithm(name: str | None) -> None:
     core().bs_cpu_force_algorithm(None if name is None else name.encode())
 
 
+class PreparedWeights:
+    """Keeps what calls make of one filter. Pass it to each of them for as long as the filter's values stay the same.
+
+    >>> PreparedWeights().packings
+    0
+    """
+
+    def __init__(self) -> None:
+        self.handle = ctypes.c_void_p()
+        core().bs_prepared_create(self.handle)
+        weakref.finalize(self, core().bs_prepared_destroy, self.handle)
+
+    def __reduce__(self) -> Any:
+        return type(self), ()  # a copy starts empty
+
+    @property
+    def packings(self) -> int:
+        """How many times a call has had to pack or fold something."""
+        return int(core().bs_prepared_packings(self.handle))
+
+
 class _Arguments(NamedTuple):
     """A checked call. It holds the arrays, so that the views stay valid."""
 
@@ -108,10 +130,16 @@ class _Arguments(NamedTuple):
     arrays: dict[str, Any]
     views: dict[str, View]
     result_shape: tuple[int, ...]
+    slope: float
+    prepared: PreparedWeights | None
 
     def tensors(self, scratch: int, scratch_bytes: int) -> Tensors:
         addresses = {name: view.address for name, view in self.views.items()}
-        return Tensors(*map(addresses.get, ("source", "operand", "bias", "out")), scratch, scratch_bytes)
+        tensors = Tensors(*map(addresses.get, ("source", "operand", "bias", "out")), scratch, scratch_bytes)
+        tensors.scale, tensors.residual, tensors.slope = addresses.get("scale"), addresses.get("residual"), self.slope
+        tensors.wide_vectors = any(view.dtype != self.views["source"].dtype for view in self.views.values())
+        tensors.prepared = self.prepared.handle if self.prepared else None
+        return tensors
 
     def add_result(self, result: Any) -> None:
         self.arrays["out"], self.views["out"] = result, view_of("out", result)
@@ -210,6 +238,11 @@ class CorePlan:
         cudnn_prefer: str = DEFAULT_PREFERENCE,
         workspace_byte_limit: int = DEFAULT_WORKSPACE_BYTE_LIMIT,
         deterministic: bool = False,
+        scale: Any = None,
+        residual: Any = None,
+        activation: str | None = None,
+        negative_slope: float = 0.2,
+        prepared: PreparedWeights | None = None,
     ) -> Any:
         """Pass fprop takes (input, filter), bprop (output gradient, filter) and updat (input, output gradient).
 
@@ -217,7 +250,10 @@ class CorePlan:
         queued; `bind` explains the arguments from `allow_tf32` on.
         """
         context = context_with(allow_tf32, cudnn_prefer, workspace_byte_limit, deterministic)
-        arguments = self._check(pass_name, source, operand, bias, out, relu, channels_last)
+        optional = {"bias": bias, "scale": scale, "residual": residual, "out": out}
+        arguments = self._check(
+            pass_name, source, operand, optional, _activation(relu, activation), negative_slope, prepared, channels_last
+        )
         if arguments.views["source"].on_gpu:
             if threads is not None:
                 raise ValueError("threads is for NumPy arrays, but these are on a GPU")
@@ -241,6 +277,11 @@ class CorePlan:
         cudnn_prefer: str = DEFAULT_PREFERENCE,
         workspace_byte_limit: int = DEFAULT_WORKSPACE_BYTE_LIMIT,
         deterministic: bool = False,
+        scale: Any = None,
+        residual: Any = None,
+        activation: str | None = None,
+        negative_slope: float = 0.2,
+        prepared: PreparedWeights | None = None,
     ) -> "BoundPass":
         """Checks a pass on GPU arrays and allocates for it once, for callers that repeat it or capture it in a graph.
 
@@ -250,36 +291,53 @@ class CorePlan:
         docs/cudnn.md explains `cudnn_prefer` and `workspace_byte_limit`; `deterministic` turns autotuning off.
         """
         context = context_with(allow_tf32, cudnn_prefer, workspace_byte_limit, deterministic)
-        arguments = self._check(pass_name, source, operand, bias, out, relu, channels_last)
+        optional = {"bias": bias, "scale": scale, "residual": residual, "out": out}
+        arguments = self._check(
+            pass_name, source, operand, optional, _activation(relu, activation), negative_slope, prepared, channels_last
+        )
         if not arguments.views["source"].on_gpu:
             raise ValueError("bind is for arrays on a GPU, but these are NumPy arrays; use run")
         return BoundPass(self, arguments, context, stream)
 
     def _check(
-        self, pass_name: str, source: Any, operand: Any, bias: Any, out: Any, relu: bool, channels_last: bool
+        self,
+        pass_name: str,
+        source: Any,
+        operand: Any,
+        optional: dict[str, Any],
+        activation: int,
+        slope: float,
+        prepared: PreparedWeights | None,
+        channels_last: bool,
     ) -> _Arguments:
         arrays = {"source": source, "operand": operand}
-        arrays |= {name: array for name, array in (("bias", bias), ("out", out)) if array is not None}
+        arrays |= {name: array for name, array in optional.items() if array is not None}
         views = {name: view_of(name, array) for name, array in arrays.items()}
         first = views["source"]
         batch = first.shape[0] if first.shape else 1
-        call = make_call(pass_name, first.dtype, channels_last, batch, relu)
-        if pass_name == "updat" and (relu or bias is not None):
-            raise ValueError("updat takes neither bias nor relu")
+        call = make_call(pass_name, first.dtype, channels_last, batch)
+        call.activation, out = activation, optional["out"]
+        if pass_name == "updat" and (activation or arrays.keys() & {"bias", "scale", "residual"}):
+            raise ValueError("updat takes neither bias nor relu, nor any other part of an epilogue")
         shapes = dict(zip(("source", "operand", "out"), self.shapes(pass_name, batch, channels_last), strict=True))
-        shapes["bias"] = (shapes["out"][-1 if channels_last or pass_name == "updat" else 1],)
+        shapes["residual"] = shapes["out"]
+        vector = views.get("bias") or views.get("scale") or first
+        is_wide = first.dtype.itemsize == 2 and vector.dtype == np.float32
+        dtypes = dict.fromkeys(("bias", "scale"), vector.dtype) if is_wide else {}
+        shapes["bias"] = shapes["scale"] = (shapes["out"][-1 if channels_last or pass_name == "updat" else 1],)
         for name, view in views.items():
             if view.on_gpu != first.on_gpu:
                 raise ValueError(f"{name} must be on the {'GPU' if first.on_gpu else 'host'}, as source is")
-            if (view.dtype, view.shape) != (first.dtype, shapes[name]):
+            dtype = dtypes.get(name, first.dtype)
+            if (view.dtype, view.shape) != (dtype, shapes[name]):
                 raise ValueError(
-                    f"{name} must be {first.dtype} of shape {shapes[name]}, got {view.dtype} of shape {view.shape}"
+                    f"{name} must be {dtype} of shape {shapes[name]}, got {view.dtype} of shape {view.shape}"
                 )
             if out is not None and name != "out" and view.overlaps(views["out"]):
                 raise ValueError(f"out must not overlap {name}")
         if out is not None and views["out"].read_only:
             raise ValueError("out is read-only")
-        return _Arguments(call, arrays, views, shapes["out"])
+        return _Arguments(call, arrays, views, shapes["out"], float(slope), prepared)
 
     def _run_on_cpu(self, arguments: _Arguments, threads: int | None) -> Any:
         threads = len(os.sched_getaffinity(0)) if threads is None else integer("threads", threads, 1, 1024)
@@ -340,6 +398,12 @@ class BoundPass:
     def close(self) -> None:
         """Frees the scratch now, so that the stream may be destroyed while this object lives."""
         self._scratch.free()
+
+
+def _activation(relu: bool, activation: str | None) -> int:
+    if relu and activation not in (None, "relu"):
+        raise ValueError(f"relu=True contradicts activation={activation!r}")
+    return _c_api.choice("activation", "relu" if relu else activation, _c_api.ACTIVATIONS)
 
 
 def _description(device: CudaDevice) -> _c_api.CudaDescription:

@@ -80,6 +80,14 @@ typedef struct {
   int64_t batch;
 } bs_call;
 
+/* What calls have made of one filter: pass it to every call for as long as the filter's values stay the same. */
+typedef struct bs_prepared bs_prepared;
+
+BS_API bs_status bs_prepared_create(bs_prepared** prepared);
+BS_API void bs_prepared_destroy(bs_prepared* prepared);
+/* How many times a call did not find what it needed there. */
+BS_API int64_t bs_prepared_packings(const bs_prepared* prepared);
+
 /* Dense tensors, aligned to their element size. The result overlaps no other and is written in full.
  *
  *              source            operand           result
@@ -93,6 +101,11 @@ typedef struct {
   void* result;
   void* scratch; /* any alignment and contents */
   size_t scratch_bytes;
+  const void* scale;
+  const void* residual;
+  double slope;
+  int32_t wide_vectors;  /* whether scale and bias have the type of the sums */
+  bs_prepared* prepared; /* or NULL */
 } bs_tensors;
 
 /* ---- The CPU ---- */

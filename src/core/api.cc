@@ -77,3 +77,14 @@ bs_status bs_channel_tables_describe(const void* channel_tables, size_t channel_
     *info = describe(read_sizes(Directory(channel_tables, channel_bytes)));
   });
 }
+
+bs_status bs_prepared_create(bs_prepared** prepared) {
+  return guarded([&] {
+    require(prepared, "prepared is null");
+    *prepared = new bs_prepared;
+  });
+}
+
+void bs_prepared_destroy(bs_prepared* prepared) { delete prepared; }
+
+int64_t bs_prepared_packings(const bs_prepared* prepared) { return prepared ? prepared->constructions() : 0; }

@@ -26,9 +26,15 @@ class Cache {
       entries_.splice(entries_.begin(), entries_, found);
     } else {
       entries_.push_front({typeid(Value), key, std::make_shared<const Value>(arguments...)});
+      ++constructions_;
       if (entries_.size() > kCapacity) entries_.pop_back();
     }
     return std::static_pointer_cast<const Value>(entries_.front().value);
+  }
+
+  int64_t constructions() const {
+    const std::lock_guard<std::recursive_mutex> lock(mutex_);
+    return constructions_;
   }
 
  private:
@@ -41,6 +47,7 @@ class Cache {
 
   mutable std::recursive_mutex mutex_;  // one value may be made of others
   mutable std::list<Entry> entries_;    // most recently used first
+  mutable int64_t constructions_ = 0;
 };
 
 }  // namespace blocksparse

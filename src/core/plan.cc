@@ -25,9 +25,12 @@ const char* pass_name(int32_t pass) { return pass == BS_FPROP ? "fprop" : pass =
 Problem problem_of(const bs_call& call) { return {call.pass, call.dtype, call.layout, call.batch}; }
 
 Tensors tensors_of(const bs_call& call, const bs_tensors& tensors) {
-  require_range("activation", call.activation, BS_LINEAR, call.pass == BS_UPDAT ? BS_LINEAR : BS_RELU);
-  const bs_epilogue epilogue{nullptr, tensors.bias, nullptr, call.dtype, call.activation, 0};
-  return {tensors.source, tensors.operand, tensors.result, epilogue, tensors.scratch, tensors.scratch_bytes, nullptr};
+  require_range("activation", call.activation, BS_LINEAR, call.pass == BS_UPDAT ? BS_LINEAR : BS_GELU);
+  const int32_t vector_dtype = tensors.wide_vectors && call.dtype != BS_FLOAT64 ? BS_FLOAT32 : call.dtype;
+  const bs_epilogue epilogue{tensors.scale, tensors.bias,    tensors.residual,
+                             vector_dtype,  call.activation, tensors.slope};
+  return {tensors.source,  tensors.operand,       tensors.result,  epilogue,
+          tensors.scratch, tensors.scratch_bytes, tensors.prepared};
 }
 
 }  // namespace blocksparse

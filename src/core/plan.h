@@ -81,6 +81,8 @@ Tensors tensors_of(const bs_call& call, const bs_tensors& tensors);
 
 }  // namespace blocksparse
 
+struct bs_prepared : blocksparse::Cache {};
+
 struct bs_plan {
   bs_plan(std::string_view channel_bytes, std::string_view image_bytes);
 

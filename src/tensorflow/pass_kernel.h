@@ -75,7 +75,8 @@ class PassKernel : public tensorflow::OpKernel {
     bs_call call = call_;
     call.batch = sizes.batch;
     return Launch(context, plan.get(), call,
-                  {source.data(), operand.data(), bias ? bias->data() : nullptr, result->data(), nullptr, 0});
+                  {source.data(), operand.data(), bias ? bias->data() : nullptr, result->data(), nullptr, 0, nullptr,
+                   nullptr, 0, 0, nullptr});
   }
 
   static Dimensions ShapeOf(const tensorflow::Tensor& tensor) {

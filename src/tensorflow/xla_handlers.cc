@@ -45,7 +45,7 @@ bs_tensors TensorsOf(ffi::RemainingArgs operands, ffi::Result<ffi::AnyBuffer> re
   const auto data = [&](size_t index) -> const void* {
     return index < operands.size() ? operands.get<ffi::AnyBuffer>(index)->untyped_data() : nullptr;
   };
-  return {data(0), data(1), data(2), result->untyped_data(), nullptr, 0};
+  return {data(0), data(1), data(2), result->untyped_data(), nullptr, 0, nullptr, nullptr, 0, 0, nullptr};
 }
 
 absl::Status RunOnCpu(const CallSite& site, bs_tensors tensors, ffi::ThreadPool& pool) {
