@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from blocksparse import _c_api
+from blocksparse.core import _c_api
 
 
 def pytest_ignore_collect(collection_path):

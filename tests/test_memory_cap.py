@@ -46,7 +46,7 @@ PLANNER_CASES = {
 
 C_API = """
 import ctypes, numpy as np
-from blocksparse._c_api import Tensors, core, make_call
+from blocksparse.core._c_api import Tensors, core, make_call
 from blocksparse.core import CorePlan
 from blocksparse.lut.layouts import LAYOUTS
 from tests.cuda.routed import routed

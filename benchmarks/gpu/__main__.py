@@ -10,8 +10,7 @@ from pathlib import Path
 
 import torch
 
-from blocksparse import _c_api
-from blocksparse.core import cuda_architectures, cuda_status
+from blocksparse.core import _c_api, cuda_architectures, cuda_status
 
 from ..layers import SUITES, Layer
 from . import ceilings, contest, report

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._cudnn_options import DEFAULT_PREFERENCE, DEFAULT_WORKSPACE_BYTE_LIMIT
+from ..core._cudnn_options import DEFAULT_PREFERENCE, DEFAULT_WORKSPACE_BYTE_LIMIT
 from ..lut import Axis, ChannelMap, CudnnRule, Plan, Window, channel_bytes, route, route_bytes
 from .library import raw_ops, warn_of_an_unused_gpu
 

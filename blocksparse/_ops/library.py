@@ -7,9 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from .. import _c_api
-from .._cuda import cuda_architectures
 from .._remedies import rebuild_command, tensorflow_command
+from ..core import _c_api, cuda_architectures
 
 
 def load(folder: Path) -> Any:

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .. import _cudnn_options
 from .._ops import Convolution, as_images
 from .._ops.library import has_an_unused_gpu
+from ..core import _cudnn_options
 from ..lut import ChannelMap, CudnnRule, Plan, Window
 from ..lut.integers import integers, is_sequence
 from ..lut.routing import read_rule

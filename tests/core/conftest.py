@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from blocksparse import core
+from blocksparse.core import _cpu
 from tests.guarded import guarded
 
 
@@ -28,4 +29,4 @@ def on_planes():
 
 @pytest.fixture(autouse=True)
 def poisoned_scratch(monkeypatch):
-    monkeypatch.setattr(core, "_host_scratch", lambda size: guarded(np.full(size, 0xFF, np.uint8)))
+    monkeypatch.setattr(_cpu, "scratch", lambda size: guarded(np.full(size, 0xFF, np.uint8)))

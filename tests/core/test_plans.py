@@ -6,8 +6,8 @@ import ctypes
 import numpy as np
 import pytest
 
-from blocksparse._c_api import Tensors, core, make_call
 from blocksparse.core import CorePlan, force_isa
+from blocksparse.core._c_api import Tensors, core, make_call
 from blocksparse.lut import ChannelMap, Plan, Window
 from tests.cases import PASSES, make_plan, random_geometry, random_plan
 from tests.guarded import guarded

@@ -5,8 +5,8 @@ import copy
 import numpy as np
 import pytest
 
-from blocksparse._c_api import core
 from blocksparse.core import CorePlan
+from blocksparse.core._c_api import core
 from blocksparse.lut import ChannelMap
 from blocksparse.lut.channel_tables import channel_tables
 from blocksparse.lut.layouts import LAYOUTS

@@ -5,8 +5,8 @@ import ctypes
 import numpy as np
 import pytest
 
-from blocksparse._c_api import CudaContext, Tensors, core, make_call
 from blocksparse.core import CorePlan, DeviceArray, cuda_device
+from blocksparse.core._c_api import CudaContext, Tensors, core, make_call
 from tests.cases import DTYPES, check_pass
 
 # Both factors of a product are rounded to 11 digits.

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from blocksparse import _c_api
-from blocksparse.core import cuda_architectures
+from blocksparse.core import _c_api, cuda_architectures
 
 TOOLS = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
 

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from blocksparse._c_api import CudaContext, core
+from blocksparse.core._c_api import CudaContext, core
 from tests.cuda.shim import Shim
 
 MILLISECONDS_PER_LAUNCH = 0.25

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from blocksparse._c_api import Allocator
-from blocksparse._cudnn import context_with
 from blocksparse.core import last_cudnn_report
+from blocksparse.core._c_api import Allocator
+from blocksparse.core._cudnn import context_with
 from blocksparse.lut import ChannelMap, CudnnRule, Plan, Window
 from tests.cases import check_pass
 from tests.cuda.adapter import TF32_TERM_ERROR, GpuPlan, Memory

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from blocksparse._c_api import core
+from blocksparse.core._c_api import core
 
 
 class Shim:

@@ -3,7 +3,7 @@
 import ctypes
 from typing import NamedTuple
 
-from blocksparse import _c_api
+from blocksparse.core import _c_api
 from tests.cuda.shim import Shim
 
 _Watcher = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_void_p)

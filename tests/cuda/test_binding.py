@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from blocksparse import _c_api, _device_array, core
-from blocksparse.core import CorePlan, DeviceArray
+from blocksparse import core
+from blocksparse.core import CorePlan, DeviceArray, _c_api
 from blocksparse.lut import ChannelMap, Plan, Window
 from tests.cases import DTYPES, make_plan
 from tests.oracle import answer
@@ -188,7 +188,7 @@ def test_the_choice_needs_no_device_and_follows_its_arguments():
     assert kernel("float16", device=core.CudaDevice(75, 40, 65536)) == "fma"
 
 
-@pytest.mark.parametrize("owner", [_device_array.DeviceArray, core.BoundPass])
+@pytest.mark.parametrize("owner", [DeviceArray, core.BoundPass])
 def test_the_examples_that_need_a_gpu(gpu, owner):
     names = {"np": np, "ChannelMap": ChannelMap, "Plan": Plan, "Window": Window, **vars(core)}
     example = doctest.DocTestParser().get_doctest(owner.__doc__.replace("# doctest: +SKIP", ""), names, "", "", 0)

@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from blocksparse import _c_api
-from blocksparse._cudnn_options import PREFERENCES
-from blocksparse.core import CorePlan, DeviceArray
+from blocksparse.core import CorePlan, DeviceArray, _c_api
+from blocksparse.core._cudnn_options import PREFERENCES
 from blocksparse.lut import ChannelMap
 from tests.cases import DTYPES, PASSES
 from tests.cuda.adapter import on_kernels
@@ -230,7 +229,7 @@ def test_a_bad_option_is_named_by_the_binding_and_by_the_core(stand_in, option):
 
 IN_A_NEW_PROCESS = """
 import pathlib, sys
-from blocksparse import _c_api
+from blocksparse.core import _c_api
 _c_api.CORE_LIBRARY = pathlib.Path(sys.argv[1])
 from tests.cuda.routed import RoutedPlan, routed
 

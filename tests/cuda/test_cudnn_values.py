@@ -6,9 +6,9 @@ import zlib
 import numpy as np
 import pytest
 
-from blocksparse._c_api import make_call
-from blocksparse._cudnn_options import PREFERENCES
 from blocksparse.core import CorePlan, DeviceArray, last_cudnn_report
+from blocksparse.core._c_api import make_call
+from blocksparse.core._cudnn_options import PREFERENCES
 from blocksparse.lut import ChannelMap, CudnnRule, Plan
 from tests import edge_cases
 from tests.cases import DTYPES, PASSES, random_geometry, random_map

@@ -9,8 +9,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from blocksparse._c_api import core
 from blocksparse.core import CorePlan
+from blocksparse.core._c_api import core
 from blocksparse.lut import CudnnRule, Plan
 from tests.cases import PASSES, random_geometry, random_map
 from tests.cuda.routed import RoutedPlan, routed

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from blocksparse import _c_api
+from blocksparse.core import _c_api
 from tools.gpu_check import __main__ as command
 from tools.gpu_check import crossover, stage, steps
 from tools.gpu_check.step import Check, FailedError, Step

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from blocksparse._c_api import make_call
+from blocksparse.core._c_api import make_call
 from tests.cases import PASSES, make_plan
 from tests.cuda.adapter import GpuPlan, Memory, on_kernels
 from tests.cuda.shim import Shim

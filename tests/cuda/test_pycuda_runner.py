@@ -6,7 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from blocksparse import core, pycuda_runner
+from blocksparse import core
+from blocksparse.core import _pycuda_runner
 from blocksparse.lut import ChannelMap, inspector
 from blocksparse.pycuda_runner import Runner
 from tests.cases import DTYPES, PASSES, make_plan
@@ -64,7 +65,7 @@ class TestOnAnyDriver:
 
     def test_the_example(self):
         text = Runner.__doc__.replace("# doctest: +SKIP", "")
-        example = doctest.DocTestParser().get_doctest(text, dict(vars(pycuda_runner)), "", "", 0)
+        example = doctest.DocTestParser().get_doctest(text, dict(vars(_pycuda_runner)), "", "", 0)
         assert tuple(doctest.DocTestRunner().run(example)) == (0, 3)
 
 

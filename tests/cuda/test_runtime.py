@@ -7,8 +7,8 @@ import math
 import numpy as np
 import pytest
 
-from blocksparse._c_api import make_call
 from blocksparse.core import DeviceArray
+from blocksparse.core._c_api import make_call
 from blocksparse.lut import ChannelMap
 from tests.cases import PASSES, make_plan
 from tests.cuda.adapter import GpuPlan, Memory, on_kernels

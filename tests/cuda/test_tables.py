@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 import pytest
 
-from blocksparse._c_api import Allocator, CudaContext, core
+from blocksparse.core._c_api import Allocator, CudaContext, core
 from blocksparse.lut import ChannelMap
 from blocksparse.lut.layouts import LAYOUTS
 from blocksparse.lut.magic import magic

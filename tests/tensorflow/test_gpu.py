@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from blocksparse import BlocksparseConv, ChannelMap, _c_api, core, layers
+from blocksparse import BlocksparseConv, ChannelMap, core, layers
+from blocksparse.core import _c_api
 from tests.cuda.routed import FROM_4_CHANNELS, MIXED
 from tests.tensorflow.oracle import RAGGED, normal, value_and_gradients
 
@@ -121,7 +122,7 @@ def test_a_layer_on_cudnn(prefer, size, xla):
 
 SHORT_OF_MEMORY = """
 import pathlib, sys, numpy as np, tensorflow as tf
-from blocksparse import _c_api
+from blocksparse.core import _c_api
 _c_api.CORE_LIBRARY = pathlib.Path(sys.argv[1])
 gpu = tf.config.get_visible_devices("GPU")[0]
 tf.config.set_logical_device_configuration(gpu, [tf.config.LogicalDeviceConfiguration(memory_limit=1024)])

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blocksparse import _c_api
-from blocksparse.core import CorePlan, DeviceArray, cudnn_version, last_cudnn_report
+from blocksparse.core import CorePlan, DeviceArray, _c_api, cudnn_version, last_cudnn_report
 from blocksparse.lut import ChannelMap, CudnnRule, Plan, Window
 
 # Each kind of map, under the threshold that it bears on.

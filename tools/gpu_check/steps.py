@@ -104,7 +104,7 @@ def benchmark(check: Check) -> str:
 
 def _ask_core(check: Check, expressions: str) -> str:
     script = (
-        "import pathlib, sys; from blocksparse import _c_api, core; _c_api.CORE_LIBRARY = pathlib.Path(sys.argv[1]); "
+        "import pathlib, sys; from blocksparse import core; core._c_api.CORE_LIBRARY = pathlib.Path(sys.argv[1]); "
         f"print({expressions})"
     )
     return check.must_run(PYTHON, "-c", script, check.core_library).splitlines()[-1]

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..lut.integers import integer
 from ._c_api import CudaContext, core
 from ._cuda import device_ordinal
 from ._views import LEGACY_STREAM
-from .lut.integers import integer
 
 
 class DeviceMemory:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-CORE_LIBRARY = Path(__file__).parent / "_native" / "libblocksparse_core.so"
+CORE_LIBRARY = Path(__file__).parents[1] / "_native" / "libblocksparse_core.so"
 
 PASSES = ("fprop", "bprop", "updat")
 DTYPES = ("float32", "float16", "bfloat16", "float64")

@@ -1,8 +1,4 @@
-"""Convolution op objects, with the interface of `blocksparse.conv` in openai/blocksparse.
-
-The short names are that interface's: `BCK` is the list of blocks, `C` and `K` count input and output channels, and
-`TRS`, `DHW` and `MPQ` are the sizes of the filter, the input image and the output image.
-"""
+"""The convolution and the transposed convolution as op objects. The package's docstring explains the short names."""
 
 import math
 from collections.abc import Sequence
@@ -13,27 +9,18 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from . import _cudnn_options, _reference, _weight_norm
-from ._cwise_linear import cwise_linear
+from .. import _reference
+from .._ops import HOST, Convolution, as_images
+from .._reference import rounded_like
+from ..core import _cudnn_options
+from ..lut import ChannelMap, CudnnRule, Plan, Window
+from ..lut.channel_tables import norm_lut
+from ..lut.integers import Ints, integer, integers
+from ..lut.limits import MAX_INDEX
+from ..lut.op_geometry import op_geometry, op_rank, op_window, three
+from ..lut.packing import Words
+from . import _weight_norm
 from ._debug import DebugLog
-from ._edge_bias import ConvEdgeBias, conv_edge_bias_init, deconv_edge_bias_init
-from ._ops import HOST, Convolution, as_images
-from ._reference import rounded_like
-from .lut import ChannelMap, CudnnRule, Plan, Window
-from .lut.channel_tables import norm_lut
-from .lut.integers import Ints, integer, integers
-from .lut.limits import MAX_INDEX
-from .lut.op_geometry import op_geometry, op_rank, op_window, three
-from .lut.packing import Words
-
-__all__ = [
-    "BlocksparseConv",
-    "BlocksparseDeconv",
-    "ConvEdgeBias",
-    "conv_edge_bias_init",
-    "cwise_linear",
-    "deconv_edge_bias_init",
-]
 
 
 def _table(name: str) -> property:

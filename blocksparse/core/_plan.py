@@ -1,12 +1,4 @@
-"""The three passes without TensorFlow: NumPy arrays run on the CPU, and those with `__cuda_array_interface__` on a GPU.
-
->>> from blocksparse.lut import ChannelMap, Plan, Window
->>> plan = CorePlan(Plan(ChannelMap.depthwise(1), Window(2).on(3)))
->>> plan.run("fprop", np.ones((1, 3, 1)), np.array([1.0, 2.0])).ravel()
-array([3., 3.])
->>> plan.explain_cuda("fprop", batch=1, dtype="float64").kernel
-'fma'
-"""
+"""A validated plan, and the calls that run on it."""
 
 import ctypes
 import os
@@ -16,90 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from . import _c_api
-from ._c_api import PASSES, Call, CudaContext, Tensors, Threads, UnavailableError, core, make_call
+from ..lut import Plan
+from ..lut.integers import integer
+from . import _c_api, _cpu
+from ._c_api import PASSES, Call, CudaContext, Tensors, Threads, core, make_call
 from ._cuda import (
     H100,
     CudaChoice,
     CudaDevice,
-    CudaStatus,
-    cuda_architectures,
-    cuda_device,
-    cuda_kernels,
-    cuda_status,
-    force_cuda_kernel,
 )
-from ._cudnn import CudnnReport, context_with, cudnn_version, last_cudnn_report
+from ._cudnn import CudnnReport, context_with, last_cudnn_report
 from ._cudnn_options import DEFAULT_PREFERENCE, DEFAULT_WORKSPACE_BYTE_LIMIT
 from ._device_array import DeviceArray, DeviceMemory
 from ._views import View, stream_handle, view_of
-from .lut import Plan
-from .lut.integers import integer
-
-__all__ = [
-    "H100",
-    "BoundPass",
-    "CorePlan",
-    "CudaChoice",
-    "CudaDevice",
-    "CudaStatus",
-    "CudnnReport",
-    "DeviceArray",
-    "PreparedWeights",
-    "UnavailableError",
-    "available_isas",
-    "cuda_architectures",
-    "cuda_device",
-    "cuda_kernels",
-    "cuda_status",
-    "cudnn_version",
-    "current_isa",
-    "force_cpu_algorithm",
-    "force_cuda_kernel",
-    "force_isa",
-    "last_cudnn_report",
-]
-
-
-def available_isas() -> list[str]:
-    """The instruction sets that this processor runs, best first.
-
-    >>> available_isas()[-1]
-    'baseline'
-    """
-    return str(core().bs_cpu_available_isas().decode()).split()
-
-
-def current_isa() -> str:
-    """The instruction set in use.
-
-    >>> current_isa() in available_isas()
-    True
-    """
-    return _c_api.read_text(core().bs_cpu_isa)
-
-
-def force_isa(name: str | None) -> None:
-    """Holds the whole process to one instruction set.
-
-    >>> force_isa("baseline")
-    >>> force_isa(None)  # back to the default
-    """
-    core().bs_cpu_force_isa(None if name is None else name.encode())
-
-
-def force_cpu_algorithm(name: str | None) -> None:
-    """Holds the whole process to one algorithm on the CPU, wherever that one can run; None restores the default.
-
-    The default is the fastest of "planes", "in-place", "winograd" and "patches". "direct" is the same without the last
-    two, whose error is under 1e-5 of the result's norm, but not of each element.
-
-    >>> force_cpu_algorithm("direct")
-    >>> force_cpu_algorithm(None)
-    """
-    core().bs_cpu_force_algorithm(None if name is None else name.encode())
 
 
 class PreparedWeights:
@@ -345,7 +267,7 @@ class CorePlan:
             arguments.add_result(np.empty(arguments.result_shape, arguments.views["source"].dtype))
         scratch_bytes = ctypes.c_size_t()
         core().bs_cpu_scratch_bytes(self.handle, arguments.call, threads, scratch_bytes)
-        scratch = _host_scratch(scratch_bytes.value)
+        scratch = _cpu.scratch(scratch_bytes.value)
         tensors = arguments.tensors(scratch.ctypes.data, scratch.size)
         with ThreadPoolExecutor(threads) as pool:
             submit = _c_api.Submit(lambda _, task, argument: pool.submit(task, argument))
@@ -426,7 +348,3 @@ def _common_device(views: dict[str, View]) -> int:
         places = ", ".join(f"{name} on {device}" for name, device in devices.items())
         raise ValueError(f"the arrays must be on one GPU, got {places}")
     return next(iter(devices.values()), 0)
-
-
-def _host_scratch(size: int) -> NDArray[np.uint8]:
-    return np.empty(size, np.uint8)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .lut.integers import integer
+from ..lut.integers import integer
 
 # The array interface keeps 0 from naming a stream, so it has 1 for the one that the runtime calls 0.
 LEGACY_STREAM = 1

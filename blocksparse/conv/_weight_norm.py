@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from .._ops import as_images
+from ..lut.integers import Ints, expand
+from ..lut.packing import Words
 from ._operands import check_epsilon, widest
-from ._ops import as_images
-from .lut.integers import Ints, expand
-from .lut.packing import Words
 
 
 def filter_of_each_pair(norm_lut: Words) -> Ints:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .lut.integers import integer
+from ..lut.integers import integer
 
 PREFERENCES = ("fastest", "autotune", "limited_workspace", "no_workspace")
 DEFAULT_PREFERENCE = "fastest"

@@ -7,12 +7,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike, NDArray
 
+from .._ops import as_images
+from .._reference import Floats, rounded_like
+from ..lut import Window
+from ..lut.integers import integers, is_sequence
 from ._edge_classes import edge_classes
 from ._operands import widest
-from ._ops import as_images
-from ._reference import Floats, rounded_like
-from .lut import Window
-from .lut.integers import integers, is_sequence
 
 _Steps = Sequence[int] | int | None
 

@@ -3,8 +3,8 @@
 import ctypes
 from typing import NamedTuple
 
+from ..lut.integers import integer
 from ._c_api import CudaDescription, UnavailableError, core
-from .lut.integers import integer
 
 
 class CudaDevice(NamedTuple):

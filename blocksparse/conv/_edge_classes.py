@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from .lut import Axis, Geometry
-from .lut.integers import Ints
+from ..lut import Axis, Geometry
+from ..lut.integers import Ints
 
 
 def edge_classes(geometry: Geometry, transposed: bool) -> Ints:

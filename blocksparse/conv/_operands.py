@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ._ops import as_images
+from .._ops import as_images
 
 
 def widest(*dtypes: tf.DType) -> tf.DType:

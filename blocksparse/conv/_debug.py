@@ -5,9 +5,9 @@ import os
 
 import tensorflow as tf
 
-from ._c_api import PASSES
-from .core import H100, CorePlan, CudaDevice, UnavailableError, cuda_architectures, cuda_device
-from .lut import Plan
+from ..core import H100, CorePlan, CudaDevice, UnavailableError, cuda_architectures, cuda_device
+from ..core._c_api import PASSES
+from ..lut import Plan
 
 
 class DebugLog:

@@ -1,0 +1,51 @@
+"""The three passes without TensorFlow: NumPy arrays run on the CPU, and those with `__cuda_array_interface__` on a GPU.
+
+>>> import numpy as np
+>>> from blocksparse.lut import ChannelMap, Plan, Window
+>>> plan = CorePlan(Plan(ChannelMap.depthwise(1), Window(2).on(3)))
+>>> plan.run("fprop", np.ones((1, 3, 1)), np.array([1.0, 2.0])).ravel()
+array([3., 3.])
+>>> plan.explain_cuda("fprop", batch=1, dtype="float64").kernel
+'fma'
+"""
+
+from ._c_api import UnavailableError
+from ._cpu import available_isas, current_isa, force_cpu_algorithm, force_isa
+from ._cuda import (
+    H100,
+    CudaChoice,
+    CudaDevice,
+    CudaStatus,
+    cuda_architectures,
+    cuda_device,
+    cuda_kernels,
+    cuda_status,
+    force_cuda_kernel,
+)
+from ._cudnn import CudnnReport, cudnn_version, last_cudnn_report
+from ._device_array import DeviceArray
+from ._plan import BoundPass, CorePlan, PreparedWeights
+
+__all__ = [
+    "H100",
+    "BoundPass",
+    "CorePlan",
+    "CudaChoice",
+    "CudaDevice",
+    "CudaStatus",
+    "CudnnReport",
+    "DeviceArray",
+    "PreparedWeights",
+    "UnavailableError",
+    "available_isas",
+    "cuda_architectures",
+    "cuda_device",
+    "cuda_kernels",
+    "cuda_status",
+    "cudnn_version",
+    "current_isa",
+    "force_cpu_algorithm",
+    "force_cuda_kernel",
+    "force_isa",
+    "last_cudnn_report",
+]
