@@ -4,16 +4,18 @@ PYTHON ?= python3
 GPU_PYTHON ?= python3.12
 VENV := .venv
 BIN := $(VENV)/bin
-JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
-NATIVE := $(MAKE) --no-print-directory -j$(JOBS) -f src/Makefile PYTHON=$(BIN)/python
+JOBS ?= $(shell nproc)
+NATIVE := $(MAKE) --no-print-directory $(if $(SHARE_JOBS),,-j$(JOBS)) -f src/Makefile PYTHON=$(BIN)/python
 CXX_SOURCES := $(shell find src tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
-SANITIZED_SHIM = $(NATIVE) core DEVICE_RULES=tests/shim/build.mk BUILD=build/sanitized OUT=build/sanitized/shim \
-    WERROR=-Werror SANITIZE='$(SANITIZERS)'
+# The one sanitized build. It holds the CPU's code, and the GPU's on the shim.
+SANITIZED := DEVICE_RULES=tests/shim/build.mk BUILD=build/sanitized OUT=build/sanitized WERROR=-Werror \
+    SANITIZE='$(SANITIZERS)'
+IN_PARALLEL := -n $(JOBS) --dist worksteal
 # Python needs the sanitizers' runtime loaded first, and leaks by design.
 SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys
+    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys --core-library build/sanitized/libblocksparse_core.so
 
 include src/gpu/cuda/nvcc.mk
 
@@ -21,11 +23,14 @@ export PYTHONPATH := $(CURDIR)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: all demo bench gpu-check gpu-stage gpu-floors test lint format test-python test-native test-cuda test-large shim clean
-.PHONY: demo-pruning test-cudnn test-install
+.PHONY: demo-pruning test-cudnn test-install ci test-builds sanitized early-objects early-sanitized cpu-only oldest-gpu
+# Targets take turns, and each uses every core. Only those of test-builds run side by side.
+ifndef SHARE_JOBS
 .NOTPARALLEL:
+endif
 
 all: $(VENV)/has-runtime
-	$(NATIVE) WERROR=$(WERROR)
+	+$(NATIVE) WERROR=$(WERROR)
 
 demo: all $(VENV)/has-demo
 	$(BIN)/python examples/digits.py
@@ -48,8 +53,45 @@ gpu-floors: all
 	$(BIN)/python -m benchmarks.gpu.floors
 
 test: WERROR := -Werror
-test: lint test-native $(if $(HAS_NVCC),test-cuda) test-python
+test: test-builds test-native $(if $(HAS_NVCC),test-cuda) test-python
 	$(if $(HAS_NVCC),,@echo "blocksparse: skipped test-cuda, which needs nvcc 12 or 13")
+
+# `make test` with nothing left out: it needs nvcc, installs PyTorch, and lets no test on the shim skip.
+ci: MORE_TOOLS := $(VENV)/has-bench
+ci: SHIM_OPTIONS := --forbid-skips
+ci: test test-cuda
+
+# The linters and all that the tests need, as one pool of jobs, so that no core waits for pip or for a link.
+test-builds: $(BIN)/python
+	$(MAKE) --no-print-directory -j$(JOBS) --output-sync=line SHARE_JOBS=1 WERROR=-Werror \
+	    $(VENV)/has-runtime $(MORE_TOOLS) early-objects early-sanitized all sanitized lint build/magic_test \
+	    $(if $(HAS_NVCC),build/fragments_test oldest-gpu cpu-only)
+
+ifdef SHARE_JOBS
+# One pip at a time, and one make at a time for each object.
+$(VENV)/has-runtime: | $(VENV)/has-test
+$(VENV)/has-cuda-test: | $(VENV)/has-runtime
+$(VENV)/has-bench: | $(VENV)/has-cuda-test
+all oldest-gpu: early-objects
+sanitized: early-sanitized
+cpu-only: all
+endif
+
+early-objects:
+	+$(NATIVE) objects WERROR=-Werror
+
+early-sanitized:
+	+$(NATIVE) objects $(SANITIZED)
+
+sanitized: $(VENV)/has-test
+	+$(NATIVE) core $(SANITIZED)
+
+oldest-gpu:
+	+$(NATIVE) check-oldest-gpu WERROR=-Werror
+
+# Links the same objects as a machine without nvcc would.
+cpu-only:
+	+$(NATIVE) core NVCC= OUT=build/cpu-only WERROR=-Werror
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check
@@ -63,32 +105,28 @@ format: $(VENV)/has-test
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
 test-python: all $(VENV)/has-test
-	$(BIN)/pytest -q -n $(JOBS) --doctest-modules --doctest-glob='*.md' tests blocksparse README.md docs
+	$(BIN)/pytest -q $(IN_PARALLEL) --doctest-modules --doctest-glob='*.md' tests blocksparse README.md docs
 
 # The core's tests again, under ASan and UBSan. Those of Winograd's error would take minutes, and cover no other code.
-test-native: $(VENV)/has-test build/magic_test
+test-native: sanitized build/magic_test
 	build/magic_test
-	$(NATIVE) core NVCC= BUILD=build/sanitized OUT=build/sanitized WERROR=-Werror SANITIZE='$(SANITIZERS)'
-	$(SANITIZED_PYTEST) -n $(JOBS) tests/core -k 'not long_sums' --core-library build/sanitized/libblocksparse_core.so
+	$(SANITIZED_PYTEST) $(IN_PARALLEL) tests/core -k 'not long_sums'
 
 # The CUDA code without a GPU: what nvcc makes of it, and then what it computes on the shim, under the sanitizers.
-test-cuda: $(VENV)/has-test build/fragments_test
+test-cuda: sanitized build/fragments_test
 	build/fragments_test
-	$(NATIVE) core WERROR=-Werror
-	$(BIN)/pytest -q -n $(JOBS) tests/cuda/check_machine_code.py
-	$(SANITIZED_SHIM)
-	$(SANITIZED_PYTEST) -n $(JOBS) tests/cuda --core-library build/sanitized/shim/libblocksparse_core.so
+	$(NATIVE) core check-oldest-gpu WERROR=-Werror
+	$(BIN)/pytest -q $(IN_PARALLEL) tests/cuda/check_machine_code.py
+	$(SANITIZED_PYTEST) $(IN_PARALLEL) tests/cuda -m 'not large and not real_gpu' $(SHIM_OPTIONS)
 
 # The core with its CUDA code compiled for the host (tests/shim/README.md).
 shim:
 	$(NATIVE) core DEVICE_RULES=tests/shim/build.mk BUILD=build/shim OUT=build/shim WERROR=$(WERROR)
 
-test-large: all $(VENV)/has-test build/magic_test
+test-large: all sanitized build/magic_test
 	build/magic_test --every-divisor
 	$(BIN)/pytest -q -m large
-	$(SANITIZED_SHIM)
-	$(SANITIZED_PYTEST) -m large $(patsubst %,tests/cuda/test_%.py,edge_cases cudnn_values fuzz) \
-	    --core-library build/sanitized/shim/libblocksparse_core.so
+	$(SANITIZED_PYTEST) -m large $(patsubst %,tests/cuda/test_%.py,edge_cases cudnn_values fuzz)
 
 # Installs the package in every supported way, in environments of its own. Downloads two more TensorFlows.
 test-install: $(VENV)/has-test
@@ -113,7 +151,7 @@ build/magic_test: tests/native/magic_test.cc $(wildcard src/core/*.h) src/core/i
 build/fragments_test: tests/cuda/fragments_test.cc tests/shim/fragments.h $(VENV)/has-cuda-test
 	$(if $(HAS_NVCC),,$(error test-cuda needs nvcc 12 or 13))
 	@mkdir -p $(@D)
-	$(NVCC) -ccbin $(CXX) -std=c++17 -cudart none -Itests $< -o $@ \
+	$(NVCC) $(NVCC_HOST) -std=c++17 -cudart none -Itests $< -o $@ \
 	    -isystem $$(echo $(VENV)/lib/python3*/site-packages/cutlass_library/source/include)
 
 $(BIN)/python:

@@ -20,7 +20,7 @@ class BuildNative(build_ext):
             f"BUILD={os.path.relpath(self.build_temp)}",
             f"OUT={os.path.relpath(out)}",
         ]
-        subprocess.run(["make", f"-j{os.cpu_count()}", "-f", "src/Makefile", *settings], check=True)
+        subprocess.run(["make", f"-j{len(os.sched_getaffinity(0))}", "-f", "src/Makefile", *settings], check=True)
 
 
 class NativeDistribution(Distribution):

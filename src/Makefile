@@ -18,15 +18,18 @@ endif
 ISA_FLAGS_avx2 := -mavx2 -mfma -mf16c
 ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f -mavx512dq -mavx512bw -mavx512vl
 
-CORE_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(wildcard src/core/*.cc src/cpu/*.cc src/gpu/cuda/*.cc src/gpu/cudnn/*.cc))
-CORE_OBJECTS := $(filter-out %/cuda/absent.o,$(CORE_OBJECTS))
-DEVICE_SOURCES := src/gpu/cuda/runtime.cu $(wildcard src/gpu/cuda/kernels/*.cu)
-KERNEL_OBJECTS := $(ISAS:%=$(BUILD)/cpu/kernels/%.o)
+# The files of some name at any depth below some folders. A new folder needs no line here.
+sources = $(sort $(shell find $(wildcard $(1)) -name '$(2)'))
 
-.PHONY: all core print-device-code
+# Each kernels.cc is compiled once for each instruction set, and an absent.cc stands in for what a build lacks.
+KERNEL_SOURCES := $(call sources,src/cpu,kernels.cc)
+DEVICE_SOURCES := $(call sources,src/gpu,*.cu)
+CORE_SOURCES := $(filter-out $(KERNEL_SOURCES) %/absent.cc src/gpu/cudnn/graph/%,$(call sources,src/core src/cpu src/gpu,*.cc))
+CORE_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(CORE_SOURCES))
+KERNEL_OBJECTS := $(foreach isa,$(ISAS),$(patsubst src/%.cc,$(BUILD)/$(isa)/%.o,$(KERNEL_SOURCES)))
+
+.PHONY: all core objects print-device-code objects-changed
 all: core tensorflow
-# The slowest objects start first. The link keeps them last, so that shared inline functions come from the baseline.
-core: $(KERNEL_OBJECTS) $(CORE_LIBRARY)
 print-device-code:
 	@echo 'device code: $(DEVICE_BUILD)'
 
@@ -35,19 +38,35 @@ DEVICE_RULES ?= src/gpu/cuda/build.mk
 include $(DEVICE_RULES)
 include src/gpu/cudnn/build.mk
 
+# The slowest start first. These need no Python package, so they can be compiled while pip fetches TensorFlow.
+objects: $(KERNEL_OBJECTS) $(DEVICE_OBJECTS) $(CORE_OBJECTS)
+core: objects $(CORE_LIBRARY)
+
 $(CORE_OBJECTS): $(BUILD)/%.o: src/%.cc src/Makefile
 	@mkdir -p $(@D)
 	$(CXX) $(CORE_FLAGS) -c $< -o $@
 
-$(KERNEL_OBJECTS): $(BUILD)/cpu/kernels/%.o: src/cpu/kernels/kernels.cc src/Makefile
+define kernel_rule
+$$(BUILD)/$(1)/%.o: src/%.cc src/Makefile
+	@mkdir -p $$(@D)
+	$$(CXX) $$(CORE_FLAGS) $$(ISA_FLAGS_$(1)) -ffp-contract=fast -DBS_ISA=$(1) -c $$< -o $$@
+endef
+$(foreach isa,$(ISAS),$(eval $(call kernel_rule,$(isa))))
+
+# The linker keeps the first copy of an inline function, so the baseline's objects come before those of other sets.
+LINKED_OBJECTS := $(CORE_OBJECTS) $(DEVICE_OBJECTS) $(CUDNN_OBJECTS) $(KERNEL_OBJECTS)
+# Rewritten only when that list changes, as when a source is gone or the build is for other GPUs.
+OBJECT_LIST := $(BUILD)/$(subst /,-,$(OUT)).objects
+$(OBJECT_LIST): objects-changed
 	@mkdir -p $(@D)
-	$(CXX) $(CORE_FLAGS) $(ISA_FLAGS_$*) -ffp-contract=fast -DBS_ISA=$* -c $< -o $@
+	@echo $(LINKED_OBJECTS) | cmp -s - $@ || echo $(LINKED_OBJECTS) > $@
 
 # TensorFlow exports CUDA symbols of its own, which ours must neither bind to nor replace.
-$(CORE_LIBRARY): $(CORE_OBJECTS) $(KERNEL_OBJECTS) $(DEVICE_OBJECTS) $(CUDNN_OBJECTS) src/core/exports.map
+$(CORE_LIBRARY): $(LINKED_OBJECTS) $(OBJECT_LIST) src/core/exports.map
 	@mkdir -p $(@D)
-	$(CXX) -shared -pthread $(SANITIZE) $(LDFLAGS) $(filter %.o,$^) $(DEVICE_LIBRARIES) -ldl -o $@ \
-	    -Wl,-soname,$(@F),--version-script=src/core/exports.map,--exclude-libs,ALL
+	$(if $(CUDNN_NOTICE),@echo "blocksparse: $(CUDNN_NOTICE)")
+	$(CXX) -shared -pthread $(SANITIZE) $(LDFLAGS) $(LINKED_OBJECTS) $(DEVICE_LIBRARIES) -ldl -o $@ \
+	    -Wl,-soname,$(@F),--version-script=src/core/exports.map,--exclude-libs,ALL $(if $(SANITIZE),,-z defs)
 
 include src/tensorflow/build.mk
--include $(CORE_OBJECTS:.o=.d) $(KERNEL_OBJECTS:.o=.d) $(DEVICE_OBJECTS:.o=.d) $(CUDNN_OBJECTS:.o=.d)
+-include $(LINKED_OBJECTS:.o=.d)

@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from blocksparse.core import _c_api
 
 
@@ -10,8 +12,17 @@ def pytest_ignore_collect(collection_path):
 
 def pytest_addoption(parser):
     parser.addoption("--core-library", type=Path, help="another build of the core to test, such as a sanitized one")
+    parser.addoption("--forbid-skips", action="store_true", help="a test that skips fails instead")
 
 
 def pytest_configure(config):
     if library := config.getoption("--core-library"):
         _c_api.CORE_LIBRARY = library.resolve()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and not hasattr(report, "wasxfail") and item.config.getoption("--forbid-skips"):
+        report.outcome, report.longrepr = "failed", f"this test must run here, but: {report.longrepr[-1]}"
+    return report

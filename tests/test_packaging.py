@@ -1,4 +1,4 @@
-"""What an install requires."""
+"""What an install requires, and which GPUs it builds for."""
 
 import os
 import subprocess
@@ -31,3 +31,43 @@ def test_only_a_build_with_cuda_code_requires_cudnn(tmp_path, release, requireme
     variables = {"NVCC": str(nvcc) if release else "", "CUDA_ARCHS": "90", "MAKEFLAGS": ""}
     command = [sys.executable, "-c", PRINT_REQUIREMENTS]
     assert requirement in subprocess.check_output(command, cwd=ROOT, env=os.environ | variables, text=True)
+
+
+def device_code(folder, gpus, supported="75 80 86 89 90 100 110 103 120", **variables):
+    """Runs the makefile with scripts for NVIDIA's tools. Without `gpus`, nvidia-smi fails as it does with no driver."""
+    listing = " ".join(f"sm_{number}" for number in supported.split())
+    scripts = {
+        "nvcc": f"case $1 in --version) echo release 13.0;; --list-gpu-code) printf '%s\\n' {listing};; esac",
+        "nvidia-smi": f"printf '%s\\n' {gpus}" if gpus else "echo NVIDIA-SMI has failed; exit 9",
+    }
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    ours = {"PATH": f"{folder}:{os.environ['PATH']}", "NVCC": "nvcc", "CUDA_ARCHS": "", "MAKEFLAGS": ""}
+    command = ["make", "-s", "-f", "src/Makefile", "print-device-code", f"PYTHON={sys.executable}"]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | ours | variables, capture_output=True, text=True)
+    return done.stdout.strip().removeprefix("device code: "), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("gpus", "setting", "code"),
+    [
+        ("", "", "sm_80 compute_80"),
+        ("9.0 9.0", "", "sm_90 compute_90"),
+        ("10.3 7.5 7.0", "", "sm_75 sm_103 compute_103"),
+        ("7.0", "", "sm_80 compute_80"),
+        ("13.0", "", "sm_120 compute_120"),
+        ("9.0", "110 103 75", "sm_75 sm_103 sm_110 compute_110"),
+        ("9.0", "all", "sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 sm_110 sm_120 compute_120"),
+    ],
+)
+def test_the_architectures_of_a_build(tmp_path, gpus, setting, code):
+    assert device_code(tmp_path, gpus, CUDA_ARCHS=setting) == (code, "")
+
+
+def test_architectures_that_nvcc_lacks(tmp_path):
+    assert device_code(tmp_path, "", "70 75 90", CUDA_ARCHS="all") == ("sm_75 sm_90 compute_90", "")
+    code, message = device_code(tmp_path, "", "75 90", CUDA_ARCHS="90 120")
+    assert code == "sm_90 compute_90" and "leaving out 120" in message
+    code, message = device_code(tmp_path, "", CUDA_ARCHS="9.0")
+    assert not code and "supports: 75 80" in message and 'supports none of CUDA_ARCHS="9.0"' in message

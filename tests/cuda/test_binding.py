@@ -196,6 +196,7 @@ def test_the_examples_that_need_a_gpu(gpu, owner):
     assert attempted and not failed
 
 
+@pytest.mark.real_gpu
 def test_pytorch_tensors_on_their_own_stream(gpu):
     if hasattr(_c_api.core(), "bs_shim_get"):
         pytest.skip("needs a real GPU")

@@ -59,3 +59,13 @@ def test_a_machine_without_a_gpu(shim):
     assert cuda_status().device_count == 0
     with pytest.raises(UnavailableError, match="no CUDA-capable device"):
         GpuPlan(WIDE).run_random("fprop")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "message"),
+    [(75, "no code for the GPU, sm_75, only for host_shim.*CUDA_ARCHS=all"), (70, "is sm_70, but.* need sm_75")],
+)
+def test_a_gpu_that_the_build_does_not_cover(shim, architecture, message):
+    shim.set(architecture=architecture, built_for=80)
+    with pytest.raises(UnavailableError, match=message):
+        GpuPlan(make_plan(dense(3, 5), 1, 2)).run_random("fprop")

@@ -2,7 +2,7 @@
 
 SHIM_FLAGS := -Itests/shim/include -Itests $(CORE_FLAGS) -fno-strict-aliasing
 SHIM_KERNELS := $(patsubst src/%.cu,$(BUILD)/shim/%.o,$(DEVICE_SOURCES))
-SHIM_OBJECTS := $(patsubst tests/%.cc,$(BUILD)/%.o,$(wildcard tests/shim/*.cc))
+SHIM_OBJECTS := $(patsubst tests/%.cc,$(BUILD)/%.o,$(filter-out tests/shim/cudnn/%,$(call sources,tests/shim,*.cc)))
 DEVICE_OBJECTS := $(SHIM_KERNELS) $(SHIM_OBJECTS)
 DEVICE_LIBRARIES := -ldl
 CUDA_INCLUDE := tests/shim/include

@@ -10,6 +10,7 @@ namespace shim {
 struct Settings {
   int64_t devices = 1;
   int64_t architecture = 90;
+  int64_t built_for = 75;  // the oldest architecture that the kernels load on
   int64_t multiprocessors = 132;
   int64_t shared_bytes = 227 << 10;
   int64_t most_blocks_x = INT32_MAX, most_blocks_y = 65535;

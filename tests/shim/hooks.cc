@@ -11,6 +11,7 @@ int64_t& variable(const std::string& name) {
   static const std::map<std::string, int64_t*> variables{
       {"devices", &settings.devices},
       {"architecture", &settings.architecture},
+      {"built_for", &settings.built_for},
       {"multiprocessors", &settings.multiprocessors},
       {"shared_bytes", &settings.shared_bytes},
       {"most_blocks_x", &settings.most_blocks_x},

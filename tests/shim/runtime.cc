@@ -131,7 +131,10 @@ bool fits(dim3 size, int64_t x, int64_t y, int64_t z) {
 }  // namespace
 
 cudaError_t describe_kernel(cudaFuncAttributes* attributes) {
-  return runtime_call([&] { attributes->ptxVersion = settings.architecture; });
+  return runtime_call([&] {
+    require(settings.architecture >= settings.built_for, cudaErrorNoKernelImageForDevice, "no kernel image");
+    attributes->ptxVersion = settings.architecture;
+  });
 }
 
 cudaError_t allow_shared_bytes(AnyKernel kernel, int bytes) {

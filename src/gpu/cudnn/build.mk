@@ -4,10 +4,10 @@
 ifneq ($(CUDA_INCLUDE),)
 CUDNN_INCLUDE ?= $(shell $(PYTHON) src/gpu/cudnn/find_headers.py $(CUDA_INCLUDE) /usr/include $(wildcard /usr/include/*-linux-gnu))
 CUDNN_HEADERS := $(CUDNN_INCLUDE)
-$(if $(CUDNN_HEADERS),,$(info blocksparse: building without cuDNN, since its headers were not found; set CUDNN_INCLUDE))
+CUDNN_NOTICE := $(if $(CUDNN_HEADERS),,built without cuDNN: its headers were not found; set CUDNN_INCLUDE)
 endif
 
-CUDNN_SOURCES := $(wildcard src/gpu/cudnn/graph/*.cc)
+CUDNN_SOURCES := $(call sources,src/gpu/cudnn/graph,*.cc)
 CUDNN_SOURCES := $(if $(CUDNN_HEADERS),$(filter-out %/absent.cc,$(CUDNN_SOURCES)),$(filter %/absent.cc,$(CUDNN_SOURCES)))
 CUDNN_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(CUDNN_SOURCES))
 CUDNN_FLAGS := $(if $(CUDNN_HEADERS),-isystem "$(CUDNN_HEADERS)" $(addprefix -isystem ,$(CUDA_INCLUDE)))
