@@ -21,6 +21,7 @@ int64_t& variable(const std::string& name) {
       {"added_milliseconds", &settings.added_milliseconds},
       {"seed", &settings.seed},
       {"failing_call", &settings.failing_call},
+      {"capturing", &settings.capturing},
       {"edge_blocks", &settings.edge_blocks},
       {"calls", &counters.calls},
       {"copies", &counters.copies},

@@ -4,7 +4,8 @@
 #include <type_traits>
 #include <vector>
 
-#include "gpu/cuda/arguments.h"
+#include "gpu/cuda/mma/kernels.h"
+#include "gpu/cudnn/copies.h"
 
 namespace shim {
 
@@ -20,16 +21,18 @@ void find_pointers(Pointers& found, const T& value) {
     within(value.runs, value.phases[0], value.phases[1], value.phases[2], value.tiles);
   } else if constexpr (std::is_same_v<T, Tensor>) {
     within(value.data);
+  } else if constexpr (std::is_same_v<T, bs_epilogue>) {
+    within(value.scale, value.bias, value.residual);
   } else if constexpr (std::is_same_v<T, Convolution>) {
-    within(value.image, value.source, value.result, value.bias);
+    within(value.image, value.source, value.result, value.residual, value.epilogue);
   } else if constexpr (std::is_same_v<T, Correlation>) {
     within(value.image, value.source, value.result, value.partial_sums);
   } else if constexpr (std::is_same_v<T, Combination>) {
-    within(value.result, value.scratch, value.first_terms, value.terms, value.bias);
+    within(value.result, value.scratch, value.first_terms, value.terms, value.epilogue);
   } else if constexpr (std::is_same_v<T, blocksparse::Table<WeightMove>>) {
     within(value.rows);
-  } else if constexpr (std::is_same_v<T, Cells>) {
-    within(value.channels, value.sources, value.results, value.panels, value.first_cells, value.pairs);
+  } else if constexpr (std::is_same_v<T, TiledBsr>) {
+    within(value.channels, value.sources, value.results, value.row_tiles, value.first_blocks, value.pairs);
   } else if constexpr (std::is_same_v<T, blocksparse::ChannelGrid>) {
     within(value.blocks.rows, value.channels.rows, value.items.rows, value.results.rows, value.links.rows,
            value.places.rows);

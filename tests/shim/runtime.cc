@@ -81,6 +81,10 @@ void require_device(int device) {
 
 void use(cudaStream_t stream) { counters.default_stream_uses += !stream; }
 
+void require_no_capture() {
+  require(!settings.capturing, cudaErrorStreamCaptureUnsupported, "operation not permitted when stream is capturing");
+}
+
 void use_pool(cudaStream_t stream) {
   require(settings.memory_pools, cudaErrorInvalidValue, "the device has no memory pools");
   use(stream);
@@ -198,7 +202,12 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device) 
 }
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
-  return runtime_call([&] { *memory = allocate(bytes); }, cudaErrorMemoryAllocation);
+  return runtime_call(
+      [&] {
+        require_no_capture();
+        *memory = allocate(bytes);
+      },
+      cudaErrorMemoryAllocation);
 }
 
 cudaError_t cudaFree(void* memory) {
@@ -255,9 +264,15 @@ cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t 
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return runtime_call([&] {
+    require_no_capture();
     use(stream);
     ++counters.synchronizations;
   });
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  return runtime_call(
+      [&] { *status = settings.capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone; });
 }
 
 cudaError_t cudaEventCreate(cudaEvent_t* event) {

@@ -1,6 +1,6 @@
 // The C API's CUDA calls.
-#include "gpu/cuda/schedule.h"
-#include "gpu/cudnn/routes.h"
+#include "gpu/cuda/common/memory.h"
+#include "gpu/dispatch.h"
 
 using namespace blocksparse;
 using namespace blocksparse::cuda;
@@ -15,21 +15,6 @@ bs_status on_device(const bs_cuda_context* context, Body body) {
     const DeviceScope scope(context->device);
     body();
   });
-}
-
-void run_own_kernels(const bs_plan& plan, const Problem& call, Tensors tensors, const bs_cuda_context& context) {
-  const auto schedule = Schedule::of(plan, call, context);
-  Scratch scratch;
-  // A routed call's scratch was sized for cuDNN.
-  const bool is_short = !tensors.scratch || (plan.routes && tensors.scratch_bytes < schedule->scratch_bytes());
-  if (is_short && schedule->scratch_bytes() > 0) {
-    tensors.scratch_bytes = schedule->scratch_bytes();
-    scratch = try_scratch(context, tensors.scratch_bytes);
-    if (!scratch) fail(BS_OUT_OF_MEMORY, "the GPU has no room for ", tensors.scratch_bytes, " bytes of scratch");
-    tensors.scratch = scratch.get();
-  }
-  plan.check(call, tensors, schedule->scratch_bytes());
-  schedule->run(tensors, context.stream);
 }
 
 }  // namespace
@@ -56,8 +41,7 @@ bs_status bs_cuda_scratch_bytes(const bs_plan* plan, const bs_call* call, const 
   return on_device(context, [&] {
     require(plan && call && bytes, "plan, call or bytes is null");
     plan->check(problem_of(*call));
-    *bytes = cudnn::scratch_bytes(*plan, problem_of(*call), *context);
-    if (*bytes == 0 && call->batch > 0) *bytes = Schedule::of(*plan, problem_of(*call), *context)->scratch_bytes();
+    *bytes = gpu::scratch_bytes(*plan, problem_of(*call), *context);
   });
 }
 
@@ -68,10 +52,7 @@ bs_status bs_cuda_run(const bs_plan* plan, const bs_call* call, const bs_tensors
     require(plan && call, "plan or call is null");
     plan->check(problem_of(*call));
     plan->check(problem_of(*call), tensors_of(*call, *tensors), 0);
-    if (cudnn::try_routes(*plan, problem_of(*call), tensors_of(*call, *tensors), *context)) return;
-    if (call->batch > 0) return run_own_kernels(*plan, problem_of(*call), tensors_of(*call, *tensors), *context);
-    if (call->pass != BS_UPDAT) return;
-    zero_on(context->stream, tensors->result, plan->weight_count() * element_bytes(call->dtype));
+    gpu::run(*plan, problem_of(*call), tensors_of(*call, *tensors), *context);
   });
 }
 
@@ -79,18 +60,14 @@ bs_status bs_cuda_explain(const bs_plan* plan, const bs_call* call, const bs_cud
                           bs_cuda_choice* answer) {
   return guarded([&] {
     require(plan && call && device && answer, "plan, call, device or choice is null");
-    check_description(*plan, problem_of(*call), *device);
-    const Choice choice(*plan, problem_of(*call), *device, allow_tf32, forced_kernel());
-    thread_local std::string line;
-    line = choice.explain();
-    *answer = {choice.kernel->name, line.c_str(), choice.flops, choice.bytes};
+    *answer = gpu::explain(*plan, problem_of(*call), *device, allow_tf32);
   });
 }
 
-const char* bs_cuda_kernels() { return kernel_names().c_str(); }
+const char* bs_cuda_kernels() { return gpu::kernel_names().c_str(); }
 
 bs_status bs_cuda_force_kernel(const char* name) {
-  return guarded([&] { force_kernel(name); });
+  return guarded([&] { gpu::force_kernel(name); });
 }
 
 bs_status bs_cuda_allocate(const bs_cuda_context* context, size_t bytes, void** memory) {

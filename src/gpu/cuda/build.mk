@@ -39,7 +39,7 @@ $(DEVICE_FOLDER)/%.sm_75.cubin: src/%.cu $(DEVICE_FOLDER)/%.o
 else
 
 DEVICE_NOTICE := building for the CPU only, since $(if $(NVCC),$(NVCC) is not nvcc 12 or 13,there is no nvcc)
-DEVICE_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(call sources,src/gpu/cuda,absent.cc))
+DEVICE_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(call sources,src/gpu/cuda,absent.cc) src/gpu/cudnn/absent.cc)
 
 $(DEVICE_OBJECTS): $(BUILD)/%.o: src/%.cc src/Makefile
 	@mkdir -p $(@D)

@@ -1,6 +1,6 @@
 // The C API's cuDNN calls.
-#include "gpu/cuda/choose.h"
 #include "gpu/cudnn/routes.h"
+#include "gpu/dispatch.h"
 
 using namespace blocksparse;
 using namespace blocksparse::cudnn;
@@ -12,13 +12,14 @@ bs_status bs_cudnn_explain(const bs_plan* plan, const bs_call* call, const bs_cu
   return guarded([&] {
     require(plan && call && context && device && properties, "plan, call, context, device or properties is null");
     require(plan->routes != nullptr, "the plan routes no block to cuDNN");
-    cuda::check_description(*plan, problem_of(*call), *device);
+    gpu::check_description(*plan, problem_of(*call), *device);
     const int32_t preference = preference_of(*context);
     library_version();
     try {
       const Layout layout(*plan, problem_of(*call), context->allow_tf32, preference == BS_AUTOTUNE);
       const int64_t rest_bytes =
-          plan->rest ? cuda::Choice(*plan->rest, problem_of(*call), *device, context->allow_tf32, nullptr).scratch_bytes
+          plan->rest ? gpu::candidates({*plan->rest, problem_of(*call), *device, context->allow_tf32 != 0}, nullptr)[0]
+                           ->scratch_bytes
                      : 0;
       Selector selector(layout, rest_bytes, context->workspace_byte_limit, properties);
       report_selection(selector.select(preference));

@@ -1,21 +1,33 @@
 #include "gpu/cudnn/execution.h"
 
-#include "core/arithmetic.h"
+#include "gpu/dispatch.h"
 
 namespace blocksparse::cudnn {
+namespace {
+
+constexpr char kFormat[] = "cudnn";
+
+bool changes_nothing(const bs_epilogue& epilogue) {
+  return !epilogue.scale && !epilogue.bias && !epilogue.residual && epilogue.activation == BS_LINEAR;
+}
+
+}  // namespace
 
 Execution::Execution(const bs_plan& plan, const Problem& call, const bs_cuda_context& context, const Layout& layout)
     : plan_(plan),
       call_(call),
       layout_(layout),
       facts_(cuda::device_facts()),
-      rest_(plan.rest ? cuda::Schedule::of(*plan.rest, call, context) : nullptr),
+      rest_(plan.rest ? gpu::schedule(*plan.rest, call, context) : nullptr),
       channels_(context, layout.channels),
       moves_(context, layout.moves),
       first_terms_(context, layout.first_terms),
-      terms_(context, layout.terms) {}
+      terms_(context, layout.terms),
+      // The copy's order follows from the routes, which the map alone does not fix.
+      filter_(plan, call, context, kFormat, std::hash<std::string_view>{}(plan.routes->store.bytes()),
+              layout.filter_elements * element_bytes(call.dtype)) {}
 
-cuda::Planes Execution::planes(bool of_inputs) const {
+cuda::ImageShape Execution::shape(bool of_inputs) const {
   const ImageGrid& image = plan_.image.mpq;
   return {call_.batch, of_inputs ? image.source_positions() : image.result_positions(),
           call_.layout == BS_CHANNELS_LAST};
@@ -27,30 +39,32 @@ void* Execution::prepare(const cuda::Queue& queue, const Side& side, bool is_inp
   if (side.is_in_place()) return const_cast<void*>(tensor);
   if (call_.pass != (is_input ? BS_BPROP : BS_FPROP)) {
     const Sizes& sizes = plan_.channels->sizes;
-    cuda::gather_channels(queue, call_.dtype, planes(is_input), tensor,
+    cuda::gather_channels(queue, call_.dtype, shape(is_input), tensor,
                           is_input ? sizes.in_channels : sizes.out_channels,
                           {channels_.rows<int32_t>() + side.first_channel, side.channel_count}, scratch + side.offset);
   }
   return scratch + side.offset;
 }
 
-void Execution::run(const Tensors& tensors, bool relu, void* stream, void* memory, const RunCall& run_call) const {
-  const cuda::Queue queue{stream, {facts_.most_blocks[0], facts_.most_blocks[1]}};
-  char* scratch = reinterpret_cast<char*>(round_up(reinterpret_cast<uintptr_t>(memory), cuda::kScratchAlignment));
-  char *workspace = scratch + layout_.bytes, *rest_filter = scratch + layout_.rest_filter_offset;
+void Execution::run(const Tensors& tensors, void* stream, void* memory, const RunCall& run_call) const {
+  const cuda::Queue queue = facts_.queue(stream);
+  char *scratch = cuda::aligned(memory), *workspace = scratch + layout_.bytes;
   const bool is_updat = call_.pass == BS_UPDAT, is_bprop = call_.pass == BS_BPROP;
-  const auto move_weights = [&](const void* filter) {
+  const auto move_weights = [&](const void* own, void* copy) {
     cuda::move_weights(queue, call_.dtype, {moves_.rows<cuda::WeightMove>(), table_of(layout_.moves).size},
-                       layout_.filter_elements, plan_.image.mpq.taps(), !is_updat, const_cast<void*>(filter), scratch);
+                       layout_.filter_elements, plan_.image.mpq.taps(), !is_updat, const_cast<void*>(own), copy);
   };
 
-  if (!is_updat) move_weights(tensors.operand);
+  const auto packed =
+      is_updat ? nullptr : filter_.get(tensors, stream, scratch, [&](void* to) { move_weights(tensors.operand, to); });
+  char* filter = is_updat ? scratch : static_cast<char*>(const_cast<void*>(packed.get()));
+  char* rest_filter = filter + layout_.rest_filter_offset;
   const void* input = is_bprop ? tensors.result : tensors.source;
   const void* output = is_updat ? tensors.operand : is_bprop ? tensors.source : tensors.result;
   for (size_t index = 0; index < layout_.calls.size(); ++index) {
     const CallLayout& call = layout_.calls[index];
     run_call(index,
-             {prepare(queue, call.input, true, input, scratch), scratch + call.filter_offset,
+             {prepare(queue, call.input, true, input, scratch), filter + call.filter_offset,
               prepare(queue, call.output, false, output, scratch)},
              workspace);
   }
@@ -61,16 +75,16 @@ void Execution::run(const Tensors& tensors, bool relu, void* stream, void* memor
                 {},
                 workspace,
                 rest_->scratch_bytes(),
-                nullptr},
+                tensors.prepared},
                stream);
   }
-  if (is_updat) return move_weights(tensors.result);
+  if (is_updat) return move_weights(tensors.result, filter);
 
   const bool is_in_place = layout_.terms.empty();
-  if (is_in_place && !tensors.epilogue.bias && !relu) return;
+  if (is_in_place && changes_nothing(tensors.epilogue)) return;
   cuda::combine(queue, call_.dtype,
-                {planes(is_bprop), plan_.channel_grid(call_.pass).result_channels, tensors.result, is_in_place || rest_,
-                 scratch, first_terms_.rows<int32_t>(), terms_.rows<cuda::Term>(), tensors.epilogue.bias, relu});
+                {shape(is_bprop), plan_.channel_grid(call_.pass).result_channels, tensors.result, is_in_place || rest_,
+                 scratch, first_terms_.rows<int32_t>(), terms_.rows<cuda::Term>(), tensors.epilogue});
 }
 
 }  // namespace blocksparse::cudnn

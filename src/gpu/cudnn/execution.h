@@ -1,7 +1,8 @@
 // Queues a routed call: the copies, cuDNN's calls, our kernels for the other blocks, and the sum of it all.
 #pragma once
 
-#include "gpu/cuda/schedule.h"
+#include "gpu/cuda/common/candidate.h"
+#include "gpu/cuda/common/packed_filter.h"
 #include "gpu/cudnn/layout.h"
 
 namespace blocksparse::cudnn {
@@ -15,10 +16,10 @@ class Execution {
   Execution(const bs_plan& plan, const Problem& call, const bs_cuda_context& context, const Layout& layout);
 
   int64_t rest_bytes() const { return rest_ ? rest_->scratch_bytes() : 0; }
-  void run(const Tensors& tensors, bool relu, void* stream, void* memory, const RunCall& run_call) const;
+  void run(const Tensors& tensors, void* stream, void* memory, const RunCall& run_call) const;
 
  private:
-  cuda::Planes planes(bool of_inputs) const;
+  cuda::ImageShape shape(bool of_inputs) const;
   void* prepare(const cuda::Queue& queue, const Side& side, bool is_input, const void* tensor, char* scratch) const;
 
   const bs_plan& plan_;
@@ -27,6 +28,7 @@ class Execution {
   const cuda::DeviceFacts facts_;
   const std::shared_ptr<const cuda::Schedule> rest_;
   const cuda::Upload channels_, moves_, first_terms_, terms_;
+  const cuda::PackedFilter filter_;
 };
 
 }  // namespace blocksparse::cudnn

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "core/arithmetic.h"
-#include "gpu/cuda/choose.h"
+#include "gpu/cuda/common/memory.h"
 
 namespace blocksparse::cudnn {
 namespace {

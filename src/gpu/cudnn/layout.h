@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/plan.h"
-#include "gpu/cuda/arguments.h"
+#include "gpu/cudnn/copies.h"
 #include "gpu/cudnn/engines.h"
 
 namespace blocksparse::cudnn {

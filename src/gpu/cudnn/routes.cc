@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "gpu/cudnn/execution.h"
+#include "gpu/dispatch.h"
 
 namespace blocksparse::cudnn {
 namespace {
@@ -45,31 +46,31 @@ class Routes {
     return preferred_.scratch_bytes;
   }
 
-  bool try_run(const Tensors& tensors, bool relu, const bs_cuda_context& context) const {
+  bool try_run(const Tensors& tensors, const bs_cuda_context& context) const {
     const std::lock_guard<std::mutex> lock(mutex_);
     if (!obstacle_.empty()) {
       report_own_kernels(obstacle_);
       if (is_missing_) warn_once(plan_, "large blocks cannot go to cuDNN");
       return false;
     }
-    if (try_selection(preferred_, is_untimed_, tensors, relu, context)) return true;
+    if (try_selection(preferred_, is_untimed_, tensors, context)) return true;
 
     // Nothing is remembered of the failure, so the next call tries the preferred engines again.
     const std::optional<Selection>& frugal = without_workspace();
-    const bool ran = frugal && frugal->scratch_bytes < preferred_.scratch_bytes &&
-                     try_selection(*frugal, false, tensors, relu, context);
+    const bool ran =
+        frugal && frugal->scratch_bytes < preferred_.scratch_bytes && try_selection(*frugal, false, tensors, context);
     if (!ran) report_own_kernels("no room for cuDNN's scratch");
     warn_once(plan_, join("the GPU has no room for ", preferred_.scratch_bytes, " bytes of scratch for cuDNN"));
     return ran;
   }
 
  private:
-  bool try_selection(Selection selection, bool times_engines, const Tensors& tensors, bool relu,
+  bool try_selection(Selection selection, bool times_engines, const Tensors& tensors,
                      const bs_cuda_context& context) const {
     const bool is_given = tensors.scratch && tensors.scratch_bytes >= static_cast<size_t>(selection.scratch_bytes);
-    const cuda::Scratch allocated = is_given ? nullptr : cuda::try_scratch(context, selection.scratch_bytes);
+    const cuda::DeviceMemory allocated = is_given ? nullptr : cuda::try_scratch(context, selection.scratch_bytes);
     if (!is_given && !allocated) return false;
-    execution_->run(tensors, relu, context.stream, is_given ? tensors.scratch : allocated.get(),
+    execution_->run(tensors, context.stream, is_given ? tensors.scratch : allocated.get(),
                     [&](size_t call, const Operands& operands, void* workspace) {
                       if (times_engines) selection.engines[call] = fastest(call, context.stream, operands, workspace);
                       selection.engines[call]->run(context.stream, operands, workspace);
@@ -121,7 +122,7 @@ const char* obstacle_of(const bs_plan& plan, const Problem& call, const bs_cuda_
   if (!plan.routes) return "no block is routed to cuDNN";
   if (call.batch == 0) return "the batch is empty";
   if (context.workspace_byte_limit == 0) return "workspace_byte_limit is 0";
-  return cuda::forced_kernel() ? "a kernel is forced" : nullptr;
+  return gpu::forced_kernel() ? "a kernel is forced" : nullptr;
 }
 
 const char* obstacle_of(const Problem& call, const Tensors& tensors) {
@@ -162,7 +163,7 @@ bool try_routes(const bs_plan& plan, const Problem& call, const Tensors& tensors
     return false;
   }
   try {
-    return routes_for(plan, call, context)->try_run(tensors, tensors.epilogue.activation == BS_RELU, context);
+    return routes_for(plan, call, context)->try_run(tensors, context);
   } catch (const Error& error) {
     // cuDNN's own allocations and launches can fail too. Our kernels overwrite whatever it wrote.
     if (error.status != BS_OUT_OF_MEMORY && error.status != BS_UNAVAILABLE) throw;

@@ -1,6 +1,6 @@
 #include "gpu/cudnn/selection.h"
 
-#include "gpu/cuda/choose.h"
+#include "gpu/cuda/common/memory.h"
 
 namespace blocksparse::cudnn {
 namespace {

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "core/error.h"
-#include "gpu/cuda/runtime.h"
+#include "gpu/cuda/common/runtime.h"
 #include "gpu/cudnn/engines.h"
 
 namespace blocksparse::cudnn {

@@ -1,0 +1,30 @@
+// Stands in for runtime.cu and split_k.cu in a build without nvcc.
+#include "core/error.h"
+#include "gpu/cuda/common/runtime.h"
+#include "gpu/cuda/common/split_k.h"
+
+namespace blocksparse::cuda {
+
+void absent() {
+  fail(BS_UNAVAILABLE, "this build of blocksparse has no CUDA code; put nvcc 12 or 13 on PATH and build it again");
+}
+
+const char* architectures() { return ""; }
+int32_t device_count() { absent(); }
+int32_t current_device() { absent(); }
+void set_device(int32_t) { absent(); }
+DeviceFacts device_facts() { absent(); }
+int32_t device_of(const void*) { absent(); }
+void* allocate(size_t) { absent(); }
+void release(void*) { absent(); }
+void* allocate_on(void*, size_t) { absent(); }
+void release_on(void*, void*) { absent(); }
+void copy_on(void*, void*, const void*, size_t) { absent(); }
+void zero_on(void*, void*, size_t) { absent(); }
+void synchronize(void*) { absent(); }
+bool is_capturing(void*) { absent(); }
+float milliseconds_of(void*, const std::function<void()>&) { absent(); }
+
+void sum_splits(const Queue&, int32_t, const Correlation&, const int32_t*, int32_t, void*) { absent(); }
+
+}  // namespace blocksparse::cuda

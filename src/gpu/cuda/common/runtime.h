@@ -1,0 +1,47 @@
+// What the rest of the core needs of the CUDA runtime. runtime.cu has it; absent.cc stands in for it in a build
+// without nvcc, as each folder's absent.cc does for that folder's kernels.
+#pragma once
+
+#include <functional>
+
+#include "blocksparse_cuda.h"
+
+namespace blocksparse::cuda {
+
+// Where kernels go.
+struct Queue {
+  void* stream;
+  int32_t most_blocks[2];  // along x and y
+};
+
+// For the stand-ins, and defined only with them. Throws BS_UNAVAILABLE.
+[[noreturn]] void absent();
+
+const char* architectures();
+int32_t device_count();
+int32_t current_device();
+void set_device(int32_t device);
+
+// Of the current device.
+struct DeviceFacts {
+  Queue queue(void* stream) const { return {stream, {most_blocks[0], most_blocks[1]}}; }
+
+  bs_cuda_device description;
+  int32_t most_blocks[2];
+};
+DeviceFacts device_facts();
+int32_t device_of(const void* memory);
+
+void* allocate(size_t bytes);
+void release(void* memory);
+void* allocate_on(void* stream, size_t bytes);
+void release_on(void* stream, void* memory);
+void copy_on(void* stream, void* to, const void* from, size_t bytes);
+void zero_on(void* stream, void* memory, size_t bytes);
+void synchronize(void* stream);
+// Whether the stream's work goes into a CUDA graph instead of running.
+bool is_capturing(void* stream);
+// Waits for what `work` queues on the stream.
+float milliseconds_of(void* stream, const std::function<void()>& work);
+
+}  // namespace blocksparse::cuda
