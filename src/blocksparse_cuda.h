@@ -17,23 +17,15 @@ typedef struct {
   int32_t shared_bytes; /* the most that one block may have */
 } bs_cuda_device;
 
-/* Device memory. `allocate` gives memory aligned to 16 bytes, or NULL. `release` may come while kernels that read the
- * memory are still queued on the stream. */
-typedef struct {
-  void* pool;
-  void* (*allocate)(void* pool, size_t bytes);
-  void (*release)(void* pool, void* memory);
-} bs_allocator;
-
 typedef enum { BS_FASTEST, BS_AUTOTUNE, BS_LIMITED_WORKSPACE, BS_NO_WORKSPACE } bs_cudnn_preference;
 
 typedef struct {
   void* stream;
-  bs_allocator tables; /* kept until the plan is destroyed; all NULL for cudaMalloc */
+  bs_allocator tables; /* kept as long as the plan or the prepared weights; all NULL for cudaMalloc */
   int32_t device;      /* an ordinal, or BS_CURRENT_DEVICE */
   int32_t allow_tf32;  /* whether float32 operands may be rounded to 10 bits for the tensor cores */
 
-  /* Serves a call whose bs_tensors has no scratch, or too little for a routed plan. It is released before the call
+  /* Serves a call that has no scratch, or too little for a routed plan. It is released before the call
    * returns. All NULL for cudaMallocAsync. */
   bs_allocator scratch;
   int64_t workspace_byte_limit; /* on all the scratch of the cuDNN path; 0 leaves every block to our kernels */
@@ -47,16 +39,6 @@ BS_API const char* bs_cuda_architectures(void);
 BS_API bs_status bs_cuda_device_count(int32_t* count);
 BS_API bs_status bs_cuda_describe_device(int32_t device, bs_cuda_device* description);
 
-/* What the call needs on the preferred cuDNN plans, or else on our kernels. A caller that passes no scratch instead
- * lets bs_cuda_run fall back where memory is short. */
-BS_API bs_status bs_cuda_scratch_bytes(const bs_plan* plan, const bs_call* call, const bs_cuda_context* context,
-                                       size_t* bytes);
-/* Queues a pass on the stream. The first call that needs a table uploads it and waits for the stream; later calls
- * neither copy nor wait. Results repeat bit for bit on one kind of device, unless BS_AUTOTUNE is chosen or an
- * allocation fails. */
-BS_API bs_status bs_cuda_run(const bs_plan* plan, const bs_call* call, const bs_tensors* tensors,
-                             const bs_cuda_context* context);
-
 /* What became of a call's routes. The strings are valid until the thread's next call that fills a report. */
 typedef struct {
   int32_t cudnn_calls;     /* 0 where our kernels ran every block */
@@ -66,11 +48,8 @@ typedef struct {
   const char* warning;     /* the first time that a plan falls back for lack of memory or of cuDNN; else NULL */
 } bs_cudnn_report;
 
-/* Of the calling thread's last bs_cuda_run. */
+/* Of the calling thread's last bs_run on a GPU. */
 BS_API const bs_cudnn_report* bs_cudnn_last_report(void);
-/* Has cuDNN build a call's plans for a device that `properties`, its own JSON, describes. Needs no GPU. */
-BS_API bs_status bs_cudnn_explain(const bs_plan* plan, const bs_call* call, const bs_cuda_context* context,
-                                  const bs_cuda_device* device, const char* properties);
 /* Where to look if the process has not loaded cuDNN 9, before the dynamic linker's own places. The environment's
  * BLOCKSPARSE_CUDNN_LIBRARY overrides all of them. */
 BS_API bs_status bs_cudnn_suggest_library(const char* path);
@@ -83,10 +62,6 @@ typedef struct {
   double flops;       /* issued, zeros included */
   double bytes;       /* that the blocks read and write; caches serve what repeats */
 } bs_cuda_choice;
-
-/* The kernel that a call gets on the described device. Needs no device, driver or CUDA code. */
-BS_API bs_status bs_cuda_explain(const bs_plan* plan, const bs_call* call, const bs_cuda_device* device,
-                                 int32_t allow_tf32, bs_cuda_choice* choice);
 
 /* The default is the environment's BLOCKSPARSE_CUDA_KERNEL, or else a choice for each call. A call that the forced
  * kernel cannot run gives BS_UNAVAILABLE. */

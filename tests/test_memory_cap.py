@@ -46,17 +46,17 @@ PLANNER_CASES = {
 
 C_API = """
 import ctypes, numpy as np
-from blocksparse.core._c_api import Tensors, core, make_call
+from blocksparse.core._c_api import Bytes, ConvolutionSpec, bytes_of, core
 from blocksparse.core import CorePlan
 from blocksparse.lut.layouts import LAYOUTS
 from tests.cuda.routed import routed
+from tests.derived import derived_image_tables
 REFUSALS, PLAN = ValueError, routed()
 PARTS, CORE_PLAN = [PLAN.channel_bytes, PLAN.image_bytes, PLAN.route_bytes], CorePlan(PLAN)
 
 def create(parts=PARTS, more=(0, 0, 0)):
-    handle, sizes = ctypes.c_void_p(), [len(part) + extra for part, extra in zip(parts, more)]
-    core().bs_plan_create(parts[0], sizes[0], parts[1], sizes[1], handle)
-    core().bs_plan_set_routes(handle, parts[2], sizes[2])
+    tables = [Bytes(bytes_of(part).data, len(part) + extra) for part, extra in zip(parts, more)]
+    core().bs_convolution_create(ConvolutionSpec(*tables), ctypes.c_void_p())
 
 def damage(part, table, value, word=None):
     words = np.frombuffer(PARTS[part], np.uint32).copy()
@@ -65,8 +65,7 @@ def damage(part, table, value, word=None):
     create([words.tobytes() if index == part else own for index, own in enumerate(PARTS)])
 
 def derive(*axes):
-    numbers = (ctypes.c_int64 * 18)(*np.ravel([(1, 1, 1, 1, 1, 0)] * (3 - len(axes)) + list(axes)))
-    core().bs_plan_derive(PARTS[0], len(PARTS[0]), numbers, ctypes.c_void_p())
+    derived_image_tables(PARTS[0], [(1, 1, 1, 1, 1, 0)] * (3 - len(axes)) + list(axes))
 """
 C_API_CASES = {
     "create(more=(2**40, 0, 0))": "tables cannot have",
@@ -80,10 +79,10 @@ C_API_CASES = {
     "damage(2, 'cudnn_blocks', 2**30)": "cut short",
     "damage(2, 'cudnn_calls', 2**31 - 1, 1)": "cudnn_calls row 0",
     "derive((2**31 - 1, 2, 1, 2**30, 1, 0))": "stride",
-    "derive((9, 9, 2**30, 1, 1, 0))": "filter size",
+    "derive((9, 9, 2**30, 1, 1, 0))": "weights",
     "derive((9, 9, 2**24, 1, 1, 0))": "weights",
     "derive(*[(2**30, 2**30, 1, 1, 1, 0)] * 2)": "positions",
-    "core().bs_cpu_run(CORE_PLAN.handle, make_call('fprop', 'float32', True, 2**60), Tensors(), None)": "exceeds 2",
+    "core().bs_run(CORE_PLAN.handle, CORE_PLAN._describe('fprop', 'float32', True, 2**60))": "at most .* elements",
 }
 
 TENSORFLOW = """

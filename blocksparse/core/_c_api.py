@@ -1,8 +1,9 @@
-"""src/blocksparse.h and src/blocksparse_cuda.h through ctypes."""
+"""The C API, src/blocksparse*.h, through ctypes."""
 
 import ctypes
 import os
 import sys
+from collections.abc import Sequence
 from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
@@ -15,25 +16,12 @@ CORE_LIBRARY = Path(__file__).parents[1] / "_native" / "libblocksparse_core.so"
 PASSES = ("fprop", "bprop", "updat")
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "silu", "hard_silu", "gelu")
+VECTORS = ("scale", "bias", "gamma", "beta", "mean", "variance")
+CPU, CUDA = 0, 1
+MAX_RANK = 8
 
 Task = CFUNCTYPE(None, c_void_p)
 Submit = CFUNCTYPE(None, c_void_p, Task, c_void_p)
-
-
-class Call(Structure):
-    _fields_ = (*((name, c_int32) for name in ("pass_", "dtype", "layout", "activation")), ("batch", c_int64))
-
-
-class Tensors(Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in ("source", "operand", "bias", "result", "scratch")),
-        ("scratch_bytes", c_size_t),
-        ("scale", c_void_p),
-        ("residual", c_void_p),
-        ("slope", c_double),
-        ("wide_vectors", c_int32),
-        ("prepared", c_void_p),
-    )
 
 
 class Threads(Structure):
@@ -75,31 +63,96 @@ class CudaAnswer(Structure):
     _fields_ = (("kernel", c_char_p), ("text", c_char_p), ("flops", c_double), ("bytes", c_double))
 
 
+class Bytes(Structure):
+    _fields_ = (("data", c_void_p), ("size", c_size_t))
+
+
+class Window(Structure):
+    _fields_ = (
+        *((name, c_int64 * 3) for name in ("filter_size", "strides", "dilations")),
+        ("padding", c_int64 * 2 * 3),
+        ("same_padding", c_int32),
+    )
+
+
+class ConvolutionSpec(Structure):
+    _fields_ = (
+        *((name, Bytes) for name in ("channel_tables", "image_tables", "route_tables")),
+        ("window", POINTER(Window)),
+    )
+
+
+class PlanInfo(Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("in_channels", "out_channels", "pairs")),
+        *((name, c_int64 * 3) for name in ("filter_size", "input_size", "output_size")),
+        ("image_tables", Bytes),
+    )
+
+
+class Tensor(Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("given", "dtype", "rank", "has_strides")),
+        *((name, c_int64 * MAX_RANK) for name in ("shape", "strides")),
+        ("data", c_void_p),
+    )
+
+
+class Call(Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("pass_", c_int32),
+        ("axes", c_int32),
+        *((name, Tensor) for name in ("source", "operand", "result")),
+        ("vectors", Tensor * len(VECTORS)),
+        ("residual", Tensor),
+        ("epsilon", c_double),
+        ("slope", c_double),
+        ("activation", c_int32),
+        ("backend", c_int32),
+        ("prepared", c_void_p),
+        ("scratch", c_void_p),
+        ("scratch_bytes", c_size_t),
+        ("allocator", Allocator),
+        ("threads", Threads),
+        ("cuda", CudaContext),
+        ("warn", c_void_p),
+    )
+
+    def set_tensor(self, name: str, dtype: Any, shape: Sequence[int], address: int | None = None) -> None:
+        """Describes a tensor in row-major order. `name` is that of a field, or one of `VECTORS`."""
+        if len(shape) > MAX_RANK:
+            raise ValueError(f"{name} has too many axes, in shape {tuple(shape)}")
+        dtype_name = dtype if isinstance(dtype, str) else getattr(dtype, "name", None) or np.dtype(dtype).name
+        tensor = Tensor(True, choice("dtype", dtype_name, DTYPES), len(shape), False, tuple(shape), data=address)
+        if name in VECTORS:
+            self.vectors[VECTORS.index(name)] = tensor
+        else:
+            setattr(self, name, tensor)
+
+
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "bs_plan_create": (c_char_p, c_size_t, c_char_p, c_size_t, POINTER(c_void_p)),
-    "bs_plan_derive": (c_char_p, c_size_t, POINTER(c_int64), POINTER(c_void_p)),
-    "bs_plan_set_routes": (c_void_p, c_char_p, c_size_t),
-    "bs_plan_describe": (c_void_p, POINTER(c_int64)),
-    "bs_plan_image_tables": (c_void_p, POINTER(c_void_p), POINTER(c_size_t)),
+    "bs_convolution_create": (POINTER(ConvolutionSpec), POINTER(c_void_p)),
+    "bs_plan_describe": (c_void_p, POINTER(c_int64), POINTER(PlanInfo)),
     "bs_prepared_create": (POINTER(c_void_p),),
-    "bs_cpu_scratch_bytes": (c_void_p, POINTER(Call), c_int32, POINTER(c_size_t)),
-    "bs_cpu_run": (c_void_p, POINTER(Call), POINTER(Tensors), POINTER(Threads)),
-    "bs_cpu_explain": (c_void_p, POINTER(Call), c_int32, POINTER(c_char_p)),
+    "bs_infer_result": (c_void_p, POINTER(Call)),
+    "bs_scratch_bytes": (c_void_p, POINTER(Call), POINTER(c_size_t)),
+    "bs_run": (c_void_p, POINTER(Call)),
+    "bs_hash_weights": (c_void_p, POINTER(Call), POINTER(ctypes.c_uint64)),
+    "bs_cpu_explain": (c_void_p, POINTER(Call), POINTER(c_char_p)),
     "bs_cpu_isa": (POINTER(c_char_p),),
     "bs_cpu_force_isa": (c_char_p,),
     "bs_cpu_force_algorithm": (c_char_p,),
     "bs_cuda_device_count": (POINTER(c_int32),),
     "bs_cuda_describe_device": (c_int32, POINTER(CudaDescription)),
-    "bs_cuda_scratch_bytes": (c_void_p, POINTER(Call), POINTER(CudaContext), POINTER(c_size_t)),
-    "bs_cuda_run": (c_void_p, POINTER(Call), POINTER(Tensors), POINTER(CudaContext)),
-    "bs_cuda_explain": (c_void_p, POINTER(Call), POINTER(CudaDescription), c_int32, POINTER(CudaAnswer)),
+    "bs_cuda_explain": (c_void_p, POINTER(Call), POINTER(CudaDescription), POINTER(CudaAnswer)),
     "bs_cuda_force_kernel": (c_char_p,),
     "bs_cuda_allocate": (POINTER(CudaContext), c_size_t, POINTER(c_void_p)),
     "bs_cuda_free": (POINTER(CudaContext), c_void_p),
     "bs_cuda_copy": (POINTER(CudaContext), c_void_p, c_void_p, c_size_t),
     "bs_cuda_synchronize": (POINTER(CudaContext),),
     "bs_cuda_device_of": (c_void_p, POINTER(c_int32)),
-    "bs_cudnn_explain": (c_void_p, POINTER(Call), POINTER(CudaContext), POINTER(CudaDescription), c_char_p),
+    "bs_cudnn_explain": (c_void_p, POINTER(Call), POINTER(CudaDescription), c_char_p),
     "bs_cudnn_suggest_library": (c_char_p,),
     "bs_cudnn_version": (POINTER(c_int64),),
 }
@@ -128,9 +181,10 @@ def load(path: Path) -> ctypes.CDLL:
         function.argtypes, function.restype, function.errcheck = arguments, c_int, raise_on_failure
     for name in _TEXTS:
         getattr(library, name).restype = c_char_p
-    library.bs_plan_destroy.argtypes, library.bs_plan_destroy.restype = (c_void_p,), None
+    library.bs_convolution_destroy.argtypes, library.bs_convolution_destroy.restype = (c_void_p,), None
     library.bs_prepared_destroy.argtypes, library.bs_prepared_destroy.restype = (c_void_p,), None
     library.bs_prepared_packings.argtypes, library.bs_prepared_packings.restype = (c_void_p,), c_int64
+    library.bs_unprepared_calls.restype = library.bs_prepared_objects.restype = c_int64
     library.bs_cudnn_last_report.restype = POINTER(CudnnAnswer)
     if cudnn := _cudnn_of_a_wheel():
         library.bs_cudnn_suggest_library(os.fsencode(cudnn))
@@ -155,10 +209,20 @@ def read_text(function: Any, *arguments: Any) -> str:
     return (text.value or b"").decode()
 
 
-def make_call(pass_name: str, dtype: Any, channels_last: bool, batch: int, relu: bool = False) -> Call:
-    dtype_name = dtype if isinstance(dtype, str) else getattr(dtype, "name", None) or np.dtype(dtype).name
-    pass_, dtype_code = choice("pass", pass_name, PASSES), choice("dtype", dtype_name, DTYPES)
-    return Call(pass_, dtype_code, bool(channels_last), bool(relu), batch)
+def bytes_of(data: bytes) -> Bytes:
+    """A view, which is valid while `data` lives."""
+    return Bytes(ctypes.cast(c_char_p(data), c_void_p), len(data))
+
+
+def make_call(pass_name: str, channels_last: bool) -> Call:
+    """A call on the CPU that has no tensors yet."""
+    return Call(ctypes.sizeof(Call), choice("pass", pass_name, PASSES), bool(channels_last))
+
+
+def scratch_bytes(convolution: c_void_p, call: Call) -> int:
+    size = c_size_t()
+    core().bs_scratch_bytes(convolution, call, size)
+    return size.value
 
 
 def choice(name: str, value: str | None, allowed: tuple[str | None, ...]) -> int:

@@ -12,12 +12,8 @@ import numpy as np
 from ..lut import Plan
 from ..lut.integers import integer
 from . import _c_api, _cpu
-from ._c_api import PASSES, Call, CudaContext, Tensors, Threads, core, make_call
-from ._cuda import (
-    H100,
-    CudaChoice,
-    CudaDevice,
-)
+from ._c_api import PASSES, Call, CudaContext, Threads, core, make_call
+from ._cuda import H100, CudaChoice, CudaDevice
 from ._cudnn import CudnnReport, context_with, last_cudnn_report
 from ._cudnn_options import DEFAULT_PREFERENCE, DEFAULT_WORKSPACE_BYTE_LIMIT
 from ._device_array import DeviceArray, DeviceMemory
@@ -46,25 +42,21 @@ class PreparedWeights:
 
 
 class _Arguments(NamedTuple):
-    """A checked call. It holds the arrays, so that the views stay valid."""
+    """A checked call. It holds the arrays and the prepared weights, so that its addresses stay valid."""
 
     call: Call
     arrays: dict[str, Any]
     views: dict[str, View]
-    result_shape: tuple[int, ...]
-    slope: float
     prepared: PreparedWeights | None
 
-    def tensors(self, scratch: int, scratch_bytes: int) -> Tensors:
-        addresses = {name: view.address for name, view in self.views.items()}
-        tensors = Tensors(*map(addresses.get, ("source", "operand", "bias", "out")), scratch, scratch_bytes)
-        tensors.scale, tensors.residual, tensors.slope = addresses.get("scale"), addresses.get("residual"), self.slope
-        tensors.wide_vectors = any(view.dtype != self.views["source"].dtype for view in self.views.values())
-        tensors.prepared = self.prepared.handle if self.prepared else None
-        return tensors
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return tuple(self.call.result.shape[: self.call.result.rank])
 
-    def add_result(self, result: Any) -> None:
-        self.arrays["out"], self.views["out"] = result, view_of("out", result)
+    def add(self, name: str, array: Any) -> None:
+        view = view_of(name, array)
+        self.arrays[name], self.views[name] = array, view
+        self.call.set_tensor("result" if name == "out" else name, view.dtype, view.shape, view.address)
 
 
 class CorePlan:
@@ -80,18 +72,18 @@ class CorePlan:
             raise TypeError(f"plan must be a blocksparse.lut.Plan, got {type(plan).__name__}")
         self.plan = plan
         self.handle = ctypes.c_void_p()
-        channels, image = plan.channel_bytes, plan.image_bytes
-        core().bs_plan_create(channels, len(channels), image, len(image), self.handle)
-        weakref.finalize(self, core().bs_plan_destroy, self.handle)
-        core().bs_plan_set_routes(self.handle, plan.route_bytes, len(plan.route_bytes))
+        tables = plan.channel_bytes, plan.image_bytes, plan.route_bytes
+        core().bs_convolution_create(_c_api.ConvolutionSpec(*map(_c_api.bytes_of, tables)), self.handle)
+        weakref.finalize(self, core().bs_convolution_destroy, self.handle)
 
     def __reduce__(self) -> Any:
         return type(self), (self.plan,)  # a copy of the handle would outlive its plan
 
     def explain(self, pass_name: str, *, batch: int, dtype: Any, channels_last: bool = True, threads: int = 1) -> str:
         """One line on the CPU's kernel and tiling."""
-        call = make_call(pass_name, dtype, channels_last, integer("batch", batch, 0, 2**63 - 1))
-        return _c_api.read_text(core().bs_cpu_explain, self.handle, call, threads)
+        call = self._describe(pass_name, dtype, channels_last, integer("batch", batch, 0, 2**63 - 1))
+        call.threads.count = threads
+        return _c_api.read_text(core().bs_cpu_explain, self.handle, call)
 
     def explain_cuda(
         self,
@@ -104,9 +96,9 @@ class CorePlan:
         device: CudaDevice = H100,
     ) -> CudaChoice:
         """Which of our kernels the described GPU would get, were cuDNN left out. Needs no GPU, driver or CUDA code."""
-        call = make_call(pass_name, dtype, channels_last, integer("batch", batch, 1, 2**63 - 1))
-        description, answer = _description(device), _c_api.CudaAnswer()
-        core().bs_cuda_explain(self.handle, call, description, bool(allow_tf32), answer)
+        call = self._describe(pass_name, dtype, channels_last, integer("batch", batch, 1, 2**63 - 1))
+        call.cuda.allow_tf32, answer = bool(allow_tf32), _c_api.CudaAnswer()
+        core().bs_cuda_explain(self.handle, call, _description(device), answer)
         return CudaChoice(answer.kernel.decode(), answer.text.decode(), answer.flops, answer.bytes)
 
     def explain_cudnn(
@@ -127,9 +119,9 @@ class CorePlan:
 
         Nothing is timed, so "autotune" shows the candidate with the largest workspace.
         """
-        call = make_call(pass_name, dtype, channels_last, integer("batch", batch, 1, 2**63 - 1))
-        context = context_with(allow_tf32, cudnn_prefer, workspace_byte_limit, deterministic)
-        core().bs_cudnn_explain(self.handle, call, context, _description(device), properties.encode())
+        call = self._describe(pass_name, dtype, channels_last, integer("batch", batch, 1, 2**63 - 1))
+        call.cuda = context_with(allow_tf32, cudnn_prefer, workspace_byte_limit, deterministic)
+        core().bs_cudnn_explain(self.handle, call, _description(device), properties.encode())
         return last_cudnn_report()
 
     def shapes(self, pass_name: str, batch: int, channels_last: bool = True) -> tuple[tuple[int, ...], ...]:
@@ -168,8 +160,9 @@ class CorePlan:
     ) -> Any:
         """Pass fprop takes (input, filter), bprop (output gradient, filter) and updat (input, output gradient).
 
-        Returns `out`, or else a new NumPy array or `DeviceArray`. `threads` is for the CPU. On a GPU the pass is only
-        queued; `bind` explains the arguments from `allow_tf32` on.
+        The first two give `activation(scale * sum + bias + residual)`, and keep what they make of the filter and the
+        vectors in `prepared`. Returns `out`, or else a new NumPy array or `DeviceArray`. `threads` is for the CPU. On
+        a GPU the pass is only queued; `bind` explains the arguments from `allow_tf32` to `deterministic`.
         """
         context = context_with(allow_tf32, cudnn_prefer, workspace_byte_limit, deterministic)
         optional = {"bias": bias, "scale": scale, "residual": residual, "out": out}
@@ -221,6 +214,13 @@ class CorePlan:
             raise ValueError("bind is for arrays on a GPU, but these are NumPy arrays; use run")
         return BoundPass(self, arguments, context, stream)
 
+    def _describe(self, pass_name: str, dtype: Any, channels_last: bool, batch: int) -> Call:
+        """A call whose tensors have no addresses."""
+        call, shapes = make_call(pass_name, channels_last), self.shapes(pass_name, batch, channels_last)
+        for name, shape in zip(("source", "operand", "result"), shapes, strict=True):
+            call.set_tensor(name, dtype, shape)
+        return call
+
     def _check(
         self,
         pass_name: str,
@@ -232,46 +232,37 @@ class CorePlan:
         prepared: PreparedWeights | None,
         channels_last: bool,
     ) -> _Arguments:
-        arrays = {"source": source, "operand": operand}
-        arrays |= {name: array for name, array in optional.items() if array is not None}
-        views = {name: view_of(name, array) for name, array in arrays.items()}
-        first = views["source"]
-        batch = first.shape[0] if first.shape else 1
-        call = make_call(pass_name, first.dtype, channels_last, batch)
-        call.activation, out = activation, optional["out"]
-        if pass_name == "updat" and (activation or arrays.keys() & {"bias", "scale", "residual"}):
-            raise ValueError("updat takes neither bias nor relu, nor any other part of an epilogue")
-        shapes = dict(zip(("source", "operand", "out"), self.shapes(pass_name, batch, channels_last), strict=True))
-        shapes["residual"] = shapes["out"]
-        vector = views.get("bias") or views.get("scale") or first
-        is_wide = first.dtype.itemsize == 2 and vector.dtype == np.float32
-        dtypes = dict.fromkeys(("bias", "scale"), vector.dtype) if is_wide else {}
-        shapes["bias"] = shapes["scale"] = (shapes["out"][-1 if channels_last or pass_name == "updat" else 1],)
-        for name, view in views.items():
-            if view.on_gpu != first.on_gpu:
-                raise ValueError(f"{name} must be on the {'GPU' if first.on_gpu else 'host'}, as source is")
-            dtype = dtypes.get(name, first.dtype)
-            if (view.dtype, view.shape) != (dtype, shapes[name]):
-                raise ValueError(
-                    f"{name} must be {dtype} of shape {shapes[name]}, got {view.dtype} of shape {view.shape}"
-                )
-            if out is not None and name != "out" and view.overlaps(views["out"]):
+        """The core checks the shapes and dtypes, and gives those of the result."""
+        call = make_call(pass_name, channels_last)
+        call.activation, call.slope = activation, float(slope)
+        call.prepared = prepared.handle if prepared else None
+        arguments = _Arguments(call, {}, {}, prepared)
+        given = {name: array for name, array in optional.items() if array is not None}
+        for name, array in ({"source": source, "operand": operand} | given).items():
+            arguments.add(name, array)
+        on_gpu, out = arguments.views["source"].on_gpu, arguments.views.get("out")
+        for name, view in arguments.views.items():
+            if view.on_gpu != on_gpu:
+                raise ValueError(f"{name} must be on the {'GPU' if on_gpu else 'host'}, as source is")
+            # The core would say so only when a bound pass is called.
+            if out is not None and name != "out" and view.overlaps(out):
                 raise ValueError(f"out must not overlap {name}")
-        if out is not None and views["out"].read_only:
+        if out is not None and out.read_only:
             raise ValueError("out is read-only")
-        return _Arguments(call, arrays, views, shapes["out"], float(slope), prepared)
+        core().bs_infer_result(self.handle, call)
+        return arguments
 
     def _run_on_cpu(self, arguments: _Arguments, threads: int | None) -> Any:
         threads = len(os.sched_getaffinity(0)) if threads is None else integer("threads", threads, 1, 1024)
         if "out" not in arguments.arrays:
-            arguments.add_result(np.empty(arguments.result_shape, arguments.views["source"].dtype))
-        scratch_bytes = ctypes.c_size_t()
-        core().bs_cpu_scratch_bytes(self.handle, arguments.call, threads, scratch_bytes)
-        scratch = _cpu.scratch(scratch_bytes.value)
-        tensors = arguments.tensors(scratch.ctypes.data, scratch.size)
+            arguments.add("out", np.empty(arguments.result_shape, arguments.views["source"].dtype))
+        call = arguments.call
         with ThreadPoolExecutor(threads) as pool:
             submit = _c_api.Submit(lambda _, task, argument: pool.submit(task, argument))
-            core().bs_cpu_run(self.handle, arguments.call, tensors, Threads(threads, None, submit))
+            call.threads = Threads(threads, None, submit)
+            scratch = _cpu.scratch(_c_api.scratch_bytes(self.handle, call))
+            call.scratch, call.scratch_bytes = scratch.ctypes.data, scratch.size
+            core().bs_run(self.handle, call)
         return arguments.arrays["out"]
 
 
@@ -289,28 +280,29 @@ class BoundPass:
         self._plan, self._arguments = plan, arguments
         device = _common_device(arguments.views)
         if "out" not in arguments.arrays:
-            arguments.add_result(DeviceArray(arguments.result_shape, arguments.views["source"].dtype, device))
+            arguments.add("out", DeviceArray(arguments.result_shape, arguments.views["source"].dtype, device))
         named = dict.fromkeys(view.stream for view in arguments.views.values() if view.stream is not None)
         own = next(iter(named), 0) if stream is None else stream_handle("stream", stream)
         self._context = context
         context.stream, context.device = own, device
         self._other_streams = [CudaContext(stream=other, device=device) for other in named if other != own]
-        scratch_bytes = ctypes.c_size_t()
-        core().bs_cuda_scratch_bytes(plan.handle, arguments.call, self._context, scratch_bytes)
+        call = arguments.call
+        call.backend, call.cuda = _c_api.CUDA, context
+        scratch_bytes = _c_api.scratch_bytes(plan.handle, call)
         try:
-            self._scratch = DeviceMemory(self._context, scratch_bytes.value)
+            self._scratch = DeviceMemory(self._context, scratch_bytes)
         except MemoryError:
             if not plan.plan.routing.calls:
                 raise
             self._scratch = DeviceMemory(self._context, 0)  # each call then takes what there is room for
-        self._tensors = arguments.tensors(self._scratch.address, self._scratch.size)
+        call.scratch, call.scratch_bytes = self._scratch.address, self._scratch.size
 
     def __call__(self) -> Any:
         if not self._scratch.free.alive:
             raise ValueError("the pass has been closed")
         for context in self._other_streams:
             core().bs_cuda_synchronize(context)
-        core().bs_cuda_run(self._plan.handle, self._arguments.call, self._tensors, self._context)
+        core().bs_run(self._plan.handle, self._arguments.call)
         if self._other_streams:  # their owners may reuse or free the arrays as soon as we return
             core().bs_cuda_synchronize(self._context)
         if self._plan.plan.routing.calls and (warning := last_cudnn_report().warning):

@@ -1,7 +1,8 @@
-// The C API's errors and plans.
+// The C API's errors, convolutions and calls.
 #include <cstdio>
 
-#include "core/plan.h"
+#include "core/dispatch.h"
+#include "core/weights.h"
 
 using namespace blocksparse;
 
@@ -9,12 +10,13 @@ namespace {
 
 thread_local char last_error[1024];
 
-std::string_view view(const void* bytes, size_t size) {
-  require(bytes, "the tables are null");
-  return {static_cast<const char*>(bytes), size};
+void infer_result(const Shapes& shapes, bs_call* call) {
+  const bs_tensor result = shapes.measure(read_call(call)).result;
+  call->result.given = true;
+  call->result.dtype = result.dtype;
+  call->result.rank = result.rank;
+  std::copy_n(result.shape, BS_MAX_RANK, call->result.shape);
 }
-
-bs_channel_info describe(const Sizes& sizes) { return {sizes.in_channels, sizes.out_channels, sizes.pairs}; }
 
 }  // namespace
 
@@ -25,56 +27,29 @@ bs_status blocksparse::remember_error(bs_status status, const char* message) noe
 
 const char* bs_last_error() { return last_error; }
 
-bs_status bs_plan_create(const void* channel_tables, size_t channel_bytes, const void* image_tables, size_t image_bytes,
-                         bs_plan** plan) {
+bs_status bs_convolution_create(const bs_convolution_spec* spec, bs_convolution** convolution) {
   return guarded([&] {
-    require(plan, "plan is null");
-    *plan = new bs_plan(view(channel_tables, channel_bytes), view(image_tables, image_bytes));
+    require(spec && convolution, "spec or convolution is null");
+    *convolution = new bs_convolution(*spec);
   });
 }
 
-bs_status bs_plan_derive(const void* channel_tables, size_t channel_bytes, const bs_axis axes[3], bs_plan** plan) {
-  return guarded([&] {
-    require(axes && plan, "axes or plan is null");
-    *plan = new bs_plan(view(channel_tables, channel_bytes),
-                        derive_image_tables(axes, read_sizes(Directory(channel_tables, channel_bytes)).pairs));
-  });
-}
+void bs_convolution_destroy(bs_convolution* convolution) { delete convolution; }
 
-bs_status bs_plan_set_routes(bs_plan* plan, const void* route_tables, size_t route_bytes) {
+bs_status bs_plan_describe(const bs_convolution* convolution, const int64_t input_size[3], bs_plan_info* info) {
   return guarded([&] {
-    require(plan && !plan->routes, "plan is null, or has its routes already");
-    if (route_bytes > 0) plan->set_routes(view(route_tables, route_bytes));
-  });
-}
-
-void bs_plan_destroy(bs_plan* plan) { delete plan; }
-
-bs_status bs_plan_describe(const bs_plan* plan, bs_plan_info* info) {
-  return guarded([&] {
-    require(plan && info, "plan or info is null");
-    info->channels = describe(plan->channels->sizes);
-    for (int index = 0; index < 3; ++index) {
+    require(convolution && info, "convolution or info is null");
+    const auto plan =
+        convolution->plan_for(input_size ? ImageSize{input_size[0], input_size[1], input_size[2]} : kUnknownImageSize);
+    const Sizes& sizes = plan->channels->sizes;
+    const std::string_view tables = plan->image.store.bytes();
+    *info = {sizes.in_channels, sizes.out_channels, sizes.pairs, {}, {}, {}, {tables.data(), tables.size()}};
+    for (int index = 0; index < kImageAxes; ++index) {
       const AxisRow& axis = plan->image.mpq.axes[index];
       info->filter_size[index] = axis.filter_size;
       info->input_size[index] = axis.source_size;
       info->output_size[index] = axis.result_size;
     }
-  });
-}
-
-bs_status bs_plan_image_tables(const bs_plan* plan, const void** tables, size_t* bytes) {
-  return guarded([&] {
-    require(plan && tables && bytes, "plan, tables or bytes is null");
-    *tables = plan->image.store.bytes().data();
-    *bytes = plan->image.store.bytes().size();
-  });
-}
-
-bs_status bs_channel_tables_describe(const void* channel_tables, size_t channel_bytes, bs_channel_info* info) {
-  return guarded([&] {
-    require(info, "info is null");
-    *info = describe(read_sizes(Directory(channel_tables, channel_bytes)));
   });
 }
 
@@ -87,4 +62,41 @@ bs_status bs_prepared_create(bs_prepared** prepared) {
 
 void bs_prepared_destroy(bs_prepared* prepared) { delete prepared; }
 
-int64_t bs_prepared_packings(const bs_prepared* prepared) { return prepared ? prepared->constructions() : 0; }
+int64_t bs_prepared_packings(const bs_prepared* prepared) { return prepared ? prepared->cache.constructions() : 0; }
+
+int64_t bs_unprepared_calls() { return unprepared_calls(); }
+
+int64_t bs_prepared_objects() { return bs_prepared::count; }
+
+bs_status bs_infer_result(const bs_convolution* convolution, bs_call* call) {
+  return guarded([&] {
+    require(convolution, "convolution is null");
+    infer_result(convolution->shapes(), call);
+  });
+}
+
+bs_status bs_infer_result_from_spec(const bs_convolution_spec* spec, bs_call* call) {
+  return guarded([&] {
+    require(spec && spec->window, "spec or its window is null");
+    const std::string_view tables = view_of(spec->channel_tables);
+    infer_result({read_sizes(Directory(tables.data(), tables.size())), spec->window, nullptr}, call);
+  });
+}
+
+bs_status bs_scratch_bytes(const bs_convolution* convolution, const bs_call* call, size_t* bytes) {
+  return guarded([&] {
+    require(bytes, "bytes is null");
+    *bytes = scratch_bytes({convolution, call});
+  });
+}
+
+bs_status bs_run(const bs_convolution* convolution, const bs_call* call) {
+  return guarded([&] { run({convolution, call}); });
+}
+
+bs_status bs_hash_weights(const bs_convolution* convolution, const bs_call* call, uint64_t* hash) {
+  return guarded([&] {
+    require(hash, "hash is null");
+    *hash = hash_weights({convolution, call});
+  });
+}

@@ -15,6 +15,8 @@ class Cache {
  public:
   using Key = std::array<int64_t, 12>;
 
+  explicit Cache(size_t capacity = 48) : capacity_(capacity) {}
+
   // The Value under `key`, constructed from `arguments` if there is none.
   template <typename Value, typename... Arguments>
   std::shared_ptr<const Value> get(const Key& key, const Arguments&... arguments) const {
@@ -27,7 +29,7 @@ class Cache {
     } else {
       entries_.push_front({typeid(Value), key, std::make_shared<const Value>(arguments...)});
       ++constructions_;
-      if (entries_.size() > kCapacity) entries_.pop_back();
+      if (entries_.size() > capacity_) entries_.pop_back();
     }
     return std::static_pointer_cast<const Value>(entries_.front().value);
   }
@@ -43,8 +45,8 @@ class Cache {
     Key key;
     std::shared_ptr<const void> value;
   };
-  static constexpr size_t kCapacity = 48;
 
+  const size_t capacity_;
   mutable std::recursive_mutex mutex_;  // one value may be made of others
   mutable std::list<Entry> entries_;    // most recently used first
   mutable int64_t constructions_ = 0;

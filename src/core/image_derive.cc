@@ -37,9 +37,9 @@ struct AxisRuns {
   }
 };
 
-void check_axes(const bs_axis axes[3], int64_t pairs) {
+void check_axes(const AxisGeometry axes[3], int64_t pairs) {
   int64_t inputs = 1, outputs = 1, taps = 1;
-  for (const bs_axis& axis : Table<bs_axis>{axes, 3}) {
+  for (const AxisGeometry& axis : Table<AxisGeometry>{axes, 3}) {
     require_range("an input size", axis.input_size, 1, kMaxIndex);
     require_range("an output size", axis.output_size, 1, kMaxIndex);
     require_range("a filter size", axis.filter_size, 1, kMaxTaps);
@@ -54,7 +54,7 @@ void check_axes(const bs_axis axes[3], int64_t pairs) {
   require_range("the number of weights", pairs * taps, 1, kMaxWeights);
 }
 
-AxisRuns forward_runs(const bs_axis& axis) {
+AxisRuns forward_runs(const AxisGeometry& axis) {
   const auto narrow = [](int64_t value) { return static_cast<int32_t>(value); };
   AxisRuns forward{{narrow(axis.output_size), narrow(axis.input_size), narrow(axis.filter_size), 1,
                     narrow(std::min(axis.stride, axis.input_size)), 0, 0},
@@ -150,7 +150,7 @@ void add_direction(DirectoryWriter& writer, int base, std::array<AxisRuns, 3> ax
 
 }  // namespace
 
-std::string derive_image_tables(const bs_axis axes[3], int64_t pairs) {
+std::string derive_image_tables(const AxisGeometry axes[3], int64_t pairs) {
   check_axes(axes, pairs);
   const std::array<AxisRuns, 3> forward{forward_runs(axes[0]), forward_runs(axes[1]), forward_runs(axes[2])};
   const int64_t width = axes[2].filter_size, plane = axes[1].filter_size * width;

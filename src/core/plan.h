@@ -70,19 +70,20 @@ struct ImagePlan {
 
 Magic make_magic(int64_t divisor);
 
+// Output i reads input i * stride + tap * dilation - pad_before, or zero outside the image.
+struct AxisGeometry {
+  int64_t input_size, output_size, filter_size, stride, dilation, pad_before;
+};
+
 // The same bytes as lut/image_tables.py gives. Refuses first a filter that `pairs` would make too large.
-std::string derive_image_tables(const bs_axis axes[3], int64_t pairs);
+std::string derive_image_tables(const AxisGeometry axes[3], int64_t pairs);
 
 int64_t element_bytes(int32_t dtype);
 const char* pass_name(int32_t pass);
 
-Problem problem_of(const bs_call& call);
-Tensors tensors_of(const bs_call& call, const bs_tensors& tensors);
-
 }  // namespace blocksparse
 
-struct bs_prepared : blocksparse::Cache {};
-
+// A convolution's tables for one image size.
 struct bs_plan {
   bs_plan(std::string_view channel_bytes, std::string_view image_bytes);
 
@@ -94,10 +95,6 @@ struct bs_plan {
   int64_t weight_count() const { return channels->sizes.pairs * image.mpq.taps(); }
 
   void set_routes(std::string_view route_bytes);
-
-  // These throw if the call or its tensors cannot be right for this plan.
-  void check(const blocksparse::Problem& call) const;
-  void check(const blocksparse::Problem& call, const blocksparse::Tensors& tensors, size_t scratch_needed) const;
 
   std::shared_ptr<const blocksparse::ChannelPlan> channels;
   blocksparse::ImagePlan image;

@@ -12,7 +12,7 @@ struct Problem {
   int64_t batch;
 };
 
-// Dense tensors, named as in blocksparse.h.
+// Dense tensors, named as in blocksparse_call.h.
 struct Tensors {
   const void* source;
   const void* operand;

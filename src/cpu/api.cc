@@ -1,4 +1,6 @@
-// The C API's CPU calls.
+// The CPU as a back end of the core, and the C API's calls that concern it alone.
+#include "core/backend.h"
+#include "core/call.h"
 #include "cpu/isa.h"
 #include "cpu/pass.h"
 
@@ -10,42 +12,77 @@ namespace {
 constexpr int32_t kMostThreads = 1024;
 
 // Null for an empty batch.
-std::shared_ptr<const Pass> pass_for(const bs_plan* plan, const bs_call* call, int32_t threads) {
-  require(plan && call, "plan or call is null");
-  require(threads >= 1, "the thread count must be at least 1, got ", threads);
-  plan->check(problem_of(*call));
-  return call->batch == 0 ? nullptr : Pass::of(*plan, problem_of(*call), std::min(threads, kMostThreads));
+std::shared_ptr<const Pass> pass_for(const bs_plan& plan, const Problem& problem, const bs_threads& threads) {
+  require(threads.count >= 0, "the thread count must not be negative, got ", threads.count);
+  return problem.batch == 0 ? nullptr : Pass::of(plan, problem, std::clamp(threads.count, 1, kMostThreads));
 }
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const bs_call& call) : call_(call) {}
+
+  size_t scratch_bytes(const bs_plan& plan, const Problem& problem) const override {
+    const auto pass = pass_for(plan, problem, call_.threads);
+    return pass ? pass->scratch_bytes() : 0;
+  }
+
+  void run(const bs_plan& plan, const Problem& problem, const Tensors& given) const override {
+    const bs_threads& threads = call_.threads;
+    require(threads.count <= 1 || threads.submit, "threads has no submit function");
+    const auto pass = pass_for(plan, problem, threads);
+    if (!pass) {
+      if (problem.pass == BS_UPDAT) std::memset(given.result, 0, plan.weight_count() * element_bytes(problem.dtype));
+      return;
+    }
+    Tensors tensors = given;
+    const size_t needed = pass->scratch_bytes();
+    const Memory own = tensors.scratch ? nullptr : scratch(needed);
+    if (own) {
+      tensors.scratch = own.get();
+      tensors.scratch_bytes = needed;
+    }
+    require(tensors.scratch_bytes >= needed, "the call needs ", needed, " bytes of scratch, got ",
+            tensors.scratch_bytes);
+    pass->run(tensors, threads.count > 1 ? &threads : nullptr);
+  }
+
+  void fold(const Folding& job) const override { fold_on_host(job); }
+  void round(const Rounding& job) const override { round_on_host(job); }
+
+  Memory scratch(size_t bytes) const override {
+    const bs_allocator allocator = call_.allocator;
+    if (!allocator.allocate) return from_heap(bytes);
+    void* memory = allocator.allocate(allocator.pool, std::max<size_t>(bytes, 1));
+    if (!memory) fail(BS_OUT_OF_MEMORY, "the host has no room for ", bytes, " bytes of scratch");
+    return {memory, [allocator](void* own) { allocator.release(allocator.pool, own); }};
+  }
+
+  Memory keep(size_t bytes, const Fill& fill) const override {
+    const Memory memory = from_heap(bytes);
+    fill(memory.get());
+    return memory;
+  }
+
+  Cache::Key place() const override { return {}; }
+
+ private:
+  static Memory from_heap(size_t bytes) { return std::shared_ptr<char[]>(new char[bytes]); }
+
+  const bs_call& call_;
+};
 
 }  // namespace
 
-bs_status bs_cpu_scratch_bytes(const bs_plan* plan, const bs_call* call, int32_t thread_count, size_t* bytes) {
-  return guarded([&] {
-    require(bytes, "bytes is null");
-    const auto pass = pass_for(plan, call, thread_count);
-    *bytes = pass ? pass->scratch_bytes() : 0;
-  });
+std::unique_ptr<Backend> blocksparse::make_cpu_backend(const bs_call& call) {
+  return std::make_unique<CpuBackend>(call);
 }
 
-bs_status bs_cpu_run(const bs_plan* plan, const bs_call* call, const bs_tensors* tensors, const bs_threads* threads) {
-  return guarded([&] {
-    require(tensors, "tensors is null");
-    require(!threads || threads->count == 1 || threads->submit, "threads has no submit function");
-    const auto pass = pass_for(plan, call, threads ? threads->count : 1);
-    plan->check(problem_of(*call), tensors_of(*call, *tensors), pass ? pass->scratch_bytes() : 0);
-    if (pass) {
-      pass->run(tensors_of(*call, *tensors), threads);
-    } else if (call->pass == BS_UPDAT) {
-      std::memset(tensors->result, 0, plan->weight_count() * element_bytes(call->dtype));
-    }
-  });
-}
-
-bs_status bs_cpu_explain(const bs_plan* plan, const bs_call* call, int32_t thread_count, const char** text) {
+bs_status bs_cpu_explain(const bs_convolution* convolution, const bs_call* call, const char** text) {
   return guarded([&] {
     require(text, "text is null");
     thread_local std::string line;
-    const auto pass = pass_for(plan, call, thread_count);
+    const CheckedCall checked(convolution, call);
+    const auto pass = pass_for(*checked.plan, checked.problem, checked.call.threads);
     line = pass ? pass->explain() : join(pass_name(call->pass), ": an empty batch needs no kernel");
     *text = line.c_str();
   });

@@ -82,7 +82,7 @@ void run(const bs_plan& plan, const Problem& problem, const Tensors& tensors, co
 }
 
 bs_cuda_choice explain(const bs_plan& plan, const Problem& problem, const bs_cuda_device& device, bool allow_tf32) {
-  check_description(plan, problem, device);
+  check_description(problem, device);
   const auto best = candidates({plan, problem, device, allow_tf32}, forced_kernel()).front();
   thread_local std::string line;
   line = best->explain();
@@ -108,8 +108,7 @@ const Kernel* forced_kernel() {
 
 void force_kernel(const char* name) { forced = name ? &find_kernel("the kernel", name) : nullptr; }
 
-void check_description(const bs_plan& plan, const Problem& problem, const bs_cuda_device& device) {
-  plan.check(problem);
+void check_description(const Problem& problem, const bs_cuda_device& device) {
   require_range("batch", problem.batch, 1, INT64_MAX);
   require_range("multiprocessors", device.multiprocessors, 1, 4096);
   require_range("shared_bytes", device.shared_bytes, 64 << 10, 16 << 20);

@@ -21,7 +21,7 @@ const cuda::Kernel* forced_kernel();  // or null
 void force_kernel(const char* name);  // null restores the default
 
 // Throws unless a choice can be made for a call on a device that the caller has described.
-void check_description(const bs_plan& plan, const Problem& problem, const bs_cuda_device& device);
+void check_description(const Problem& problem, const bs_cuda_device& device);
 // Those of every kernel, or of `only`, the cheapest first. Never empty: throws if `only` cannot run the call.
 cuda::Candidates candidates(const cuda::Request& request, const cuda::Kernel* only);
 // The cheapest candidate's, for the current device and a batch that is not empty. Cached on the plan.

@@ -2,9 +2,11 @@
 
 TENSORFLOW_LIBRARY := $(OUT)/libblocksparse_tensorflow.so
 TENSORFLOW_BUILD := $(BUILD)/tensorflow
-TENSORFLOW_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(call sources,src/tensorflow src/xla,*.cc))
-# Its headers are the slowest of the build, so it starts first. It runs only while XLA compiles.
-XLA_KERNEL := $(filter %/xla_kernel.o,$(TENSORFLOW_OBJECTS))
+# Reading TensorFlow's headers takes far longer than compiling the glue, so all of it is one translation unit.
+TENSORFLOW_SOURCES := $(call sources,src/tensorflow,*.cc)
+GLUE_OBJECT := $(TENSORFLOW_BUILD)/glue.o
+XLA_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(call sources,src/xla,*.cc))
+TENSORFLOW_OBJECTS := $(GLUE_OBJECT) $(XLA_OBJECTS)
 
 .PHONY: tensorflow tensorflow-changed
 tensorflow: $(TENSORFLOW_LIBRARY) $(OUT)/tensorflow_version.txt
@@ -12,18 +14,23 @@ tensorflow: $(TENSORFLOW_LIBRARY) $(OUT)/tensorflow_version.txt
 $(TENSORFLOW_BUILD)/installation: tensorflow-changed
 	@$(PYTHON) src/tensorflow/configure.py $(@D)
 
-# XLA exports classes of its own under the names of its header-only FFI's.
-$(filter %handlers.o,$(TENSORFLOW_OBJECTS)): OWN_FLAGS := -fvisibility=hidden
-$(XLA_KERNEL): OWN_FLAGS := -O1
 # The default linker takes many times as long to read TensorFlow's symbols.
 TENSORFLOW_LINKER := $(if $(shell command -v ld.gold),-fuse-ld=gold)
 
-$(TENSORFLOW_OBJECTS): $(BUILD)/%.o: src/%.cc $(TENSORFLOW_BUILD)/installation src/tensorflow/build.mk
+# The glue only translates, so it gains nothing from more optimisation.
+TENSORFLOW_FLAGS := $(COMMON_FLAGS) -O1 -fvisibility-inlines-hidden @$(TENSORFLOW_BUILD)/compile.flags
+
+$(GLUE_OBJECT): $(TENSORFLOW_SOURCES) $(TENSORFLOW_BUILD)/installation src/tensorflow/build.mk
+	@printf '#include "%s"\n' $(TENSORFLOW_SOURCES:src/%=%) > $(@:.o=.cc)
+	$(CXX) $(TENSORFLOW_FLAGS) -c $(@:.o=.cc) -o $@
+
+# Hidden, since XLA exports classes of its own under the names of its header-only FFI's.
+$(XLA_OBJECTS): $(BUILD)/%.o: src/%.cc $(TENSORFLOW_BUILD)/installation src/tensorflow/build.mk
 	@mkdir -p $(@D)
-	$(CXX) $(COMMON_FLAGS) -fvisibility-inlines-hidden $(OWN_FLAGS) @$(TENSORFLOW_BUILD)/compile.flags -c $< -o $@
+	$(CXX) $(TENSORFLOW_FLAGS) -fvisibility=hidden -c $< -o $@
 
 # Only the core's interface matters to the link, and the objects already depend on its header.
-$(TENSORFLOW_LIBRARY): $(XLA_KERNEL) $(TENSORFLOW_OBJECTS) | $(CORE_LIBRARY)
+$(TENSORFLOW_LIBRARY): $(TENSORFLOW_OBJECTS) | $(CORE_LIBRARY)
 	$(CXX) -shared -pthread $(TENSORFLOW_LINKER) $(SANITIZE) $(LDFLAGS) $^ $(CORE_LIBRARY) -o $@ \
 	    @$(TENSORFLOW_BUILD)/link.flags -Wl,-rpath,'$$ORIGIN',--no-undefined
 

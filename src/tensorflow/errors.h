@@ -1,21 +1,12 @@
 // Failures as absl::Status, which TensorFlow's kernels, its shape functions and XLA all take.
-#ifndef BLOCKSPARSE_TENSORFLOW_ERRORS_H_
-#define BLOCKSPARSE_TENSORFLOW_ERRORS_H_
+#pragma once
 
+#include <mutex>
+
+#include "absl/log/log.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "blocksparse.h"
-
-// TensorFlow has these too, in headers that take many times longer to compile than the files that need them.
-#define BS_RETURN_IF_ERROR(expression)                                      \
-  do {                                                                      \
-    if (absl::Status failure = (expression); !failure.ok()) return failure; \
-  } while (false)
-
-#define BS_DEFINE_OR_RETURN(name, expression)     \
-  auto name##_or = (expression);                  \
-  if (!name##_or.ok()) return name##_or.status(); \
-  auto& name = *name##_or
 
 namespace blocksparse {
 
@@ -39,6 +30,10 @@ inline absl::Status FromCore(bs_status status) {
   }
 }
 
-}  // namespace blocksparse
+// The core warns once for each plan, and a model has one for each layer, pass and image size.
+inline void WarnOnce(const char* message) {
+  static std::once_flag warned;
+  std::call_once(warned, [&] { LOG(WARNING) << message; });
+}
 
-#endif  // BLOCKSPARSE_TENSORFLOW_ERRORS_H_
+}  // namespace blocksparse

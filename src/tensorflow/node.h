@@ -1,85 +1,85 @@
-// How the ops declared in ops.cc lay out their inputs and attributes.
-#ifndef BLOCKSPARSE_TENSORFLOW_NODE_H_
-#define BLOCKSPARSE_TENSORFLOW_NODE_H_
+// A node of one of the ops that ops.cc declares, in the core's terms. Shape inference, the kernels and XLA share it.
+#pragma once
 
+#include <functional>
+#include <memory>
 #include <vector>
 
-#include "convolution.h"
-#include "errors.h"
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "blocksparse_call.h"
 #include "tensorflow/core/framework/attr_value.pb.h"
 
 namespace blocksparse {
 
-inline constexpr int kSourceInput = 0, kOperandInput = 1, kImageSizeInput = 2;
-constexpr int BiasInput(bs_pass pass) { return pass == BS_BPROP ? 3 : 2; }
+struct OpKind {
+  const char* name;
+  bs_pass pass;
+  bool is_fused;
+};
 
-// The op's definition allows no other name.
-inline bs_cudnn_preference PreferenceNamed(std::string_view name) {
-  if (name == "autotune") return BS_AUTOTUNE;
-  if (name == "limited_workspace") return BS_LIMITED_WORKSPACE;
-  return name == "no_workspace" ? BS_NO_WORKSPACE : BS_FASTEST;
+inline constexpr OpKind kFprop = {"BlocksparseFprop", BS_FPROP, false}, kBprop = {"BlocksparseBprop", BS_BPROP, false},
+                        kUpdat = {"BlocksparseUpdat", BS_UPDAT, false},
+                        kFusedFprop = {"BlocksparseFusedFprop", BS_FPROP, true},
+                        kFusedBprop = {"BlocksparseFusedBprop", BS_BPROP, true};
+
+// Calls visit(OpTag<kind>) for each op, where `kind` is a constant: TensorFlow's registries take plain functions.
+template <const OpKind& kKind>
+struct OpTag {
+  static constexpr const OpKind& kind = kKind;
+};
+
+template <typename Visit>
+bool ForEachOp(Visit visit) {
+  visit(OpTag<kFprop>{}), visit(OpTag<kBprop>{}), visit(OpTag<kUpdat>{});
+  visit(OpTag<kFusedFprop>{}), visit(OpTag<kFusedBprop>{});
+  return true;
 }
 
-inline absl::StatusOr<bs_dtype> CoreType(tensorflow::DataType type) {
-  switch (type) {
-    case tensorflow::DT_FLOAT:
-      return BS_FLOAT32;
-    case tensorflow::DT_HALF:
-      return BS_FLOAT16;
-    case tensorflow::DT_BFLOAT16:
-      return BS_BFLOAT16;
-    case tensorflow::DT_DOUBLE:
-      return BS_FLOAT64;
-    default:
-      return Invalid("T must be half, bfloat16, float or double, got ", tensorflow::DataType_Name(type));
-  }
-}
+inline constexpr int kImageSizeInput = 2;  // of the ops whose pass is BS_BPROP
 
-// The contents of the input `image_size`, which has the given shape.
-inline absl::StatusOr<Dimensions> ImageSizeFrom(const Dimensions& shape, const int64_t* numbers) {
-  if (shape.size() != 1 || shape[0] > kAxes) {
-    return Invalid("image_size must be a vector of 1 to ", kAxes, " numbers, got shape ", Format(shape));
-  }
-  Dimensions sizes(numbers, numbers + shape[0]);
-  for (const int64_t size : sizes) {
-    if (size < 1) return Invalid("image_size must hold positive numbers, got ", size);
-  }
-  return sizes;
-}
+using Convolution = std::unique_ptr<bs_convolution, decltype(&bs_convolution_destroy)>;
 
-// `find` gives a name's AttrValue or null. GetAttr would copy the tables, which can take megabytes.
-template <typename Find>
-absl::StatusOr<Attributes> ReadAttributes(bs_pass pass, Find find) {
-  const char* missing = nullptr;
-  const auto value = [&](const char* name) -> const tensorflow::AttrValue& {
-    if (const tensorflow::AttrValue* found = find(name)) return *found;
-    missing = name;
-    return tensorflow::AttrValue::default_instance();
-  };
-  const auto numbers = [&](const char* name) {
-    const auto& list = value(name).list().i();
-    return std::vector<int64_t>(list.begin(), list.end());
-  };
+class Node {
+ public:
+  // `find` gives a name's AttrValue or null, which must outlive this. GetAttr would copy megabytes of tables.
+  using Find = std::function<const tensorflow::AttrValue*(const char* name)>;
+  absl::Status Read(const OpKind& kind, const Find& find);
 
-  Attributes attributes;
-  attributes.channel_tables = value("channel_tables").s();
-  attributes.image_tables = value("image_tables").s();
-  attributes.route_tables = value("route_tables").s();
-  attributes.cudnn = {PreferenceNamed(value("cudnn_prefer").s()), value("workspace_byte_limit").i()};
-  attributes.window.filter_size = numbers("filter_size");
-  attributes.window.strides = numbers("strides");
-  attributes.window.dilations = numbers("dilations");
-  attributes.window.padding = value("padding").s();
-  attributes.window.explicit_paddings = numbers("explicit_paddings");
-  attributes.layout = value("data_format").s() == "channels_last" ? BS_CHANNELS_LAST : BS_CHANNELS_FIRST;
-  if (pass != BS_UPDAT) {
-    attributes.bias_count = value("bias_count").i();
-    attributes.activation = value("activation").s() == "relu" ? BS_RELU : BS_LINEAR;
-  }
-  if (missing) return Invalid("the op lacks its attribute ", missing);
-  return attributes;
-}
+  bs_convolution_spec spec() const { return {channel_tables_, image_tables_, route_tables_, &window_}; }
+  absl::Status Create(Convolution& convolution) const;
+
+  // All that the attributes say: no tensors, threads or stream.
+  const bs_call& call() const { return call_; }
+  bool prepares() const { return prepares_; }
+
+  // Where an input goes in a call. Null for `image_size`.
+  bs_tensor* TensorOf(int input, bs_call& call) const;
+  // The inputs that hold the filter and the vectors.
+  const std::vector<int>& weight_inputs() const { return weight_inputs_; }
+
+ private:
+  // A bs_vector, or one of these.
+  enum Role { kSource = BS_VECTOR_COUNT, kOperand, kResidual, kImageSize };
+  class Attributes;
+
+  absl::Status ReadWindow(Attributes& attributes);
+  absl::Status ReadBias(Attributes& attributes);
+  absl::Status ReadEpilogue(Attributes& attributes);
+
+  bs_bytes channel_tables_{}, image_tables_{}, route_tables_{};
+  bs_window window_{};
+  bs_call call_{};
+  bool prepares_ = false;
+  std::vector<int> roles_, weight_inputs_;
+};
+
+// A size may be BS_UNKNOWN. The core refuses a dtype that it does not have.
+bs_tensor Describe(tensorflow::DataType type, absl::Span<const int64_t> shape, void* data = nullptr);
+
+// Tells a BS_BPROP call the size of its result's image, which may hold BS_UNKNOWN.
+absl::Status SetImageSize(absl::Span<const int64_t> size, bs_call& call);
+// The same from the shape and contents of the input `image_size`.
+absl::Status SetImageSize(absl::Span<const int64_t> shape, const void* numbers, bs_call& call);
 
 }  // namespace blocksparse
-
-#endif  // BLOCKSPARSE_TENSORFLOW_NODE_H_

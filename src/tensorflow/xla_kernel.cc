@@ -1,12 +1,22 @@
-// Turns each of the three ops into a custom call when XLA compiles a graph.
+// Turns each op into the custom call of src/xla/ when XLA compiles a graph.
 
+#include <map>
 #include <vector>
 
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "errors.h"
 #include "node.h"
 #include "tensorflow/compiler/tf2xla/xla_op_kernel.h"
 #include "tensorflow/compiler/tf2xla/xla_op_registry.h"
-#include "xla_call.h"
+#include "tensorflow/core/platform/tensor_float_32_utils.h"
+#include "tensorflow/core/util/determinism.h"
+#include "xla/handlers.h"
+
+// tensorflow-cpu lacks the public XLA_FFI_GetApi, and the header that has this one differs between versions.
+namespace xla::ffi {
+const XLA_FFI_Api* GetXlaFfiApi();
+}
 
 namespace blocksparse {
 namespace {
@@ -15,103 +25,139 @@ using tensorflow::XlaOpKernelContext;
 
 constexpr char kCpuJit[] = "XLA_CPU_JIT", kGpuJit[] = "XLA_GPU_JIT";
 
-// The custom call's operands. Each is held to row-major order, where XLA would be free to pick a layout.
-struct Operands {
-  absl::StatusOr<Dimensions> Add(XlaOpKernelContext* context, int input) {
-    BS_DEFINE_OR_RETURN(shape, context->InputXlaShape(input));
-    if (!shape.is_static()) {
-      return Invalid("under XLA, blocksparse needs sizes that do not depend on a tensor's values, got shape ",
-                     shape.ToString(), ". Pad to a fixed size, or pass jit_compile=False");
+absl::Status RegisterHandlersOnce() {
+  static const std::string complaint = xla_ffi::register_handlers(
+      xla::ffi::GetXlaFfiApi(),
+      {tensorflow::tensor_float_32_execution_enabled, tensorflow::OpDeterminismRequired, WarnOnce});
+  return complaint.empty() ? absl::OkStatus() : absl::InternalError(complaint);
+}
+
+// The custom call's attributes, in MLIR's syntax. Equal calls get equal text, so that XLA can merge them.
+std::string CustomCallAttributes(const Node& node, const bs_call& call) {
+  const auto bytes = [](const bs_bytes& table) {
+    std::string text = "\"";
+    for (const unsigned char byte : std::string_view(static_cast<const char*>(table.data), table.size)) {
+      text += {'\\', "0123456789ABCDEF"[byte >> 4], "0123456789ABCDEF"[byte & 15]};
     }
-    values.push_back(context->Input(input));
-    shapes.push_back(xla::ShapeUtil::MakeShapeWithDescendingLayout(shape.element_type(), shape.dimensions()));
-    return Dimensions(shape.dimensions().begin(), shape.dimensions().end());
-  }
+    return text + '"';
+  };
+  const auto numbers = [](absl::Span<const int64_t> list) {
+    return absl::StrCat("array<i64", list.empty() ? "" : ": ", absl::StrJoin(list, ", "), ">");
+  };
+  const auto exactly = [](double number) { return absl::StrFormat("0x%016X : f64", absl::bit_cast<uint64_t>(number)); };
 
-  std::vector<xla::XlaOp> values;
-  std::vector<xla::Shape> shapes;
-};
-
-absl::StatusOr<Dimensions> ReadImageSize(XlaOpKernelContext* context) {
-  xla::Literal literal;
-  BS_RETURN_IF_ERROR(context->ConstantInput(kImageSizeInput, &literal));
-  const auto shape = literal.shape().dimensions();
-  return ImageSizeFrom(Dimensions(shape.begin(), shape.end()), static_cast<const int64_t*>(literal.untyped_data()));
+  const bs_convolution_spec spec = node.spec();
+  const bs_window& window = *spec.window;
+  std::vector<int64_t> padding;
+  for (int side = 0; side < (window.same_padding ? 0 : 6); ++side)
+    padding.push_back(window.padding[side / 2][side % 2]);
+  int32_t vectors = 0;
+  for (int vector = 0; vector < BS_VECTOR_COUNT; ++vector) vectors |= call.vectors[vector].given << vector;
+  return absl::StrFormat(
+      "{channel_tables = %s, image_tables = %s, route_tables = %s, filter_size = %s, strides = %s, dilations = %s, "
+      "padding = %s, pass = %d : i32, axes = %d : i32, activation = %d : i32, cudnn_prefer = %d : i32, epsilon = %s, "
+      "slope = %s, workspace_byte_limit = %d : i64, vectors = %d : i32, prepare = %s}",
+      bytes(spec.channel_tables), bytes(spec.image_tables), bytes(spec.route_tables), numbers(window.filter_size),
+      numbers(window.strides), numbers(window.dilations), numbers(padding), call.pass, call.axes, call.activation,
+      call.cuda.cudnn_prefer, exactly(call.epsilon), exactly(call.slope), call.cuda.workspace_byte_limit, vectors,
+      node.prepares() ? "true" : "false");
 }
 
 class XlaKernel : public tensorflow::XlaOpKernel {
  public:
-  XlaKernel(tensorflow::OpKernelConstruction* context, bs_pass pass)
-      : XlaOpKernel(context), pass_(pass), on_gpu_(context->device_type().type_string() == kGpuJit) {}
+  XlaKernel(tensorflow::OpKernelConstruction* context, const OpKind& kind)
+      : XlaOpKernel(context), kind_(kind), on_gpu_(context->device_type().type_string() == kGpuJit) {}
 
   void Compile(XlaOpKernelContext* context) final { OP_REQUIRES_OK(context, Emit(context)); }
 
  private:
+  // Each operand is held to row-major order, where XLA would be free to pick a layout.
+  struct Operand {
+    xla::XlaOp value;
+    xla::Shape shape;
+  };
+
   absl::Status Emit(XlaOpKernelContext* context) const {
     if (on_gpu_ && !*bs_cuda_architectures()) {
       return absl::FailedPreconditionError(
           "XLA is compiling for a GPU, but blocksparse was built without CUDA. Rebuild it with nvcc 12 or 13 on PATH, "
           "or pass jit_compile=False");
     }
-    BS_RETURN_IF_ERROR(RegisterXlaHandlers());
-    const auto find = [this](const char* name) { return tensorflow::AttrSlice(def()).Find(name); };
-    BS_DEFINE_OR_RETURN(attributes, ReadAttributes(pass_, find));
-    BS_DEFINE_OR_RETURN(convolution, Convolution::Create(attributes));
+    TF_RETURN_IF_ERROR(RegisterHandlersOnce());
+    Node node;
+    TF_RETURN_IF_ERROR(node.Read(kind_, [this](const char* name) { return tensorflow::AttrSlice(def()).Find(name); }));
+    Convolution convolution(nullptr, bs_convolution_destroy);
+    TF_RETURN_IF_ERROR(node.Create(convolution));
 
-    Operands operands;
-    BS_DEFINE_OR_RETURN(source, operands.Add(context, kSourceInput));
-    BS_DEFINE_OR_RETURN(operand, operands.Add(context, kOperandInput));
-    CallShapes shapes = {source, operand, std::nullopt, std::nullopt};
-    if (attributes.bias_count) {
-      BS_DEFINE_OR_RETURN(bias, operands.Add(context, BiasInput(pass_)));
-      shapes.bias = bias;
+    bs_call call = node.call();
+    std::map<const bs_tensor*, Operand> operands;
+    for (int input = 0; input < context->num_inputs(); ++input) {
+      bs_tensor* tensor = node.TensorOf(input, call);
+      TF_RETURN_IF_ERROR(tensor ? ReadTensor(context, input, *tensor, operands[tensor]) : ReadImageSize(context, call));
     }
-    if (pass_ == BS_BPROP) {
-      BS_DEFINE_OR_RETURN(image_size, ReadImageSize(context));
-      shapes.image_size = image_size;
-    }
-    BS_DEFINE_OR_RETURN(sizes, convolution.Measure(pass_, shapes));
-    BS_DEFINE_OR_RETURN(description, XlaCall::Describe(def(), pass_, shapes));
+    TF_RETURN_IF_ERROR(FromCore(bs_infer_result(convolution.get(), &call)));
 
-    const xla::Shape result =
-        xla::ShapeUtil::MakeShapeWithDescendingLayout(operands.shapes.front().element_type(), *sizes.result);
+    std::vector<xla::XlaOp> values;
+    std::vector<xla::Shape> shapes;
+    const auto add = [&](const bs_tensor& tensor) {
+      if (!tensor.given) return;
+      values.push_back(operands[&tensor].value);
+      shapes.push_back(operands[&tensor].shape);
+    };
+    add(call.source), add(call.operand), add(call.residual);
+    for (const bs_tensor& vector : call.vectors) add(vector);
+    const xla::Shape result = xla::ShapeUtil::MakeShapeWithDescendingLayout(
+        shapes.front().element_type(), absl::MakeConstSpan(call.result.shape, call.result.rank));
     context->SetOutput(
-        0, xla::CustomCallWithLayout(context->builder(), kXlaTarget, operands.values, result, operands.shapes,
-                                     absl::StrCat("{", kXlaAttribute, " = \"", description, "\"}"),
+        0, xla::CustomCallWithLayout(context->builder(), xla_ffi::kTarget, values, result, shapes,
+                                     CustomCallAttributes(node, call),
                                      /*has_side_effect=*/false, /*output_operand_aliasing=*/{}, /*literal=*/nullptr,
                                      xla::SCHEDULE_NONE, xla::API_VERSION_TYPED_FFI));
     return absl::OkStatus();
   }
 
-  const bs_pass pass_;
+  static absl::Status ReadTensor(XlaOpKernelContext* context, int input, bs_tensor& tensor, Operand& operand) {
+    const absl::StatusOr<xla::Shape> shape = context->InputXlaShape(input);
+    TF_RETURN_IF_ERROR(shape.status());
+    if (!shape->is_static()) {
+      return Invalid("under XLA, blocksparse needs sizes that do not depend on a tensor's values, got shape ",
+                     shape->ToString(), ". Pad to a fixed size, or pass jit_compile=False");
+    }
+    tensor = Describe(context->input_type(input), shape->dimensions());
+    operand = {context->Input(input),
+               xla::ShapeUtil::MakeShapeWithDescendingLayout(shape->element_type(), shape->dimensions())};
+    return absl::OkStatus();
+  }
+
+  static absl::Status ReadImageSize(XlaOpKernelContext* context, bs_call& call) {
+    xla::Literal literal;
+    TF_RETURN_IF_ERROR(context->ConstantInput(kImageSizeInput, &literal));
+    return SetImageSize(literal.shape().dimensions(), literal.untyped_data(), call);
+  }
+
+  const OpKind& kind_;
   const bool on_gpu_;
 };
 
-template <bs_pass kPass>
-tensorflow::OpKernel* Create(tensorflow::OpKernelConstruction* context) {
-  return new XlaKernel(context, kPass);
-}
-
-// XLA's own registry turns its entries into kernels only once, which may have been before this library was loaded.
-template <bs_pass kPass>
-void Register(const char* op) {
+template <const OpKind& kKind>
+void RegisterXlaKernel() {
+  const auto create =
+      +[](tensorflow::OpKernelConstruction* context) -> tensorflow::OpKernel* { return new XlaKernel(context, kKind); };
+  // XLA's own registry turns its entries into kernels only once, which may have been before this library was loaded.
   for (const char* device : {kCpuJit, kGpuJit}) {
-    tensorflow::kernel_factory::OpKernelRegistrar(tensorflow::KernelDefBuilder(op).Device(device).Build(), "XlaKernel",
-                                                  Create<kPass>);
+    tensorflow::kernel_factory::OpKernelRegistrar(tensorflow::KernelDefBuilder(kKind.name).Device(device).Build(),
+                                                  "blocksparse::XlaKernel", create);
   }
-}
-
-[[maybe_unused]] const bool kRegistered = [] {
-  Register<BS_FPROP>("BlocksparseFprop");
-  Register<BS_BPROP>("BlocksparseBprop");
-  Register<BS_UPDAT>("BlocksparseUpdat");
+  if (kKind.pass != BS_BPROP) return;
   // That registry does say which inputs must be constants. An entry for no device adds no second kernel.
-  tensorflow::XlaOpRegistrar(tensorflow::XlaOpRegistrationBuilder::Name("BlocksparseBprop")
+  tensorflow::XlaOpRegistrar(tensorflow::XlaOpRegistrationBuilder::Name(kKind.name)
                                  .Device(absl::Span<const absl::string_view>())
                                  .CompileTimeConstantInput("image_size")
-                                 .Build(Create<BS_BPROP>));
-  return true;
-}();
+                                 .Build(create));
+}
+
+[[maybe_unused]] const bool kXlaKernelsAreRegistered =
+    ForEachOp([](auto op) { RegisterXlaKernel<decltype(op)::kind>(); });
 
 }  // namespace
 }  // namespace blocksparse

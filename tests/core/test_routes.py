@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from blocksparse.core import CorePlan
-from blocksparse.core._c_api import core
 from blocksparse.lut import ChannelMap
 from blocksparse.lut.channel_tables import channel_tables
 from blocksparse.lut.layouts import LAYOUTS
@@ -63,9 +62,3 @@ def test_bytes_cut_anywhere_are_refused():
     for length in range(1, len(PLAN.route_bytes)):
         with pytest.raises(ValueError, match="damaged plan"):
             with_routes(PLAN.route_bytes[:length])
-
-
-def test_routes_are_set_once():
-    plan = CorePlan(PLAN)
-    with pytest.raises(ValueError, match="has its routes already"):
-        core().bs_plan_set_routes(plan.handle, PLAN.route_bytes, len(PLAN.route_bytes))

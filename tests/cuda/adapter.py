@@ -1,12 +1,10 @@
 """Runs NumPy arrays through the C API's CUDA calls, so that the checks written for the CPU serve a GPU too."""
 
-import ctypes
-
 import numpy as np
 import pytest
 
 from blocksparse.core import CorePlan, DeviceArray, cuda_device
-from blocksparse.core._c_api import CudaContext, Tensors, core, make_call
+from blocksparse.core._c_api import ACTIVATIONS, CUDA, CudaContext, core, scratch_bytes
 from tests.cases import DTYPES, check_pass
 
 # Both factors of a product are rounded to 11 digits.
@@ -47,24 +45,38 @@ class GpuPlan(CorePlan):
         super().__init__(plan)
         self.context, self.skews = CudaContext(allow_tf32=allow_tf32), skews
 
+    def call(self, pass_name, dtype, channels_last, batch):
+        """A call on the GPU. `queue` gives its tensors their addresses."""
+        call = self._describe(pass_name, dtype, channels_last, batch)
+        call.backend = CUDA
+        return call
+
     def scratch_bytes(self, call):
-        size = ctypes.c_size_t()
-        core().bs_cuda_scratch_bytes(self.handle, call, self.context, size)
-        return size.value
+        call.cuda = self.context
+        return scratch_bytes(self.handle, call)
 
-    def queue(self, call, source, operand, result, scratch, bias=None):
-        addresses = (memory and memory.address for memory in (source, operand, bias, result, scratch))
-        core().bs_cuda_run(self.handle, call, Tensors(*addresses, scratch.size), self.context)
+    def queue(self, call, source, operand, result, scratch):
+        call.source.data, call.operand.data, call.result.data = source.address, operand.address, result.address
+        call.cuda, call.scratch, call.scratch_bytes = self.context, scratch.address if scratch.size else 0, scratch.size
+        core().bs_run(self.handle, call)
 
-    def run(self, pass_name, source, operand, *, bias=None, relu=False, channels_last=True, out=None):
-        call = make_call(pass_name, source.dtype, channels_last, len(source), relu)
+    def run(self, pass_name, source, operand, *, relu=False, channels_last=True, out=None, prepared=None, **epilogue):
+        """`epilogue` takes the keywords of `CorePlan.run`, and also a batch norm's vectors and `epsilon`."""
+        call = self.call(pass_name, source.dtype, channels_last, len(source))
+        call.set_tensor("operand", operand.dtype, operand.shape)
+        call.activation = ACTIVATIONS.index(epilogue.pop("activation", "relu" if relu else None))
+        call.slope, call.epsilon = epilogue.pop("negative_slope", 0.2), epilogue.pop("epsilon", 0)
+        call.prepared = prepared and prepared.handle
+        parts = {name: Memory.holding(part) for name, part in epilogue.items() if part is not None}
+        for name, memory in parts.items():
+            call.set_tensor(name, epilogue[name].dtype, epilogue[name].shape, memory.address)
         *shapes, result_shape = self.shapes(pass_name, len(source), channels_last)
         assert [source.shape, operand.shape] == shapes
         out = np.full(result_shape, np.nan, source.dtype) if out is None else out
         tensors = [Memory.holding(a, n * a.itemsize) for a, n in zip((source, operand, out), self.skews, strict=True)]
         # Skewed by one, scratch has no bytes to spare once the core has aligned it.
         scratch = Memory.holding(np.full(self.scratch_bytes(call), 0xFF, np.uint8), skew=1)
-        self.queue(call, *tensors, scratch, None if bias is None else Memory.holding(bias))
+        self.queue(call, *tensors, scratch)
         return tensors[2].read_into(out)
 
     def choice(self, pass_name, dtype, batch, channels_last=True):

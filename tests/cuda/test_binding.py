@@ -36,14 +36,17 @@ def arrays(gpu):
 def calls(shim, monkeypatch):
     """Each run and each wait, with its stream."""
     seen = []
-    for name in ("run", "synchronize"):
-        real = getattr(_c_api.core(), f"bs_cuda_{name}")
+    for name, function, context_of in [
+        ("run", "bs_run", lambda call: call.cuda),
+        ("synchronize", "bs_cuda_synchronize", lambda context: context),
+    ]:
+        real = getattr(_c_api.core(), function)
 
-        def spy(*arguments, name=name, real=real):
-            seen.append((name, arguments[-1].stream or 0))
+        def spy(*arguments, name=name, real=real, context_of=context_of):
+            seen.append((name, context_of(arguments[-1]).stream or 0))
             real(*arguments)
 
-        monkeypatch.setattr(_c_api.core(), f"bs_cuda_{name}", spy)
+        monkeypatch.setattr(_c_api.core(), function, spy)
     return seen
 
 
@@ -82,8 +85,8 @@ def test_an_empty_array_needs_no_pointer(arrays, address):
         ({"typestr": ">f4"}, "byte order"),
         ({"typestr": "<i4"}, "dtype must be one of"),
         ({"typestr": "|V2", "descr": [("a", "|u1"), ("b", "|u1")]}, "dtype must be one of"),
-        ({"typestr": "<f2"}, "operand must be float16"),
-        ({"shape": (2, 8, 6)}, r"source must be float32 of shape \(2, 6, 8\)"),
+        ({"typestr": "<f8", "shape": (1, 6, 8)}, "filter must be float64"),
+        ({"shape": (2, 8, 6)}, "input must have 8 channels on axis 2, got 6"),
         ({"data": (0, False)}, "null pointer"),
         ({"data": (IMAGES.ctypes.data, False)}, "source: .* not in the memory of a GPU"),
     ],

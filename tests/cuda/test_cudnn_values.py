@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from blocksparse.core import CorePlan, DeviceArray, last_cudnn_report
-from blocksparse.core._c_api import make_call
 from blocksparse.core._cudnn_options import PREFERENCES
 from blocksparse.lut import ChannelMap, CudnnRule, Plan
 from tests import edge_cases
@@ -151,7 +150,8 @@ def test_an_image_of_more_than_65536_tiles(pass_name):
 @each_layout
 def test_copies_of_a_tensor_of_more_than_2_to_the_31_elements(pass_name, channels_last):
     layer = routed(ChannelMap([([0, 2**16 - 1], [0, 1])]), 1, 2**14 + 16, rule=EVERY_BLOCK)
-    plan, call = RoutedPlan(layer), make_call(pass_name, "float16", channels_last, 2)
+    plan = RoutedPlan(layer)
+    call = plan.call(pass_name, "float16", channels_last, 2)
     sizes = [2 * math.prod(shape) for shape in plan.shapes(pass_name, 2)]
     source, operand, result = zeros(sizes[0]), zeros(sizes[1]), Memory(sizes[2])
     for memory, first, last in [(source, 2, 3), (operand, 5, 7), (result, np.nan, np.nan)]:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from blocksparse.core import CorePlan
-from blocksparse.core._c_api import core
+from blocksparse.core._c_api import Bytes, ConvolutionSpec, PlanInfo, core
 from blocksparse.lut import CudnnRule, Plan
 from tests.cases import PASSES, random_geometry, random_map
 from tests.cuda.routed import RoutedPlan, routed
@@ -75,20 +75,20 @@ class Validator:
         self._arenas = [guarded(np.zeros(1 << 16, np.uint8)) for _ in PARTS]
 
     def sizes_if_accepted(self, parts):
-        arguments, handle, info = [], ctypes.c_void_p(), (ctypes.c_int64 * 12)()
+        arguments, handle, info = [], ctypes.c_void_p(), PlanInfo()
         for arena, part in zip(self._arenas, parts, strict=True):
             start = arena.ctypes.data + arena.size - len(part)
             ctypes.memmove(start, part, len(part))
-            arguments += [ctypes.c_char_p(start), len(part)]
+            arguments.append(Bytes(start, len(part)))
         try:
-            core().bs_plan_create(*arguments[:4], handle)
-            core().bs_plan_set_routes(handle, *arguments[4:])
-            core().bs_plan_describe(handle, info)
-            return list(info)
+            core().bs_convolution_create(ConvolutionSpec(*arguments), handle)
+            core().bs_plan_describe(handle, None, info)
+            sizes = *info.filter_size, *info.input_size, *info.output_size
+            return [info.in_channels, info.out_channels, info.pairs, *sizes]
         except ValueError:
             return None
         finally:
-            core().bs_plan_destroy(handle)
+            core().bs_convolution_destroy(handle)
 
 
 def shapes_of(sizes, pass_name, channels_last):

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 
-from blocksparse.core._c_api import make_call
 from tests.cases import PASSES, make_plan
 from tests.cuda.adapter import GpuPlan, Memory, on_kernels
 from tests.cuda.shim import Shim
@@ -45,7 +44,7 @@ def check_both_ends(batch, image_size, pass_name, channels_last):
         for at, value in zip(ends(shape, channels_last).tolist(), own.flat, strict=True):
             memory.write(np.float16(value), at)
 
-    call, result = make_call(pass_name, "float16", channels_last, batch), Memory(2 * math.prod(result_shape))
+    call, result = plan.call(pass_name, "float16", channels_last, batch), Memory(2 * math.prod(result_shape))
     offsets = ends(result_shape, channels_last).tolist()
     for at in offsets:
         result.write(np.float16("nan"), at)

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from blocksparse.core import DeviceArray
-from blocksparse.core._c_api import make_call
 from blocksparse.lut import ChannelMap
 from tests.cases import PASSES, make_plan
 from tests.cuda.adapter import GpuPlan, Memory, on_kernels
@@ -22,7 +21,7 @@ def prepare(pass_name, dtype="float32"):
     """The arguments of `GpuPlan.queue`, made without touching a plan's tables."""
     shapes = GpuPlan(LAYER).shapes(pass_name, 1)
     tensors = [Memory.holding(np.ones(shape, dtype)) for shape in shapes]
-    return make_call(pass_name, dtype, True, 1), *tensors, Memory(1 << 20)
+    return GpuPlan(LAYER).call(pass_name, dtype, True, 1), *tensors, Memory(1 << 20)
 
 
 def result_of(arguments):

@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 import pytest
 
-from blocksparse.core._c_api import Allocator, CudaContext, core
+from blocksparse.core._c_api import Allocator, CudaContext, PlanInfo, core
 from blocksparse.lut import ChannelMap
 from blocksparse.lut.layouts import LAYOUTS
 from blocksparse.lut.magic import magic
@@ -98,9 +98,9 @@ PINNED = [
 @pytest.mark.parametrize(("name", "alter", "pass_name"), cases(PINNED))
 @each_family
 def test_an_alteration_after_validation(kernel, name, alter, pass_name):
-    plan, start, size = GpuPlan(LAYER), ctypes.c_void_p(), ctypes.c_size_t()
-    core().bs_plan_image_tables(plan.handle, start, size)
-    alter(table_within((ctypes.c_char * size.value).from_address(start.value), name))
+    plan, info = GpuPlan(LAYER), PlanInfo()
+    core().bs_plan_describe(plan.handle, None, info)
+    alter(table_within((ctypes.c_char * info.image_tables.size).from_address(info.image_tables.data), name))
     assert result(plan, pass_name) != result(GpuPlan(LAYER), pass_name)
 
 

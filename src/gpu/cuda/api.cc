@@ -1,5 +1,9 @@
-// The C API's CUDA calls.
+// A GPU as a back end of the core, and the C API's calls that concern it alone.
+#include "core/backend.h"
+#include "core/call.h"
+#include "gpu/cuda/common/folding.h"
 #include "gpu/cuda/common/memory.h"
+#include "gpu/cudnn/routes.h"
 #include "gpu/dispatch.h"
 
 using namespace blocksparse;
@@ -17,7 +21,73 @@ bs_status on_device(const bs_cuda_context* context, Body body) {
   });
 }
 
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const bs_call& call) : call_(call), scope_(call.cuda.device) {}
+
+  size_t scratch_bytes(const bs_plan& plan, const Problem& problem) const override {
+    return gpu::scratch_bytes(plan, problem, call_.cuda);
+  }
+
+  // cuDNN's scratch is not worth waiting for, since our kernels can do its work. Theirs is the last resort.
+  void run(const bs_plan& plan, const Problem& problem, const Tensors& tensors) const override {
+    const bool can_wait = call_.allocator.allocate;
+    bs_cuda_context last_resort = waiting_context();
+    if (plan.routes) {
+      try {
+        gpu::run(plan, problem, tensors, call_.cuda);
+        return pass_on_warning();
+      } catch (const Error& error) {
+        pass_on_warning();
+        if (error.status != BS_OUT_OF_MEMORY || !can_wait) throw;
+        last_resort.workspace_byte_limit = 0;
+      }
+    }
+    gpu::run(plan, problem, tensors, last_resort);
+  }
+
+  void fold(const Folding& job) const override { fold_vectors(queue(), job); }
+  void round(const Rounding& job) const override { round_filter(queue(), job); }
+
+  Memory scratch(size_t bytes) const override {
+    const Memory memory = try_scratch(waiting_context(), bytes);
+    if (!memory) fail(BS_OUT_OF_MEMORY, "the GPU has no room for ", bytes, " bytes of scratch");
+    return memory;
+  }
+
+  Memory keep(size_t bytes, const Fill& fill) const override {
+    if (is_capturing(call_.cuda.stream)) return nullptr;  // a graph may neither allocate nor wait
+    const Memory memory = try_allocate(call_.cuda.tables, bytes);
+    if (!memory) return nullptr;
+    fill(memory.get());
+    synchronize(call_.cuda.stream);
+    return memory;
+  }
+
+  Cache::Key place() const override { return place_of_tables(call_.cuda); }
+
+ private:
+  Queue queue() const { return device_facts().queue(call_.cuda.stream); }
+
+  bs_cuda_context waiting_context() const {
+    bs_cuda_context context = call_.cuda;
+    if (call_.allocator.allocate) context.scratch = call_.allocator;
+    return context;
+  }
+
+  void pass_on_warning() const {
+    if (const char* warning = cudnn::last_report().warning; warning && call_.warn) call_.warn(warning);
+  }
+
+  const bs_call& call_;
+  const DeviceScope scope_;
+};
+
 }  // namespace
+
+std::unique_ptr<Backend> blocksparse::make_cuda_backend(const bs_call& call) {
+  return std::make_unique<CudaBackend>(call);
+}
 
 const char* bs_cuda_architectures() { return architectures(); }
 
@@ -36,31 +106,12 @@ bs_status bs_cuda_describe_device(int32_t device, bs_cuda_device* description) {
   });
 }
 
-bs_status bs_cuda_scratch_bytes(const bs_plan* plan, const bs_call* call, const bs_cuda_context* context,
-                                size_t* bytes) {
-  return on_device(context, [&] {
-    require(plan && call && bytes, "plan, call or bytes is null");
-    plan->check(problem_of(*call));
-    *bytes = gpu::scratch_bytes(*plan, problem_of(*call), *context);
-  });
-}
-
-bs_status bs_cuda_run(const bs_plan* plan, const bs_call* call, const bs_tensors* tensors,
-                      const bs_cuda_context* context) {
-  return on_device(context, [&] {
-    require(tensors, "tensors is null");
-    require(plan && call, "plan or call is null");
-    plan->check(problem_of(*call));
-    plan->check(problem_of(*call), tensors_of(*call, *tensors), 0);
-    gpu::run(*plan, problem_of(*call), tensors_of(*call, *tensors), *context);
-  });
-}
-
-bs_status bs_cuda_explain(const bs_plan* plan, const bs_call* call, const bs_cuda_device* device, int32_t allow_tf32,
-                          bs_cuda_choice* answer) {
+bs_status bs_cuda_explain(const bs_convolution* convolution, const bs_call* call, const bs_cuda_device* device,
+                          bs_cuda_choice* choice) {
   return guarded([&] {
-    require(plan && call && device && answer, "plan, call, device or choice is null");
-    *answer = gpu::explain(*plan, problem_of(*call), *device, allow_tf32);
+    require(device && choice, "device or choice is null");
+    const CheckedCall checked(convolution, call);
+    *choice = gpu::explain(*checked.plan, checked.problem, *device, checked.call.cuda.allow_tf32);
   });
 }
 

@@ -1,4 +1,5 @@
 // The C API's cuDNN calls.
+#include "core/call.h"
 #include "gpu/cudnn/routes.h"
 #include "gpu/dispatch.h"
 
@@ -7,21 +8,23 @@ using namespace blocksparse::cudnn;
 
 const bs_cudnn_report* bs_cudnn_last_report() { return &last_report(); }
 
-bs_status bs_cudnn_explain(const bs_plan* plan, const bs_call* call, const bs_cuda_context* context,
-                           const bs_cuda_device* device, const char* properties) {
+bs_status bs_cudnn_explain(const bs_convolution* convolution, const bs_call* call, const bs_cuda_device* device,
+                           const char* properties) {
   return guarded([&] {
-    require(plan && call && context && device && properties, "plan, call, context, device or properties is null");
+    require(device && properties, "device or properties is null");
+    const CheckedCall checked(convolution, call);
+    const auto& [plan, problem, context] = std::tie(checked.plan, checked.problem, checked.call.cuda);
     require(plan->routes != nullptr, "the plan routes no block to cuDNN");
-    gpu::check_description(*plan, problem_of(*call), *device);
-    const int32_t preference = preference_of(*context);
+    gpu::check_description(problem, *device);
+    const int32_t preference = preference_of(context);
     library_version();
     try {
-      const Layout layout(*plan, problem_of(*call), context->allow_tf32, preference == BS_AUTOTUNE);
+      const Layout layout(*plan, problem, context.allow_tf32, preference == BS_AUTOTUNE);
       const int64_t rest_bytes =
-          plan->rest ? gpu::candidates({*plan->rest, problem_of(*call), *device, context->allow_tf32 != 0}, nullptr)[0]
-                           ->scratch_bytes
-                     : 0;
-      Selector selector(layout, rest_bytes, context->workspace_byte_limit, properties);
+          plan->rest
+              ? gpu::candidates({*plan->rest, problem, *device, context.allow_tf32 != 0}, nullptr)[0]->scratch_bytes
+              : 0;
+      Selector selector(layout, rest_bytes, context.workspace_byte_limit, properties);
       report_selection(selector.select(preference));
     } catch (const Error& error) {
       if (error.status != BS_UNAVAILABLE) throw;

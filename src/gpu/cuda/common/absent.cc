@@ -1,5 +1,6 @@
-// Stands in for runtime.cu and split_k.cu in a build without nvcc.
+// Stands in for this folder's CUDA sources in a build without nvcc.
 #include "core/error.h"
+#include "gpu/cuda/common/folding.h"
 #include "gpu/cuda/common/runtime.h"
 #include "gpu/cuda/common/split_k.h"
 
@@ -25,6 +26,8 @@ void synchronize(void*) { absent(); }
 bool is_capturing(void*) { absent(); }
 float milliseconds_of(void*, const std::function<void()>&) { absent(); }
 
+void fold_vectors(const Queue&, const Folding&) { absent(); }
+void round_filter(const Queue&, const Rounding&) { absent(); }
 void sum_splits(const Queue&, int32_t, const Correlation&, const int32_t*, int32_t, void*) { absent(); }
 
 }  // namespace blocksparse::cuda
