@@ -11,7 +11,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import conv, core, layers, lut, models, norms
+    from . import conv, core, layers, lut, models, norms, pruning
     from .conv import (
         BlocksparseConv,
         BlocksparseDeconv,
@@ -42,6 +42,7 @@ __all__ = [
     "lut",
     "models",
     "norms",
+    "pruning",
     "sparsify",
 ]
 

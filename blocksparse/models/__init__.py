@@ -1,8 +1,8 @@
 """From a trained Keras model to a block-sparse one, and back."""
 
+from ..pruning import LayerReport, Report
 from ._callback import GradualPruning
 from ._densify import densify
-from ._report import LayerReport, Report
 from ._sparsify import sparsify
 
 __all__ = ["GradualPruning", "LayerReport", "Report", "densify", "sparsify"]

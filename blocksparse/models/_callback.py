@@ -7,10 +7,9 @@ import keras
 import tensorflow as tf
 
 from ..lut.integers import integer
+from ..pruning import GradualMasks, Pruning, Schedule
 from ._graph import Graph
-from ._pruning import LEAST_INPUTS, Cut, Pruning, lossless_map
-from ._stock import StockConvolution, find_convolutions, kernel_of, read_exclusions
-from ._tiles import held_pairs
+from ._stock import find_convolutions, in_layout_of, kernel_of, read_exclusions, read_kernel
 
 
 class GradualPruning(keras.callbacks.Callback):
@@ -53,12 +52,14 @@ class GradualPruning(keras.callbacks.Callback):
         regroup: bool = True,
     ) -> None:
         super().__init__()
+        if density is None:
+            raise ValueError("density must be a number above 0 and at most 1, got None")
         self._pruning, self._exclude = Pruning(density, block, scope, regroup), exclude
         self._start = None if start_epoch is None else integer("start_epoch", start_epoch, 0)
         self._end = None if end_epoch is None else integer("end_epoch", end_epoch, self._start or 0)
         self._updates = integer("updates", updates, 1)
         self.progress = 0.0
-        self._span: tuple[float, float] | None = None
+        self._schedule: Schedule | None = None
         self._epochs_done = 0  # over all calls of `fit`
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -66,8 +67,8 @@ class GradualPruning(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epochs_done = max(epoch, self._epochs_done)  # a further `fit` may count from 0 again
-        if self._span is None:
-            self._span = self._schedule(epoch, self.params["epochs"])
+        if self._schedule is None:
+            self._schedule = self._schedule_from(epoch, self.params["epochs"])
         if not self._is_ready:  # only now, since other callbacks restore weights as training begins
             self._get_ready()
 
@@ -80,26 +81,24 @@ class GradualPruning(keras.callbacks.Callback):
         self._advance(self._epochs_done)
         optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
         if optimizer.use_ema:  # its averages will take the weights' place
-            for each, mask in self._masks.items():
-                _zero_outside(
-                    optimizer._model_variables_moving_average[optimizer._get_variable_index(each.kernel)], mask
-                )
+            for kernel, mask in self._masks.values():
+                _zero_outside(optimizer._model_variables_moving_average[optimizer._get_variable_index(kernel)], mask)
 
     def on_train_end(self, logs: Any = None) -> None:
         if not self._is_ready:
             return
-        if any(each.kernel.numpy()[..., ~mask.numpy()].any() for each, mask in self._masks.items()):
+        if any(kernel.numpy()[..., ~mask.numpy()].any() for kernel, mask in self._masks.values()):
             _warn("another callback has restored weights from before the last pruning; have it wait for end_epoch")
         elif self.progress < 1:
             _warn(f"fit ended {self.progress:.0%} of the way through the schedule")
 
-    def _schedule(self, first_epoch: int, epochs: int) -> tuple[float, float]:
+    def _schedule_from(self, first_epoch: int, epochs: int) -> Schedule:
         start = first_epoch if self._start is None else self._start
         if self._end is not None:
-            return start, self._end
+            return Schedule(start, self._end, self._updates)
         if start >= epochs:
             raise ValueError(f"start_epoch must be less than fit's epochs, {epochs}, got {start}")
-        return start, start + (epochs - start) * 2 / 3
+        return Schedule(start, start + (epochs - start) * 2 / 3, self._updates)
 
     def _get_ready(self) -> None:
         """Takes the model as it is now: layers may have been unfrozen, and blocks that are zero stay so."""
@@ -110,40 +109,37 @@ class GradualPruning(keras.callbacks.Callback):
         graph = Graph(
             keras.Model(model.inputs, model.outputs, name=model.name) if isinstance(model, keras.Function) else model
         )
-        found = find_convolutions(graph, read_exclusions(graph, self._exclude))
-        every = [StockConvolution(layer) for layer, skip in found.items() if not skip and kernel_of(layer).trainable]
-        wide = [each for each in every if each.channels[0] >= LEAST_INPUTS]
-        self._first_maps = {each: lossless_map(each, self._pruning.block) for each in wide}
+        excluded = read_exclusions(graph, self._exclude)
+        found = find_convolutions(graph, excluded)
+        trainable = [layer for layer in found if layer not in excluded and kernel_of(layer).trainable]
+        self._layers = [layer for layer in trainable if found[layer] is None]
+        self._kept = GradualMasks(self._pruning, list(map(read_kernel, self._layers)))
         self._masks = {
-            each: tf.Variable(each.kernel_mask(held_pairs(channel_map)), trainable=False)
-            for each, channel_map in self._first_maps.items()
+            index: (kernel_of(self._layers[index]), tf.Variable(self._mask_of(index), trainable=False))
+            for index in self._kept.masks
         }
         self._apply_masks = tf.function(self._zero_pruned_blocks, autograph=False)
-        self._planned: dict[StockConvolution, Cut] | None = None
         self._is_ready, self.progress = True, 0.0
 
     def _advance(self, epochs_done: float) -> None:
-        assert self._span is not None
-        start, end = self._span
-        due = self._updates if epochs_done >= end else int(self._updates * (epochs_done - start) / (end - start or 1))
+        assert self._schedule is not None
         self._apply_masks()
-        if due / self._updates > self.progress:
-            self.progress = due / self._updates
-            self._prune()
+        if (due := self._schedule.progress(epochs_done)) <= self.progress:
+            return
+        self._kept.update(list(map(read_kernel, self._layers)), due)
+        if self.progress == 0 and self._kept.gains_nothing:
+            _warn("no trainable layer would gain; sparsify's report at the same density and block has the reasons")
+        self.progress = due
+        for index, (_, mask) in self._masks.items():
+            mask.assign(self._mask_of(index))
+        self._apply_masks()
 
-    def _prune(self) -> None:
-        if self._planned is None:
-            # The tiles are fixed from here on, since each block of zeros rules out other groupings.
-            self._planned = self._pruning.plan(self._first_maps)
-            if not self._planned and all(channel_map.density == 1 for channel_map in self._first_maps.values()):
-                _warn("no trainable layer would gain; sparsify's report at the same density and block has the reasons")
-        for each, cut in self._pruning.recut(self._planned, 1 - (1 - self.progress) ** 3).items():
-            self._masks[each].assign(self._masks[each] & each.kernel_mask(cut.pairs()))
-        self._apply_masks()
+    def _mask_of(self, index: int) -> Any:
+        return in_layout_of(self._layers[index], self._kept.masks[index])
 
     def _zero_pruned_blocks(self) -> None:
-        for each, mask in self._masks.items():
-            _zero_outside(each.kernel, mask)
+        for kernel, mask in self._masks.values():
+            _zero_outside(kernel, mask)
 
 
 def _zero_outside(variable: keras.Variable, mask: tf.Variable) -> None:

@@ -6,15 +6,22 @@ from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from ..lut import ChannelMap
+from ..pruning import Choice, Kernel, LayerReport, Pruning, Report
 from ._graph import Graph, Replacements
-from ._pruning import LEAST_INPUTS, Cut, Pruning, lossless_map, own_map, pays
-from ._report import LayerReport, Report
-from ._stock import SEPARABLE, SPARSE, StockConvolution, find_convolutions, kernel_of, read_exclusions
+from ._stock import (
+    SEPARABLE,
+    SPARSE,
+    find_convolutions,
+    groups_of,
+    is_transposed,
+    kernel_of,
+    read_exclusions,
+    read_kernel,
+    sparse_twins,
+)
 
 
 def sparsify(
@@ -47,30 +54,27 @@ def sparsify(
     >>> sparsify(dense, density=0.25, verbose=False).layers[0].channel_map
     ChannelMap(4 blocks, 64 -> 64 channels, density 0.25)
     """
-    pruning = Pruning(1 if density is None else density, block, scope, regroup)
+    pruning = Pruning(density, block, scope, regroup)
     graph = Graph(model)
     excluded = read_exclusions(graph, exclude)
     found = find_convolutions(graph, excluded)
-    open_layers = [StockConvolution(layer) for layer, obstacle in found.items() if obstacle is None]
-    wide = [each for each in open_layers if each.channels[0] >= LEAST_INPUTS]
+    kernels = {layer: read_kernel(layer) for layer, obstacle in found.items() if obstacle is None}
     replacements: Replacements = {}
     rows = {layer: _unchanged(graph, layer, obstacle) for layer, obstacle in found.items()}
 
     with Progress(console=Console(stderr=True), disable=not verbose, redirect_stdout=False) as progress:
-        task = progress.add_task("Sparsifying", total=len(wide) + len(open_layers) + 1)
-        advance = partial(progress.advance, task)
-        lossless = {each: lossless_map(each, pruning.block) for each in open_layers}
-        cuts = pruning.plan({each: lossless[each] for each in wide}, advance)
-        for each in open_layers:
-            layer, cut = each.layer, cuts.get(each)
-            channel_map = lossless[each] if cut is None else cut.channel_map()
-            if each.groups > 1 or (each in wide and pays(channel_map, own_map(each))):
+        advance = partial(progress.advance, progress.add_task("Sparsifying", total=2 * len(kernels) + 1))
+        for (layer, kernel), choice in zip(
+            kernels.items(), pruning.choose(list(kernels.values()), advance), strict=True
+        ):
+            if choice.why_dense is None:
                 folded = _foldable(graph, layer, excluded) if fold_batch_norm else []
-                twins = each.sparse_twins(channel_map, folded[0] if folded else None, relu=len(folded) > 1)
+                twins = sparse_twins(layer, kernel, choice.channel_map, folded[0] if folded else None, len(folded) > 1)
                 replacements |= {layer: twins} | dict.fromkeys(folded, ())
-                rows[layer] = _changed(rows[layer], each, channel_map, cut, folded)
+                row = _with_choice(rows[layer], layer, kernel, choice)
+                rows[layer] = replace(row, folded=tuple(each.name for each in folded))
             else:
-                rows[layer] = replace(rows[layer], skipped=_why_no_gain(each, density))
+                rows[layer] = replace(rows[layer], skipped=choice.why_dense)
             advance()
         sparse = graph.rebuild(replacements)
         advance()
@@ -79,12 +83,6 @@ def sparsify(
     if verbose:
         print(report)
     return (sparse, report) if return_report else sparse
-
-
-def _why_no_gain(convolution: StockConvolution, density: float | None) -> str:
-    if convolution.channels[0] < LEAST_INPUTS:
-        return f"only {convolution.channels[0]} input channels"
-    return "too few blocks of zeros" if density is None else "no faster at this density and block size"
 
 
 def _foldable(graph: Graph, layer: keras.Layer, excluded: set[keras.Layer]) -> list[keras.Layer]:
@@ -117,24 +115,18 @@ def _kernel_weights(layer: keras.Layer) -> int:
 
 
 def _unchanged(graph: Graph, layer: keras.Layer, reason: str | None) -> LayerReport:
-    density = layer.channel_map.density if isinstance(layer, SPARSE) else 1 / StockConvolution(layer).groups
-    is_transposed = hasattr(layer, "output_padding")
+    density = layer.channel_map.density if isinstance(layer, SPARSE) else 1 / groups_of(layer)
     image_axes = slice(1, -1) if layer.data_format == "channels_last" else slice(2, None)
-    sizes: list[Any] = [shapes[not is_transposed][image_axes] for shapes in graph.call_shapes(layer)]
+    sizes: list[Any] = [shapes[not is_transposed(layer)][image_axes] for shapes in graph.call_shapes(layer)]
     is_known = sizes and all(None not in size for size in sizes)
     flops = 2 * _kernel_weights(layer) * sum(map(math.prod, sizes)) if is_known else None
     return LayerReport(layer.name, density, 1.0, flops, flops, reason)
 
 
-def _changed(
-    row: LayerReport, convolution: StockConvolution, channel_map: ChannelMap, cut: Cut | None, folded: list[keras.Layer]
-) -> LayerReport:
-    weights = _kernel_weights(convolution.layer)
-    saved = (own_map(convolution).pair_count - channel_map.pair_count) * convolution.taps
+def _with_choice(row: LayerReport, layer: keras.Layer, kernel: Kernel, choice: Choice) -> LayerReport:
+    weights, channel_map = _kernel_weights(layer), choice.channel_map
+    saved = kernel.dense_size // kernel.groups - channel_map.pair_count * kernel.taps
     flops = row.flops_before and row.flops_before // weights * (weights - saved)
-    row = replace(row, density=channel_map.density, flops_after=flops, folded=tuple(layer.name for layer in folded))
-    if cut is None:
-        return row
-    energy = cut.tiles.sums(convolution.energy())
-    norm_kept = math.sqrt(energy[cut.mask].sum() / energy.sum()) if energy.any() else 1.0
-    return replace(row, norm_kept=norm_kept, regrouped=any((np.diff(side) < 0).any() for side in cut.tiles))
+    return replace(
+        row, density=channel_map.density, norm_kept=choice.norm_kept, regrouped=choice.regrouped, flops_after=flops
+    )

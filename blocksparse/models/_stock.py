@@ -1,6 +1,5 @@
 """Keras's own convolution layers, seen alike: which to leave alone, their weights, and their block-sparse twins."""
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..layers import BlocksparseConv, BlocksparseConvTranspose
 from ..lut import ChannelMap
+from ..pruning import Kernel
 from ._copies import copy_whole, layers_within
 from ._graph import Graph
 
@@ -50,88 +50,58 @@ def assign_weights(layer: keras.Layer, kernel: NDArray[Any], source: keras.Layer
         layer.bias.trainable = source.bias.trainable
 
 
-class StockConvolution:
-    def __init__(self, layer: keras.Layer) -> None:
-        self.layer, self.kernel = layer, kernel_of(layer)
-        self.is_transposed = isinstance(layer, TRANSPOSED)
-        *filter_size, rows, columns = self.kernel.shape
-        self.taps = math.prod(filter_size)
-        if isinstance(layer, DEPTHWISE):
-            self.groups, self.channels = rows, (rows, rows * columns)
-        else:
-            self.groups = getattr(layer, "groups", 1)
-            self.channels = (columns, rows) if self.is_transposed else (rows * self.groups, columns)
+def is_transposed(layer: keras.Layer) -> bool:
+    return isinstance(layer, (*TRANSPOSED, BlocksparseConvTranspose))
 
-    def _kernel(self) -> NDArray[Any]:
-        """(taps, inputs of a group, outputs)"""
-        kernel: NDArray[Any] = self.kernel.numpy()
-        kernel = kernel.swapaxes(-1, -2) if self.is_transposed else kernel
-        return kernel.reshape(self.taps, -1, self.channels[1])
 
-    def _spread(self, by_group: NDArray[Any]) -> NDArray[Any]:
-        """From (inputs of a group, outputs) to (inputs, outputs)."""
-        whole, groups = np.zeros(self.channels, by_group.dtype), np.arange(self.groups)
-        blocks = by_group.reshape(len(by_group), self.groups, -1).swapaxes(0, 1)
-        whole.reshape(self.groups, len(by_group), self.groups, -1)[groups, :, groups] = blocks
-        return whole
+def groups_of(layer: keras.Layer) -> int:
+    return int(layer.kernel.shape[-2] if isinstance(layer, DEPTHWISE) else getattr(layer, "groups", 1))
 
-    def nonzero_pairs(self) -> NDArray[np.bool_]:
-        return self._spread(np.asarray((self._kernel() != 0).any(axis=0)))
 
-    def energy(self) -> NDArray[np.float32]:
-        """The sum of squares of each pair's filter, on a scale that neither overflows nor vanishes."""
-        kernel = self._kernel().astype(np.float64)
-        largest = np.abs(kernel).max()
-        if not np.isfinite(largest):
-            raise ValueError(f"layer {self.layer.name!r} cannot be pruned, since its kernel holds {largest}")
-        return self._spread(np.square(kernel / (largest or 1)).sum(axis=0).astype(np.float32))
+def read_kernel(layer: keras.Layer) -> Kernel:
+    """A stock layer's weights as they are now."""
+    weights = kernel_of(layer).numpy()
+    if isinstance(layer, DEPTHWISE):
+        weights = weights.reshape(*weights.shape[:-2], 1, -1)
+    return Kernel(weights.swapaxes(-1, -2) if is_transposed(layer) else weights, groups_of(layer), layer.name)
 
-    def kernel_mask(self, kept_pairs: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """From (inputs, outputs) to what broadcasts against the layer's kernel."""
-        groups = np.arange(self.groups)
-        blocks = kept_pairs.reshape(self.groups, self.channels[0] // self.groups, self.groups, -1)[groups, :, groups]
-        by_group = blocks.swapaxes(0, 1).reshape(-1, self.channels[1])
-        return (by_group.T if self.is_transposed else by_group).reshape(self.kernel.shape[-2:])
 
-    def sparse_twins(self, channel_map: ChannelMap, batch_norm: keras.Layer | None, relu: bool) -> list[keras.Layer]:
-        """The layers that take its place: two for a separable one, and else one."""
-        layer, is_separable = self.layer, isinstance(self.layer, SEPARABLE)
-        kind = BlocksparseConvTranspose if self.is_transposed else BlocksparseConv
-        twin = kind(
-            channel_map,
-            **({"kernel_size": (1,) * layer.rank} if is_separable else _geometry(layer)),
-            activation="relu" if relu else copy_whole(layer.activation),
-            activity_regularizer=layer.activity_regularizer,
-            batch_norm=copy_whole(batch_norm),
-            **common_arguments(layer, kind),
-        )
-        twin.build(any_shape(layer, self.channels[0]))
-        assign_weights(twin, self._flat_kernel(channel_map), layer)
-        return [_depthwise_half(layer), twin] if is_separable else [twin]
+def in_layout_of(layer: keras.Layer, mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """From the last two axes of `read_kernel`'s weights to those of the layer's own."""
+    return (mask.T if is_transposed(layer) else mask).reshape(kernel_of(layer).shape[-2:])
 
-    def _flat_kernel(self, channel_map: ChannelMap) -> NDArray[Any]:
-        """Without the dense kernel, which is far larger than a layer of many groups."""
-        if self.is_transposed:
-            outputs, inputs = channel_map.transposed().pair_channels()
-        else:
-            inputs, outputs = channel_map.pair_channels()
-        group, place = np.divmod(inputs, self.channels[0] // self.groups)
-        by_pair = self._kernel()[:, place, outputs]
-        by_pair[:, group != outputs // (self.channels[1] // self.groups)] = 0
-        return by_pair.T.ravel()
+
+def sparse_twins(
+    layer: keras.Layer, kernel: Kernel, channel_map: ChannelMap, batch_norm: keras.Layer | None, relu: bool
+) -> list[keras.Layer]:
+    """The layers that take a stock one's place: two for a separable one, and else one."""
+    kind = BlocksparseConvTranspose if is_transposed(layer) else BlocksparseConv
+    geometry, is_separable = _geometry(layer) | {"padding": layer.padding}, isinstance(layer, SEPARABLE)
+    twin = kind(
+        channel_map,
+        **({"kernel_size": (1,) * layer.rank} if is_separable else geometry),
+        activation="relu" if relu else copy_whole(layer.activation),
+        activity_regularizer=layer.activity_regularizer,
+        batch_norm=copy_whole(batch_norm),
+        **common_arguments(layer, kind),
+    )
+    twin.build(any_shape(layer, channel_map.in_channels))
+    # A transposed layer keeps its weights in the order of the convolution that runs the other way.
+    pairs = channel_map.transposed().pair_channels()[::-1] if is_transposed(layer) else channel_map.pair_channels()
+    assign_weights(twin, kernel.filters_of(*pairs).ravel(), layer)
+    return [_depthwise_half(layer, geometry), twin] if is_separable else [twin]
 
 
 def _geometry(layer: keras.Layer) -> dict[str, Any]:
     sizes = {name: tuple(getattr(layer, name)) for name in ("kernel_size", "strides", "dilation_rate")}
-    names = ("padding", "output_padding") if isinstance(layer, TRANSPOSED) else ("padding",)
-    return sizes | {name: getattr(layer, name) for name in names}
+    return sizes | {"output_padding": layer.output_padding} if is_transposed(layer) else sizes
 
 
-def _depthwise_half(layer: keras.Layer) -> keras.Layer:
+def _depthwise_half(layer: keras.Layer, geometry: dict[str, Any]) -> keras.Layer:
     *_, channels, multiplier = layer.depthwise_kernel.shape
     half = BlocksparseConv(
         ChannelMap.depthwise(channels, multiplier),
-        **_geometry(layer),
+        **geometry,
         data_format=layer.data_format,
         use_bias=False,
         kernel_regularizer=layer.depthwise_regularizer,

@@ -40,14 +40,21 @@ def load(path: str | Path, image_size: Any = None) -> Source:
                 raise ValueError("an image size is for models; this file's is its DHW")
             return Source({path.name: _read_json(path.read_bytes())})
         path.open("rb").close()  # before the seconds that importing Keras takes
-        from .models import read_model
-
-        plans, reach = read_model(path, image_size)
-        return Source(plans, True, reach)
+        return _read_model(path, image_size)
     except OSError as problem:
         raise ValueError(f"{path}: {problem.strerror or problem}") from problem
     except (ValueError, RecursionError) as problem:
         raise ValueError(f"{path}: {problem}") from problem
+
+
+def _read_model(path: Path, image_size: Any) -> Source:
+    """The planner knows no framework, so it hands the file to the package that does."""
+    try:
+        from ...models._inspection import read_model
+    except ImportError as problem:
+        raise ValueError(f"opening a model needs TensorFlow and the compiled ops: {problem}") from problem
+    plans, reach = read_model(path, image_size)
+    return Source(plans, True, reach)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Cuts a matrix of energies, inputs by outputs, into tiles and picks the strongest. Needs no framework."""
+"""Cuts a matrix of energies, inputs by outputs, into tiles and picks the strongest."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

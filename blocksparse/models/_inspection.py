@@ -1,20 +1,15 @@
-"""The plans of a saved Keras model, and how far its channels reach. The only part that needs TensorFlow."""
+"""For the inspector: the plans of a saved Keras model, and how far its channels reach."""
 
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from ..plan import Plan
-
-try:
-    import keras
-
-    from ...layers import BlocksparseConvTranspose
-    from ...layers._base import BaseConv
-except ImportError as problem:
-    raise ValueError(f"opening a model needs TensorFlow and the compiled ops: {problem}") from problem
+from ..layers import BlocksparseConvTranspose
+from ..layers._base import BaseConv
+from ..lut import Plan
 
 Reach = NDArray[np.bool_]  # the first block-sparse layer's inputs by a tensor's channels
 
@@ -92,9 +87,8 @@ class _Tracer:
             if self.origins == 0:
                 self.origins = layer.channel_map.in_channels
                 given = [np.eye(self.origins, dtype=bool)]
-            self.last = (
-                None if given[0] is None or self.origins < 0 else self._through_blocks(given[0], layer.channel_map)
-            )
+            source = given[0]
+            self.last = None if source is None or self.origins < 0 else self._through_blocks(source, layer.channel_map)
             return self.last
         reached = [reach for reach in given if reach is not None and reach.size]
         if any(reach is None for reach in given):

@@ -1,0 +1,145 @@
+"""Which blocks of which layers to keep, at once or a few at a time."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..lut import ChannelMap
+from ..lut.integers import integers
+from ._cost import PAYS, is_wide, lossless_map, pays
+from ._kernel import Kernel
+from ._regroup import kept_share, recover, regroup
+from ._tiles import Mask, Tiles, held_pairs, strongest
+
+# Scattered channels rule out some kernels, so regrouping must keep this much more of a layer's energy.
+_LEAST_REGROUPING_GAIN = 0.05
+
+
+class Choice(NamedTuple):
+    """The blocks that one layer keeps."""
+
+    channel_map: ChannelMap
+    norm_kept: float = 1.0  # the kernel's Euclidean norm within the blocks, over the whole kernel's
+    regrouped: bool = False
+    why_dense: str | None = None  # set where the map is the one block that connects everything
+
+
+class Cut(NamedTuple):
+    """A layer's tiles, and which of them stay."""
+
+    tiles: Tiles
+    mask: Mask
+
+    def channel_map(self) -> ChannelMap:
+        return self.tiles.channel_map(self.mask)
+
+    def pairs(self) -> Mask:
+        return self.tiles.pairs(self.mask)
+
+
+# By each layer's place in a sequence of kernels.
+Cuts = dict[int, Cut]
+
+
+class Pruning:
+    """The rules for keeping blocks. The arguments are those of `sparsify`."""
+
+    def __init__(
+        self, density: float | None = None, block: Any = (16, 16), scope: str = "layer", regroup: bool = True
+    ) -> None:
+        self._is_lossless = density is None
+        share: Any = 1 if density is None else density
+        if isinstance(share, bool) or not isinstance(share, Real) or not 0 < float(share) <= 1:
+            raise ValueError(f"density must be a number above 0 and at most 1, got {density!r}")
+        if scope not in ("layer", "model"):
+            raise ValueError(f'scope must be "layer" or "model", got {scope!r}')
+        self.density, self.block = float(share), integers("block", block, 2)
+        self._ranks_across_layers, self._regroups = scope == "model", bool(regroup)
+
+    def choose(self, kernels: Sequence[Kernel], advance: Callable[[], None] = lambda: None) -> list[Choice]:
+        """A choice for each kernel. Calls `advance` once for each, for a progress bar."""
+        lossless = [lossless_map(kernel, self.block) for kernel in kernels]
+        cuts = self.plan(kernels, lossless, advance)
+        return [self._choice(kernel, lossless[layer], cuts.get(layer)) for layer, kernel in enumerate(kernels)]
+
+    def _choice(self, kernel: Kernel, lossless: ChannelMap, cut: Cut | None) -> Choice:
+        channel_map, own = lossless if cut is None else cut.channel_map(), kernel.own_map()
+        if kernel.groups == 1 and not is_wide(kernel):
+            return Choice(own, why_dense=f"only {kernel.channels[0]} input channels")
+        if kernel.groups == 1 and not pays(channel_map, own):
+            reason = "too few blocks of zeros" if self._is_lossless else "no faster at this density and block size"
+            return Choice(own, why_dense=reason)
+        if cut is None:
+            return Choice(channel_map)
+        energy = cut.tiles.sums(kernel.energy())
+        norm_kept = math.sqrt(energy[cut.mask].sum() / energy.sum()) if energy.any() else 1.0
+        return Choice(channel_map, norm_kept, regrouped=any((np.diff(side) < 0).any() for side in cut.tiles))
+
+    def plan(
+        self, kernels: Sequence[Kernel], lossless: Sequence[ChannelMap], advance: Callable[[], None] = lambda: None
+    ) -> Cuts:
+        """The cuts that pay."""
+
+        def weights(layers: Iterable[int]) -> int:
+            return sum(lossless[layer].pair_count * kernels[layer].taps for layer in layers)
+
+        cuts: Cuts = {}
+        for pool in self._pools(kernels, range(len(kernels))):
+            budget = self.density * sum(kernels[layer].dense_size for layer in pool)
+            is_sparse_enough = weights(pool) <= round(budget)
+            tiles = {}
+            for layer in pool:
+                if is_wide(kernels[layer]) and not is_sparse_enough:
+                    tiles[layer] = self._tiles(kernels[layer], lossless[layer])
+                advance()
+            # A layer that would not gain stays whole, at the others' expense.
+            while tiles:
+                tried = _cut(kernels, tiles, budget)
+                whole = [layer for layer in tiles if not pays(tried[layer].channel_map(), lossless[layer])]
+                if not whole:
+                    cuts |= tried
+                    break
+                budget -= weights(whole)
+                tiles = {layer: own for layer, own in tiles.items() if layer not in whole}
+        return cuts
+
+    def recut(self, kernels: Sequence[Kernel], planned: Cuts, share: float) -> Cuts:
+        """The same tiles on today's weights. A share of 0 keeps them all, and 1 as many as planned."""
+        cuts: Cuts = {}
+        for pool in self._pools(kernels, planned):
+            first = sum(kernels[layer].dense_size / kernels[layer].groups for layer in pool)
+            last = sum(planned[layer].tiles.sizes()[planned[layer].mask].sum() * kernels[layer].taps for layer in pool)
+            cuts |= _cut(kernels, {layer: planned[layer].tiles for layer in pool}, first + (last - first) * share)
+        return cuts
+
+    def _pools(self, kernels: Sequence[Kernel], layers: Iterable[int]) -> list[list[int]]:
+        """The layers that share a budget. One with groups would bring more than it has, and a narrow one take more."""
+        together: list[int] = []
+        alone: list[list[int]] = []
+        for layer in layers:
+            kernel = kernels[layer]
+            has_room = is_wide(kernel) and self.block[0] <= PAYS * kernel.channels[0]
+            if self._ranks_across_layers and kernel.groups == 1 and has_room:
+                together.append(layer)
+            else:
+                alone.append([layer])
+        return [together, *alone] if together else alone
+
+    def _tiles(self, kernel: Kernel, lossless: ChannelMap) -> Tiles:
+        neighbours, energy = Tiles.of_neighbours(kernel.channels, self.block), kernel.energy()
+        if not self._regroups or kernel.groups > 1:
+            return neighbours
+        if lossless.density < 1 and (earlier := recover(held_pairs(lossless), self.block)):
+            return earlier
+        regrouped = regroup(energy, self.block, self.density)
+        gain = kept_share(energy, regrouped, self.density)[0] - kept_share(energy, neighbours, self.density)[0]
+        return regrouped if gain >= _LEAST_REGROUPING_GAIN else neighbours
+
+
+def _cut(kernels: Sequence[Kernel], tiles: Mapping[int, Tiles], budget: float) -> Cuts:
+    energies = [own.sums(kernels[layer].energy()) for layer, own in tiles.items()]
+    masks = strongest(energies, [own.sizes() * kernels[layer].taps for layer, own in tiles.items()], budget)
+    return {layer: Cut(own, mask) for (layer, own), mask in zip(tiles.items(), masks, strict=True)}
