@@ -46,7 +46,15 @@ def tensorflow_requirement() -> str:
     sys.exit("blocksparse is built against TensorFlow: install it first, or leave out --no-build-isolation")
 
 
+def packages(folder: str, name: str) -> list[str]:
+    paths = (file.parent.relative_to(folder) for file in Path(folder).rglob("__init__.py"))
+    return [".".join([name, *path.parts]) for path in paths]
+
+
 setup(
+    # In a checkout blocksparse/lut is a link to lut, but in a zip file it may have become a line of text.
+    packages=sorted({*packages("blocksparse", "blocksparse"), *packages("lut", "blocksparse.lut")}),
+    package_dir={"blocksparse.lut": "lut"},
     distclass=NativeDistribution,
     cmdclass={"build_ext": BuildNative},
     install_requires=["numpy>=2", "keras>=3.12", "matplotlib", "rich", tensorflow_requirement()],

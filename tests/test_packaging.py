@@ -1,15 +1,16 @@
-"""What an install requires, and which GPUs it builds for."""
+"""What an install holds and requires, and which GPUs it builds for."""
 
 import os
+import shutil
 import subprocess
 import sys
+import tarfile
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-# setuptools belongs to the build's environment, which the tests do not have.
 PRINT_REQUIREMENTS = """
 import runpy, sys, types
 def setup(install_requires, **_):
@@ -18,6 +19,32 @@ stand_in = types.SimpleNamespace(Distribution=object, build_ext=object, setup=se
 sys.modules.update(dict.fromkeys(["setuptools", "setuptools.command", "setuptools.command.build_ext"], stand_in))
 runpy.run_path("setup.py")
 """
+
+
+def sources(root, pattern):
+    files = (path for path in root.rglob(pattern) if path.is_file() and "__pycache__" not in path.parts)
+    return {path.relative_to(root) for path in files}
+
+
+@pytest.mark.parametrize("has_links", [True, False], ids=["clone", "zip file"])
+def test_the_sdist_holds_every_source_and_builds_every_module(tmp_path, has_links):
+    for folder in ("blocksparse", "lut", "src"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True, ignore=shutil.ignore_patterns("_native"))
+    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    if not has_links:
+        (tmp_path / "blocksparse/lut").unlink()
+        (tmp_path / "blocksparse/lut").write_text("../lut")
+    options = {"env": os.environ | {"NVCC": "", "MAKEFLAGS": ""}, "check": True}
+    subprocess.run([sys.executable, "setup.py", "-q", "sdist"], cwd=tmp_path, **options)
+    with tarfile.open(next(tmp_path.glob("dist/*"))) as archive:
+        archive.extractall(tmp_path / "unpacked", filter="data")
+    (unpacked,) = (tmp_path / "unpacked").iterdir()
+    assert sources(unpacked / "src", "*") == sources(ROOT / "src", "*")
+
+    subprocess.run([sys.executable, "setup.py", "-q", "build_py", "-d", "built"], cwd=unpacked, **options)
+    modules = sources(ROOT / "blocksparse", "*.py") | {"lut" / path for path in sources(ROOT / "lut", "*.py")}
+    assert sources(unpacked / "built/blocksparse", "*") == modules | {Path("py.typed")}
 
 
 @pytest.mark.skipif(not list(metadata.distributions(name="tensorflow")), reason="tensorflow-cpu has no such extra")
