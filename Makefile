@@ -56,9 +56,11 @@ test: WERROR := -Werror
 test: test-builds test-native $(if $(HAS_NVCC),test-cuda) test-python
 	$(if $(HAS_NVCC),,@echo "blocksparse: skipped test-cuda, which needs nvcc 12 or 13")
 
-# `make test` with nothing left out: it needs nvcc, installs PyTorch, and lets no test on the shim skip.
+# `make test` with nothing left out: it needs nvcc, installs PyTorch, and lets no test skip. Tests of the CUDA code run
+# on the shim, and those that need a real GPU are left to gpu-check.
 ci: MORE_TOOLS := $(VENV)/has-bench
-ci: SHIM_OPTIONS := --forbid-skips
+ci: SKIP_OPTIONS := --forbid-skips
+ci: PYTHON_OPTIONS := -m 'not large and not real_cudnn and not real_gpu and not gpu_or_shim'
 ci: test test-cuda
 
 # The linters and all that the tests need, as one pool of jobs, so that no core waits for pip or for a link.
@@ -105,19 +107,20 @@ format: $(VENV)/has-test
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
 test-python: all $(VENV)/has-test
-	$(BIN)/pytest -q $(IN_PARALLEL) --doctest-modules --doctest-glob='*.md' tests blocksparse README.md docs
+	$(BIN)/pytest -q $(IN_PARALLEL) $(SKIP_OPTIONS) $(PYTHON_OPTIONS) \
+	    --doctest-modules --doctest-glob='*.md' tests blocksparse README.md docs
 
 # The core's tests again, under ASan and UBSan. Those of Winograd's error would take minutes, and cover no other code.
 test-native: sanitized build/magic_test
 	build/magic_test
-	$(SANITIZED_PYTEST) $(IN_PARALLEL) tests/core -k 'not long_sums'
+	$(SANITIZED_PYTEST) $(IN_PARALLEL) tests/core -k 'not long_sums' $(SKIP_OPTIONS)
 
 # The CUDA code without a GPU: what nvcc makes of it, and then what it computes on the shim, under the sanitizers.
 test-cuda: sanitized build/fragments_test
 	build/fragments_test
 	$(NATIVE) core check-oldest-gpu WERROR=-Werror
 	$(BIN)/pytest -q $(IN_PARALLEL) tests/cuda/check_machine_code.py
-	$(SANITIZED_PYTEST) $(IN_PARALLEL) tests/cuda -m 'not large and not real_gpu' $(SHIM_OPTIONS)
+	$(SANITIZED_PYTEST) $(IN_PARALLEL) tests/cuda -m 'not large and not real_gpu' $(SKIP_OPTIONS)
 
 # The core with its CUDA code compiled for the host (tests/shim/README.md).
 shim:

@@ -12,7 +12,7 @@ def pytest_ignore_collect(collection_path):
 
 def pytest_addoption(parser):
     parser.addoption("--core-library", type=Path, help="another build of the core to test, such as a sanitized one")
-    parser.addoption("--forbid-skips", action="store_true", help="a test that skips fails instead")
+    parser.addoption("--forbid-skips", action="store_true", help='a skip fails, unless for want of "the processor"')
 
 
 def pytest_configure(config):
@@ -20,9 +20,26 @@ def pytest_configure(config):
         _c_api.CORE_LIBRARY = library.resolve()
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in getattr(item, "fixturenames", ()):
+            item.add_marker("gpu_or_shim")
+
+
+def _forbid_skip(config, report):
+    """Nothing can be installed to make up for an instruction that the processor lacks, so that reason passes."""
+    is_forbidden = report.skipped and not hasattr(report, "wasxfail") and config.getoption("--forbid-skips")
+    if is_forbidden and "the processor" not in (reason := report.longrepr[-1]):
+        report.outcome, report.longrepr = "failed", f"this test must run here, but: {reason}"
+    return report
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    report = yield
-    if report.skipped and not hasattr(report, "wasxfail") and item.config.getoption("--forbid-skips"):
-        report.outcome, report.longrepr = "failed", f"this test must run here, but: {report.longrepr[-1]}"
-    return report
+    return _forbid_skip(item.config, (yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _forbid_skip(collector.config, (yield))

@@ -15,7 +15,10 @@ from blocksparse.core import _c_api
 from tests.cuda.routed import FROM_4_CHANNELS, MIXED
 from tests.tensorflow.oracle import RAGGED, normal, value_and_gradients
 
-pytestmark = pytest.mark.skipif(not tf.config.get_visible_devices("GPU"), reason="TensorFlow sees no GPU")
+pytestmark = [
+    pytest.mark.real_gpu,
+    pytest.mark.skipif(not tf.config.get_visible_devices("GPU"), reason="TensorFlow sees no GPU"),
+]
 
 GPU = "GPU:0"
 GROUPS = ChannelMap.grouped(64, 64, 4)
