@@ -39,11 +39,11 @@ def answer(plan, pass_name, source, operand):
     if pass_name == "fprop":
         result = np.zeros((len(source), *geometry.output_size, channel_map.out_channels))
         for tap, outputs, inputs in _taps(geometry):
-            result[outputs] += source[inputs] @ dense[..., tap].T
+            result[outputs] += np.tensordot(source[inputs], dense[..., tap].T, 1)
     else:
         result = np.zeros((len(source), *geometry.input_size, channel_map.in_channels))
         for tap, outputs, inputs in _taps(geometry):
-            result[inputs] += source[outputs] @ dense[..., tap]
+            result[inputs] += np.tensordot(source[outputs], dense[..., tap], 1)
     return result
 
 
