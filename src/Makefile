@@ -21,8 +21,8 @@ ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f -mavx512dq -mavx512bw -mavx512vl
 # The files of some name at any depth below some folders. A new folder needs no line here.
 sources = $(sort $(shell find $(wildcard $(1)) -name '$(2)'))
 
-# Each kernels.cc is compiled once for each instruction set, and an absent.cc stands in for what a build lacks.
-KERNEL_SOURCES := $(call sources,src/cpu,kernels.cc)
+# The CPU's kernels/ are compiled once for each instruction set, and an absent.cc stands in for what a build lacks.
+KERNEL_SOURCES := $(call sources,src/cpu/*/kernels,*.cc)
 DEVICE_SOURCES := $(call sources,src/gpu,*.cu)
 CORE_SOURCES := $(filter-out $(KERNEL_SOURCES) %/absent.cc src/gpu/cudnn/graph/%,$(call sources,src/core src/cpu src/gpu,*.cc))
 CORE_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(CORE_SOURCES))

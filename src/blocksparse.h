@@ -71,9 +71,7 @@ BS_API const char* bs_cpu_available_isas(void); /* separated by spaces, best fir
 BS_API bs_status bs_cpu_isa(const char** name);
 BS_API bs_status bs_cpu_force_isa(const char* name); /* for the whole process; NULL restores the default */
 
-/* The default is the environment's BLOCKSPARSE_CPU_ALGORITHM, or else the fastest. "direct" is the fastest but for
- * Winograd's two, "winograd" and "patches". "planes" takes any call, and also those that one of these or "in-place"
- * cannot when it is forced. */
+/* The default is the environment's BLOCKSPARSE_CPU_ALGORITHM, or else the fastest. docs/cpu.md lists the names. */
 BS_API bs_status bs_cpu_force_algorithm(const char* name); /* for the whole process; NULL restores the default */
 
 #ifdef __cplusplus

@@ -139,7 +139,7 @@ def check_pass(core_plan, pass_name, rng, dtype="float32", batch=2, channels_las
     source, operand = (rng.standard_normal(shape).astype(DTYPES[dtype]) for shape in (source_shape, operand_shape))
     want = answer(core_plan.plan, pass_name, source, operand)
     if is_winograd:  # the error of an element is on the scale of its neighbours
-        magnitude, term_error = np.full_like(want, np.abs(want).max()), term_error or 1e-5
+        magnitude, term_error = np.full_like(want, np.abs(want).max(initial=1)), term_error or 1e-5
     else:
         magnitude = answer(core_plan.plan, pass_name, np.abs(source), np.abs(operand))
     if fused and pass_name != "updat":

@@ -1,8 +1,7 @@
 // The CPU as a back end of the core, and the C API's calls that concern it alone.
 #include "core/backend.h"
 #include "core/call.h"
-#include "cpu/isa.h"
-#include "cpu/pass.h"
+#include "cpu/dispatch.h"
 
 using namespace blocksparse;
 using namespace blocksparse::cpu;

@@ -19,11 +19,10 @@ def isa(request):
     core.force_isa(None)
 
 
-@pytest.fixture(autouse=True)
-def on_planes():
-    """The algorithm that takes every call. The others have tests of their own."""
-    core.force_cpu_algorithm("planes")
-    yield
+@pytest.fixture
+def algorithm(request):
+    core.force_cpu_algorithm(request.param)
+    yield request.param
     core.force_cpu_algorithm(None)
 
 

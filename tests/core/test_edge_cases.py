@@ -6,7 +6,8 @@ import pytest
 from blocksparse.core import CorePlan
 from blocksparse.lut import ChannelMap
 from tests import edge_cases
-from tests.cases import PASSES, check_pass, make_plan
+from tests.cases import PASSES, make_plan
+from tests.core.algorithms import ALGORITHMS, check, on_algorithms
 
 
 @pytest.mark.parametrize("name", edge_cases.ODD_LAYERS)
@@ -14,9 +15,10 @@ def test_odd_layers(isa, name):
     plan, rng = CorePlan(edge_cases.ODD_LAYERS[name]()), np.random.default_rng(0)
     for pass_name in PASSES:
         for channels_last in (True, False):
-            check_pass(plan, pass_name, rng, channels_last=channels_last, fused=True)
+            check(plan, pass_name, rng, channels_last=channels_last, fused=True)
 
 
+@on_algorithms(None, "direct-packed")
 @pytest.mark.parametrize("name", edge_cases.KNOWN_ANSWERS)
 def test_known_answers(isa, name):
     edge_cases.check_known_answer(CorePlan, name)
@@ -31,12 +33,14 @@ def test_an_empty_batch():
     edge_cases.check_empty_batch(CorePlan)
 
 
+@on_algorithms("direct-packed", "indirect")
 @pytest.mark.parametrize("channels_last", [True, False])
 @pytest.mark.parametrize("position", edge_cases.NAN_POSITIONS)
 def test_a_nan_reaches_what_depends_on_it_and_no_other_sample(isa, channels_last, position):
     edge_cases.check_nan(CorePlan, channels_last, position)
 
 
+@on_algorithms(None, *ALGORITHMS)
 @pytest.mark.parametrize("pass_name", PASSES)
 def test_scratch_does_not_grow_with_the_batch_or_the_image(pass_name):
     for batch, size in [(8, 512), (8000, 512), (8, 4096)]:

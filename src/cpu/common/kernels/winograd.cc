@@ -1,0 +1,33 @@
+// The transforms of images that are already floats, so the same for every dtype.
+#include "cpu/common/kernels/winograd.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+template <typename F>
+void sources_to_points(const Transform& job) {
+  transform<F::kPoints, F::kPoints, true>(job, [](const Floats* from, Floats* to) { to_points(F::kB, from, to); });
+}
+
+template <typename F>
+void results_to_points(const Transform& job) {
+  transform<F::kResults, F::kPoints, true>(job, [](const Floats* from, Floats* to) { to_points(F::kA, from, to); });
+}
+
+template <typename F>
+void points_to_results(const Transform& job) {
+  transform<F::kPoints, F::kResults, true>(job, [](const Floats* from, Floats* to) { from_points(F::kA, from, to); });
+}
+
+}  // namespace
+
+template <>
+const BySize<ImageTransforms>& compiled<BySize<ImageTransforms>, kThisIsa>(int32_t) {
+  static const auto kTable = for_each_size([](auto size) {
+    using F = decltype(size);
+    return ImageTransforms{sources_to_points<F>, results_to_points<F>, points_to_results<F>};
+  });
+  return kTable;
+}
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,106 @@
+// The forward pass, and the input gradient, which is the same on the transposed tables. Each channel range goes through
+// the band one column tile at a time, so that its sums are still in the first-level cache when they are stored.
+#include "cpu/direct/driver.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+int64_t column_tile_count(const Band& band) { return ceil_div(band.vectors, kColumnTileVectors); }
+
+// In vectors. Column tiles are full, except that a last one of one vector takes another from the one before.
+int64_t column_tile_start(const Band& band, int64_t index) {
+  const int64_t start = index * kColumnTileVectors;
+  if (start >= band.vectors) return band.vectors;
+  return index > 0 && band.vectors - start == 1 ? start - 1 : start;
+}
+
+}  // namespace
+
+void DirectPass::convolve(const Task& task, const Group& group) const {
+  const Band band = bands_[task.split];
+  pack_sources(task, band, group);
+  const auto range_in = [&](int32_t turn) { return group.first_range + part_in_turn(task, turn, group.range_count); };
+  Phase phase;
+  for (phase[0] = 0; phase[0] < bands_.image[0].row.result_step; ++phase[0]) {
+    for (phase[1] = 0; phase[1] < bands_.image[1].row.result_step; phase[1] += choice_.transform.results) {
+      for (phase[2] = 0; phase[2] < bands_.image[2].row.result_step; ++phase[2]) {
+        map_column_tiles(task, band, phase);
+        const TapRange taps = bands_.taps->of_phase(phase);
+        for (int32_t turn = 0; turn < group.range_count; ++turn) {
+          convolve_range(task, band, taps, range_in(turn), range_in(turn + 1));
+        }
+      }
+    }
+  }
+}
+
+// Fills in a PixelMap for each [column tile][row of the transform's results].
+void DirectPass::map_column_tiles(const Task& task, const Band& band, Phase phase) const {
+  const int64_t rows = choice_.transform.results;
+  Piece* pieces = in_workspace<Piece>(task, kPieces);
+  for (int32_t row = 0; row < rows; ++row, ++phase[1]) {
+    int64_t* offsets = in_workspace<int64_t>(task, kOffsets) + row * band.vectors * common_.lanes;
+    bands_.map_results(band, phase, result_strides_, offsets);
+    for (int64_t index = 0; index < column_tile_count(band); ++index) {
+      const int64_t first = column_tile_start(band, index), vectors = column_tile_start(band, index + 1) - first;
+      PixelMap& map = in_workspace<PixelMap>(task, kColumnTiles)[index * rows + row];
+      map = pixel_map(offsets + first * common_.lanes, vectors, false, false, pieces);
+      pieces += map.piece_count;
+    }
+  }
+}
+
+void DirectPass::convolve_range(const Task& task, const Band& band, TapRange taps, int32_t number,
+                                int32_t next_number) const {
+  const ChannelRange &range = tiling_.ranges[number], &next_range = tiling_.ranges[next_number];
+  const int64_t rows = choice_.transform.results, count = column_tile_count(band), real = common_.real_bytes;
+  const PixelMap* all_maps = in_workspace<PixelMap>(task, kColumnTiles);
+  const char *sources = in_workspace(task, kSources), *results = in_workspace(task, kResults);
+  char* weights = weights_to_multiply(task, number);
+  Product product = product_for(task, range);
+  product.taps = taps;
+  for (int64_t index = 0; index < count; ++index) {
+    const PixelMap* maps = all_maps + index * rows;
+    product.vectors = maps->vectors;
+    product.sources = sources + column_tile_start(band, index) * common_.lanes * real;
+    for (const RowTile& tile : range.tiles) {
+      product.weights = weights_at(weights, tile.first_weight - range.first_weight, product_taps_);
+      multiply(task, product, tile);
+    }
+
+    const bool is_last = index == count - 1;
+    const PixelMap* next_maps = is_last ? all_maps : maps + rows;
+    for (int32_t row = 0; row < rows; ++row) {
+      image_kernels_.unpack[call_.layout]({task.result, maps[row], range.first_channel, range.channel_count,
+                                           results + row * result_row_size_ * real, result_plane_size_, task.epilogue,
+                                           next_maps[row], (is_last ? next_range : range).first_channel});
+    }
+  }
+}
+
+void DirectPass::multiply(const Task&, const Product& product, const RowTile& tile) const {
+  product_kernels_.multiply(product, tile);
+}
+
+char* DirectPass::weights_to_multiply(const Task& task, int32_t number) const {
+  const ChannelRange& range = tiling_.ranges[number];
+  if (has_private_weights(task)) {
+    pack_weights(task, range, private_weights(task));
+    return private_weights(task);
+  }
+  char* weights = weights_at(task.weights, range.first_weight, filter_taps_);
+  do_once(task.counters[number], [&] { pack_weights(task, range, weights); });
+  return weights;
+}
+
+void DirectPass::pack_weights(const Task& task, const RowTile& tile, char* to) const {
+  weight_kernels_.pack(grid_, tile, filter_taps_, task.operand, to);
+}
+
+void DirectPass::pack_weights(const Task& task, const ChannelRange& range, char* to) const {
+  for (const RowTile& tile : range.tiles) {
+    pack_weights(task, tile, weights_at(to, tile.first_weight - range.first_weight, filter_taps_));
+  }
+}
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,86 @@
+// Asks each algorithm what a call would cost, and takes the cheapest.
+#include "cpu/dispatch.h"
+
+#include <strings.h>
+
+#include <cstdlib>
+
+#include "core/error.h"
+
+namespace blocksparse::cpu {
+
+Offerer offer_direct, offer_winograd_1d, offer_indirect, offer_winograd_2d;
+
+namespace {
+
+struct Algorithm {
+  const char *name, *alias;
+  bool is_plain_sum;  // of products, with no transform
+  Offerer* offer;
+};
+
+// The first takes any call, so it stands in for a forced algorithm that cannot.
+constexpr Algorithm kAlgorithms[] = {
+    {"direct-packed", "planes", true, offer_direct},
+    {"winograd-1d", "winograd", false, offer_winograd_1d},
+    {"indirect", "in-place", true, offer_indirect},
+    {"winograd-2d", "patches", false, offer_winograd_2d},
+};
+
+// A setting is a set of algorithms, with a bit for each.
+using Setting = uint32_t;
+constexpr Setting kAny = ~Setting{0};
+constexpr char kPlainSums[] = "direct";
+
+Setting bit_of(const Algorithm& algorithm) { return Setting{1} << (&algorithm - kAlgorithms); }
+
+Setting parse_setting(const char* origin, const char* name) {
+  const auto is = [&](const char* known) { return strcasecmp(known, name) == 0; };
+  Setting setting = 0;
+  std::string names = kPlainSums;
+  for (const Algorithm& algorithm : kAlgorithms) {
+    if (is(algorithm.name) || is(algorithm.alias) || (is(kPlainSums) && algorithm.is_plain_sum))
+      setting |= bit_of(algorithm);
+    names += join(", ", algorithm.name, " (", algorithm.alias, ")");
+  }
+  if (!setting) fail(BS_INVALID_ARGUMENT, origin, " is \"", name, "\", but the algorithms are: ", names);
+  return setting;
+}
+
+std::atomic<Setting> forced{0};
+
+Setting current_setting() {
+  if (const Setting setting = forced.load()) return setting;
+  static const char* const name = std::getenv("BLOCKSPARSE_CPU_ALGORITHM");
+  static const Setting preferred = name && *name ? parse_setting("BLOCKSPARSE_CPU_ALGORITHM", name) : kAny;
+  return preferred;
+}
+
+struct ChosenPass {
+  ChosenPass(const bs_plan& plan, const Problem& call, const Isa& isa, int32_t threads, Setting setting) {
+    const Request request(plan, call, isa, threads);
+    std::optional<Offer> best;
+    for (const Algorithm& algorithm : kAlgorithms) {
+      if (!(setting & bit_of(algorithm))) continue;
+      if (auto offer = algorithm.offer(request); offer && (!best || offer->cycles < best->cycles)) best = offer;
+    }
+    if (!best) best = kAlgorithms[0].offer(request);
+    if (!best) fail(BS_OUT_OF_MEMORY, "the smallest band of this layer needs over 2^31 elements of scratch");
+    pass = best->make_pass();
+  }
+
+  std::shared_ptr<const Pass> pass;
+};
+
+}  // namespace
+
+void force_algorithm(const char* name) { forced = name ? parse_setting("the algorithm", name) : 0; }
+
+std::shared_ptr<const Pass> Pass::of(const bs_plan& plan, const Problem& call, int32_t threads) {
+  const Isa& isa = current_isa();
+  const Setting setting = current_setting();
+  const Cache::Key key{call.pass, call.dtype, call.layout, call.batch, static_cast<int>(isa.id), threads, setting};
+  return plan.cache.get<ChosenPass>(key, plan, call, isa, threads, setting)->pass;
+}
+
+}  // namespace blocksparse::cpu

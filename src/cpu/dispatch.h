@@ -1,0 +1,12 @@
+// The way into the CPU back end: `Pass::of` picks an algorithm for a call, within the settings of the process.
+#pragma once
+
+#include "cpu/common/isa.h"
+#include "cpu/common/pass.h"
+
+namespace blocksparse::cpu {
+
+// Holds the process to one algorithm wherever that can run. Null restores the default.
+void force_algorithm(const char* name);
+
+}  // namespace blocksparse::cpu

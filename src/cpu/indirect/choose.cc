@@ -1,0 +1,63 @@
+// What indirect convolution costs, and how it is cut into tasks.
+#include "cpu/common/costs.h"
+#include "cpu/indirect/driver.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+constexpr int64_t kMostTaps = 512;  // bounds the tables of addresses
+
+double total_cycles(const IndirectTiling& tiling, const ImageGrid& image, const Problem& call) {
+  const double results = double(call.batch) * image.result_positions();
+  const double products = results / image.phase_count() * image.taps();
+  const double source_bytes = double(image.source_positions()) / image.result_positions() * 4;
+  double cycles = products * kMapPixel +
+                  tiling.weight_count * image.taps() * (kGatherWeight + kWeightFetch) / (tiling.is_diagonal ? 1 : 1.5);
+  for (const VectorTile& tile : tiling.tiles) {
+    const int64_t vectors = tiling.vectors_of(tile);
+    // The fewer products that a load serves, the more the loads count.
+    const double loads = vectors == 1 ? 0.7 : vectors == 2 ? 0.25 : 0;
+    const double step = tiling.is_diagonal ? kFma + 0.5 / tile.feeds : kFma * (vectors + loads);
+    const double weight_bytes = tiling.weights_of(tile) * image.taps() * 4.0;
+    cycles += products * (tile.feeds * step / (1 + tiling.has_dot_products) + !tiling.is_diagonal) *
+              (weight_bytes > kCacheFraction * cache_bytes() ? 1.5 : 1);
+    cycles +=
+        results * (vectors * kStreamVector +
+                   (tiling.is_diagonal ? tile.feeds + kStreamVector : tile.feeds * source_bytes / 64 * kStreamVector));
+  }
+  // The filter gradient reads each source's cache line once for every few feeds.
+  if (call.pass != BS_UPDAT) return cycles;
+  if (tiling.is_diagonal) return tiling.tiles[0].feeds <= 8 ? cycles : 1.6 * cycles;
+  return cycles * (tiling.tiles[0].channel_count > 2 * tiling.lanes ? 1.5 : 2.3);
+}
+
+// A group is a run of tiles, and a split a run of indirection buffers.
+TaskGrid cut_tasks(const Request& request, const IndirectTiling& tiling, int64_t buffers, double cycles) {
+  const int64_t weights = tiling.weight_count * request.taps->taps().live.size;
+  const int64_t workers = std::clamp<double>(cycles / kWakeThread, 1, request.threads);
+  const int64_t tasks = workers == 1 ? 1 : 8 * workers, by_cache = std::ceil(weights * 4 / (0.3 * cache_bytes()));
+  const int64_t most_groups = tiling.tiles.size() - tiling.has_overlap();
+  const int64_t most_splits = request.call.pass == BS_UPDAT
+                                  ? std::min({buffers / 2, int64_t{32}, (1 << 20) / std::max<int64_t>(weights, 1)})
+                                  : std::min(buffers, ceil_div(tasks, std::clamp<int64_t>(by_cache, 1, most_groups)));
+  const int64_t splits = std::max<int64_t>(most_splits, 1);
+  const int64_t groups = std::clamp(std::max(by_cache, tasks / 2 / splits), int64_t{1}, most_groups);
+  return {groups, splits, int32_t(std::min(workers, groups * splits))};
+}
+
+}  // namespace
+
+std::optional<Offer> offer_indirect(const Request& request) {
+  if (request.call.layout != BS_CHANNELS_LAST) return {};
+  if (request.image.taps() > kMostTaps || request.image.phase_count() > kMostTaps) return {};
+  const auto tiling = request.tiling<IndirectTiling>(request.call.dtype);
+  if (tiling->tiles.empty() || (tiling->has_dot_products && request.call.pass == BS_UPDAT)) return {};
+  const double cycles = total_cycles(*tiling, request.image, request.call);
+  return Offer{cycles, [&request, tiling, cycles] {
+                 const Indirection indirection(request);
+                 const TaskGrid tasks = cut_tasks(request, *tiling, indirection.buffer_count(), cycles);
+                 return make_indirect_pass(request, tiling, indirection, tasks);
+               }};
+}
+
+}  // namespace blocksparse::cpu

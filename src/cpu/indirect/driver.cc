@@ -1,0 +1,181 @@
+// A task takes a run of tiles through a run of indirection buffers.
+#include "cpu/indirect/driver.h"
+
+#include <cstring>
+
+namespace blocksparse::cpu {
+namespace {
+
+// Tiles whose weights fit the first-level cache together take each few positions in turn, which streams the images.
+constexpr int64_t kStreamedWeightBytes = 20 << 10;
+// Past this, a task uses under half of what it would fetch ahead.
+constexpr double kMostBytesPerProduct = 8;
+
+class IndirectPass final : public Pass {
+ public:
+  IndirectPass(const Request& request, std::shared_ptr<const IndirectTiling> tiling, const Indirection& indirection,
+               const TaskGrid& tasks)
+      : Pass(request, tasks),
+        wide_(request.kernels<WideKernels>()),
+        diagonal_(request.kernels<DiagonalKernels>()),
+        tiling_(std::move(tiling)),
+        tiles_(table_of(tiling_->tiles)),
+        indirection_(indirection),
+        image_taps_(request.taps),
+        taps_(image_taps_->taps()),
+        source_bytes_(grid_.source_channels * element_bytes(call_.dtype)),
+        result_bytes_(grid_.result_channels * element_bytes(call_.dtype)),
+        all_source_bytes_(double(call_.batch) * request.image.source_positions() * source_bytes_),
+        all_result_bytes_(double(call_.batch) * request.image.result_positions() * result_bytes_) {
+    for (int32_t pair : tiling_->pairs) first_taps_.push_back(pair * taps_.filter_count);
+    tap_places_.assign(taps_.filter_count, -1);
+    for (int32_t place = 0; place < taps_.live.size; ++place) tap_places_[taps_.live[place]] = place;
+    constexpr int64_t kTableBytes = kBufferPositions * sizeof(char*), kReal = sizeof(float);
+    reserve({(taps_.live.size + kSpareTaps) * kTableBytes, kTableBytes, source_bytes_,
+             kBufferPositions * kTileChannels * kReal},
+            {tiles_.size, tiling_->weight_count * taps_.live.size * kReal, false, &wide_, {image_taps_->hash()}});
+  }
+
+ private:
+  enum WorkspaceSection { kSourceTable, kResultTable, kZeros, kGradients };
+
+  std::string describe() const override {
+    return join("indirect convolution: ", tiling_->describe(), "; ", indirection_.buffer_count(),
+                " indirection buffers of ", kBufferPositions, " positions");
+  }
+
+  // Tiles that overlap stay together, so that each result has one writer.
+  int64_t first_tile(int64_t group) const {
+    return group == tasks_.groups ? tiles_.size
+                                  : part_start(tiles_.size - tiling_->has_overlap(), tasks_.groups, group);
+  }
+
+  void run_task(const Task& task) const override {
+    const int64_t first = first_tile(task.group), count = first_tile(task.group + 1) - first;
+    if (call_.pass == BS_UPDAT) {
+      run_products(task, tiles_.slice(first, count));
+      return finish_gradient(task, tiles_.slice(first, count));
+    }
+    for (int64_t turn = 0; turn < count; ++turn) {
+      const int64_t tile = first + part_in_turn(task, turn, count);
+      do_once(task.counters[tile], [&] { pack_weights(task, tiles_[tile]); });
+    }
+    run_products(task, tiles_.slice(first, count));
+  }
+
+  void run_products(const Task& task, Table<VectorTile> tiles) const {
+    const bool is_updat = call_.pass == BS_UPDAT, is_diagonal = tiling_->is_diagonal;
+    char* zeros = static_cast<char*>(std::memset(in_workspace(task, kZeros), 0, source_bytes_));
+    const Indirection::Images images{static_cast<const char*>(task.source), zeros,
+                                     static_cast<char*>(is_updat ? const_cast<void*>(task.operand) : task.result),
+                                     source_bytes_, result_bytes_};
+    const char** sources = in_workspace<const char*>(task, kSourceTable);
+    if (is_updat) std::fill_n(sources + taps_.live.size * kBufferPositions, kSpareTaps * kBufferPositions, zeros);
+
+    const IndirectProducts& products = is_diagonal ? diagonal_.products : wide_.products;
+    const int64_t tile_bytes = tiling_->weights_of(tiles[0]) * taps_.live.size * sizeof(float);
+    const int64_t together = std::max<int64_t>(kStreamedWeightBytes / std::max<int64_t>(tile_bytes, 1), 1);
+    int64_t feeds = 0;
+    for (const VectorTile& tile : tiles) feeds += tile.feeds;
+
+    Lookahead lookahead{};
+    IndirectProduct job{};
+    job.weights = reinterpret_cast<float*>(partial_sum(task, is_updat ? task.split : 0));
+    job.live_taps = taps_.live.size;
+    job.epilogue = &task.epilogue;
+    job.result = task.result;
+    job.lead = !is_diagonal              ? int64_t{grid_.result_channels} * image_taps_->axes[2].row.result_step
+               : together >= tiles_.size ? 12 * grid_.result_channels
+                                         : together * common_.lanes;
+    job.gradients = in_workspace<float>(task, kGradients);
+    job.lookahead = &lookahead;
+
+    const int64_t end = part_start(indirection_.buffer_count(), tasks_.splits, task.split + 1);
+    for (int64_t index = part_start(indirection_.buffer_count(), tasks_.splits, task.split); index < end; ++index) {
+      const auto filled = indirection_.fill(index, images, sources, in_workspace<char*>(task, kResultTable));
+      job.buffer = filled.buffer;
+      job.first_tap = filled.first_tap;
+      job.newest_tap = grid_.forward ? std::max(job.buffer.taps - 1, 0) : 0;
+      if (!is_diagonal && !is_updat) lookahead = look_past(task, filled, job.buffer.taps * feeds);
+      for (int64_t tile = 0; tile < tiles.size; tile += together) {
+        job.tiles = tiles.slice(tile, std::min(together, tiles.size - tile));
+        (is_updat ? products.correlate : products.multiply)(job);
+      }
+      job.add = true;
+    }
+  }
+
+  // Each phase sweeps the tensors once, so its next buffer lies about one buffer's fraction of them further on.
+  Lookahead look_past(const Task& task, const Indirection::Filled& filled, int64_t products) const {
+    const bool of_results = filled.count == indirection_.buffer_count() && all_result_bytes_ > all_source_bytes_;
+    const double span = (of_results ? all_result_bytes_ : all_source_bytes_) / filled.count;
+    const double bytes_per_product = span / std::max<int64_t>(products * kBufferPositions, 1);
+    return {reinterpret_cast<uintptr_t>(of_results ? task.result : task.source) + uintptr_t(span * (filled.place + 1)),
+            bytes_per_product <= kMostBytesPerProduct ? float(bytes_per_product) : 0};
+  }
+
+  float* weights_of(const Task& task, const VectorTile& tile) const {
+    return reinterpret_cast<float*>(task.weights) + tile.first_weight * taps_.live.size;
+  }
+
+  TileWeights wide_weights(const Task& task, const VectorTile& tile, const void* filter) const {
+    const int64_t row = tiling_->vectors_of(tile) * common_.lanes;
+    return {grid_, tile,          table_of(tap_places_),  taps_.live.size,          tile.feeds * row,
+            row,   common_.lanes, weights_of(task, tile), const_cast<void*>(filter)};
+  }
+
+  void pack_weights(const Task& task, const VectorTile& tile) const {
+    if (!tiling_->is_diagonal) {
+      common_.pack_tile_weights(wide_weights(task, tile, task.operand));
+      if (tiling_->has_dot_products) wide_.pair_weights(wide_weights(task, tile, task.operand));
+      return;
+    }
+    const int64_t count = tiling_->weights_of(tile);
+    for (int64_t place = 0; place < taps_.live.size; ++place) {
+      diagonal_.gather(task.operand, &first_taps_[tile.first_weight], taps_.live[place],
+                       weights_of(task, tile) + place * count, count);
+    }
+  }
+
+  // One task finishes a whole group, since tiles that overlap have weights in common.
+  void finish_gradient(const Task& task, Table<VectorTile> tiles) const {
+    const VectorTile& last = tiles[tiles.size - 1];
+    const int64_t first = tiles[0].first_weight, count = last.first_weight + tiling_->weights_of(last) - first;
+    if (!reduce_partial_sums(task, task.group, first * taps_.live.size, count * taps_.live.size)) return;
+    for (const VectorTile& tile : tiles) {
+      tiling_->is_diagonal ? scatter_gradient(task, tile)
+                           : common_.unpack_tile_weights(wide_weights(task, tile, task.result));
+    }
+  }
+
+  void scatter_gradient(const Task& task, const VectorTile& tile) const {
+    const int64_t count = tiling_->weights_of(tile);
+    float* zeros = in_workspace<float>(task, kGradients);  // for the taps that are not live
+    std::fill_n(zeros, count, 0.0f);
+    for (int32_t tap = 0; tap < taps_.filter_count; ++tap) {
+      const float* sums = tap_places_[tap] < 0 ? zeros : weights_of(task, tile) + tap_places_[tap] * count;
+      diagonal_.scatter(sums, &first_taps_[tile.first_weight], tap, task.result, count);
+    }
+  }
+
+  const WideKernels& wide_;
+  const DiagonalKernels& diagonal_;
+  const std::shared_ptr<const IndirectTiling> tiling_;
+  const Table<VectorTile> tiles_;
+  const Indirection indirection_;
+  const std::shared_ptr<const ImageTaps> image_taps_;
+  const Taps taps_;
+  const int64_t source_bytes_, result_bytes_;  // of a pixel
+  const double all_source_bytes_, all_result_bytes_;
+  std::vector<int32_t> tap_places_;  // of the filter's taps among the live ones, or -1
+  std::vector<int32_t> first_taps_;  // of the diagonal tiles' pairs, in the filter
+};
+
+}  // namespace
+
+std::shared_ptr<const Pass> make_indirect_pass(const Request& request, std::shared_ptr<const IndirectTiling> tiling,
+                                               const Indirection& indirection, const TaskGrid& tasks) {
+  return std::make_shared<const IndirectPass>(request, std::move(tiling), indirection, tasks);
+}
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,104 @@
+#include "cpu/indirect/indirection.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/arithmetic.h"
+
+namespace blocksparse::cpu {
+namespace {
+
+void fill_addresses(const char* first, uint64_t step, int64_t count, const char** addresses) {
+  typedef uint64_t Pair __attribute__((vector_size(16)));
+  Pair pair = reinterpret_cast<uint64_t>(first) + Pair{0, step};
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count - 1; i += 2, pair += 2 * step) std::memcpy(addresses + i, &pair, sizeof pair);
+  addresses[count - 1] = first + (count - 1) * step;
+}
+
+}  // namespace
+
+Indirection::Indirection(const Request& request) : taps_(request.taps), batch_(request.call.batch) {
+  for (int64_t number = 0; number < request.image.phase_count(); ++number) {
+    const Triple lengths = lengths_of(phase_of(number));
+    first_buffers_.push_back(buffer_count() +
+                             ceil_div(batch_ * lengths[0] * lengths[1] * lengths[2], kBufferPositions));
+  }
+}
+
+Phase Indirection::phase_of(int64_t number) const {
+  Phase phase;
+  for (int axis = 2; axis >= 0; number /= taps_->axes[axis--].row.result_step) {
+    phase[axis] = number % taps_->axes[axis].row.result_step;
+  }
+  return phase;
+}
+
+Indirection::Triple Indirection::lengths_of(const Phase& phase) const {
+  Triple lengths;
+  for (int axis = 0; axis < 3; ++axis) {
+    lengths[axis] = ceil_div(taps_->axes[axis].row.result_size - phase[axis], taps_->axes[axis].row.result_step);
+  }
+  return lengths;
+}
+
+Indirection::Filled Indirection::fill(int64_t index, const Images& images, const char** sources, char** results) const {
+  const int64_t number =
+      std::upper_bound(first_buffers_.begin(), first_buffers_.end(), index) - first_buffers_.begin() - 1;
+  const int64_t place = index - first_buffers_[number];
+  const Phase phase = phase_of(number);
+  const Triple lengths = lengths_of(phase);
+  const TapRange taps = taps_->of_phase(phase);
+
+  Triple at;
+  int64_t sample = place * kBufferPositions;
+  for (int axis = 2; axis >= 0; sample /= lengths[axis--]) at[axis] = sample % lengths[axis];
+  int32_t done = 0;
+  while (done < kBufferPositions && sample < batch_) {
+    const int64_t count = std::min<int64_t>(kBufferPositions - done, lengths[2] - at[2]);
+    fill_row(phase, sample, at, count, images, sources + done);
+    int64_t pixel = sample;
+    for (int axis = 0; axis < 3; ++axis) {
+      const AxisRow& row = taps_->axes[axis].row;
+      pixel = pixel * row.result_size + at[axis] * row.result_step + phase[axis];
+    }
+    for (int64_t x = 0; x < count; ++x)
+      results[done++] = images.result + (pixel + x * taps_->axes[2].row.result_step) * images.result_bytes;
+    at[2] = 0;
+    if (++at[1] == lengths[1]) at[1] = 0, ++at[0];
+    if (at[0] == lengths[0]) at[0] = 0, ++sample;
+  }
+  if (done < kBufferPositions) {
+    const auto repeat_last = [=](auto* table) { std::fill(table + done, table + kBufferPositions, table[done - 1]); };
+    repeat_last(results);
+    for (int32_t tap = 0; tap < taps.count; ++tap) repeat_last(sources + tap * kBufferPositions);
+  }
+  return {{done, taps.count, sources, results}, taps.first, place, first_buffers_[number + 1] - first_buffers_[number]};
+}
+
+void Indirection::fill_row(const Phase& phase, int64_t sample, const Triple& at, int64_t count, const Images& images,
+                           const char** sources) const {
+  const auto taps = [&](int axis) { return taps_->axes[axis].of_phase(phase[axis]); };
+  const AxisRow &depth = taps_->axes[0].row, &height = taps_->axes[1].row, &width = taps_->axes[2].row;
+  for (const AxisTaps::Tap& z_tap : taps(0)) {
+    for (const AxisTaps::Tap& y_tap : taps(1)) {
+      const int64_t z = at[0] * depth.source_step + z_tap.offset, y = at[1] * height.source_step + y_tap.offset;
+      const bool is_inside = z >= 0 && z < depth.source_size && y >= 0 && y < height.source_size;
+      const int64_t row =
+          is_inside ? ((sample * depth.source_size + z) * height.source_size + y) * width.source_size : 0;
+      const uint64_t size = is_inside ? width.source_size : 0;
+      const char *start = images.source + row * images.source_bytes, *zeros = images.zeros;
+      const int64_t step = width.source_step, bytes = images.source_bytes;
+      for (const AxisTaps::Tap& x_tap : taps(2)) {
+        const int64_t x = at[2] * step + x_tap.offset;
+        int64_t first = 0, end = count;
+        while (first < end && static_cast<uint64_t>(x + first * step) >= size) sources[first++] = zeros;
+        while (first < end && static_cast<uint64_t>(x + (end - 1) * step) >= size) sources[--end] = zeros;
+        if (first < end) fill_addresses(start + (x + first * step) * bytes, step * bytes, end - first, sources + first);
+        sources += kBufferPositions;
+      }
+    }
+  }
+}
+
+}  // namespace blocksparse::cpu

@@ -1,0 +1,69 @@
+// The kernels of indirect convolution, as the driver sees them. They have two kinds of VectorTile.
+//
+// A wide tile is up to a few vectors of an item's results. A source is broadcast, and the weights are [tap][feed]
+// [vector].
+//
+// A diagonal tile is one vector whose results each read their own aligned group of `feeds` lanes, as in a depthwise or
+// narrowly grouped layer. Its weights are [tap][turn], where turn t takes source lane i to result i ^ t.
+#pragma once
+
+#include "cpu/common/kernels.h"
+
+namespace blocksparse::cpu {
+
+// Every tile's height divides it.
+constexpr int kBufferPositions = 96;
+// The filter gradient's last few taps read this far past the live ones in `IndirectionBuffer::sources`.
+constexpr int kSpareTaps = 8;
+
+// The addresses of up to kBufferPositions positions of one phase. A tap in the padding reads a pixel of zeros. The
+// tables are full: they repeat the last position, whose results are then computed and stored more than once.
+struct IndirectionBuffer {
+  int32_t positions, taps;
+  const char* const* sources;  // [tap][position]
+  char* const* results;
+};
+
+// Fetches the next buffer's pixels a little with each step of the products, so that memory and arithmetic overlap.
+// The same prefetches in bursts between tiles are slower.
+struct Lookahead {
+  uintptr_t at;
+  float bytes_per_product;  // of a position and a feed
+};
+
+struct IndirectProduct {
+  IndirectionBuffer buffer;
+  Table<VectorTile> tiles;
+  float* weights;  // of all tiles, each with `live_taps` taps
+  int32_t live_taps, first_tap;
+  const Epilogue* epilogue;
+  const void* result;    // the tensor that `buffer.results` point into
+  bool add;              // to the gradient that is there
+  int64_t lead;          // elements to what should be fetched; for wide tiles, to the phase's next position
+  int32_t newest_tap;    // the one that reads furthest on
+  float* gradients;      // room for a tile at all of a buffer's positions
+  Lookahead* lookahead;  // for wide tiles
+};
+
+// Null where the dtype has none.
+struct IndirectProducts {
+  void (*multiply)(const IndirectProduct&);
+  void (*correlate)(const IndirectProduct&);
+};
+
+struct WideKernels {
+  int32_t most_vectors;
+  IndirectProducts products;
+  // Set if the products are AVX-512's bfloat16 dot products, which not every such processor has. A step is then two
+  // neighbouring sources, whose packed weights this puts side by side in the first half of each tap's floats.
+  void (*pair_weights)(const TileWeights&);
+};
+
+struct DiagonalKernels {
+  IndirectProducts products;
+  // Between `count` floats and the elements of the filter at indices[i] + tap.
+  void (*gather)(const void* filter, const int32_t* indices, int32_t tap, float* to, int64_t count);
+  void (*scatter)(const float* from, const int32_t* indices, int32_t tap, void* filter, int64_t count);
+};
+
+}  // namespace blocksparse::cpu
