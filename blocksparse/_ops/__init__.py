@@ -1,6 +1,7 @@
 """The compiled TensorFlow ops. Importing this package registers them, their gradients and their vectorisation rules."""
 
-from . import gradients, vectorization
-from .convolution import HOST, Convolution, as_images
+from . import gradients, prepared, vectorization
+from .convolution import HOST, Convolution, as_images, as_kernel_for
+from .epilogue import Epilogue
 
-__all__ = ["HOST", "Convolution", "as_images", "gradients", "vectorization"]
+__all__ = ["HOST", "Convolution", "Epilogue", "as_images", "as_kernel_for", "gradients", "prepared", "vectorization"]

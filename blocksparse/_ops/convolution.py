@@ -1,18 +1,28 @@
-"""One convolution as the attributes that the three ops share. src/tensorflow/ops.cc describes them."""
+"""One convolution as the attributes that all the ops share. src/tensorflow/ops.cc describes them."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import record  # there is no public way to ask whether a tape is watching
 
 from ..core._cudnn_options import DEFAULT_PREFERENCE, DEFAULT_WORKSPACE_BYTE_LIMIT
 from ..lut import Axis, ChannelMap, CudnnRule, Plan, Window, channel_bytes, route, route_bytes
+from .epilogue import GRADIENTS_BY_OUTPUT, Epilogue
 from .library import raw_ops, warn_of_an_unused_gpu
 
 # TensorFlow would put int64 sizes in a GPU's memory, and the host would then wait for the stream to read them back.
 HOST = "/device:CPU:0"
+
+# For each: whether it is transposed, which gives it the input `image_size`, and whether it takes a whole epilogue.
+OPS_WITH_A_FILTER = {
+    "BlocksparseFprop": (False, False),
+    "BlocksparseBprop": (True, False),
+    "BlocksparseFusedFprop": (False, True),
+    "BlocksparseFusedBprop": (True, True),
+}
 
 _DTYPES = (tf.float32, tf.float16, tf.bfloat16, tf.float64)
 
@@ -23,6 +33,12 @@ def as_images(name: str, value: Any) -> tf.Tensor:
     if tensor.dtype not in _DTYPES:
         raise ValueError(f"{name} must be float32, float16, bfloat16 or float64, got {tensor.dtype.name}")
     return tensor
+
+
+def as_kernel_for(images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """Casts only where a fused op cannot: it rounds float32 to half precision itself, and once if it prepares."""
+    is_taken = kernel.dtype == images.dtype or (kernel.dtype == tf.float32 and images.dtype.size == 2)
+    return kernel if is_taken else tf.cast(kernel, images.dtype)
 
 
 @dataclass(frozen=True, repr=False)
@@ -122,6 +138,40 @@ class Convolution:
 
     def updat(self, inputs: tf.Tensor, output_gradient: tf.Tensor) -> tf.Tensor:
         return raw_ops.blocksparse_updat(inputs, output_gradient, **vars(self))
+
+    def fused(
+        self,
+        source: tf.Tensor,
+        kernel: tf.Tensor,
+        epilogue: Epilogue,
+        image_size: Sequence[int] | tf.Tensor | None = None,
+        prepare: bool = False,
+    ) -> tf.Tensor:
+        """`fprop`, or with `image_size` `bprop`, and a whole epilogue. `kernel` may be float32 for half precision.
+
+        With `prepare`, the op keeps the weights packed for later calls, unless a tape is watching them.
+        """
+        warn_of_an_unused_gpu()
+        weights = [kernel, *epilogue.vectors.values()]
+        prepare = prepare and not _is_watched(weights)
+        if epilogue.activation not in GRADIENTS_BY_OUTPUT and _is_watched([source, *weights, *epilogue.residuals]):
+            # Its gradient needs its input, which costs less to keep than to convolve again.
+            linear = replace(epilogue, activation="linear")
+            return epilogue.activate(self.fused(source, kernel, linear, image_size, prepare))
+        arguments = epilogue.arguments() | vars(self) | {"prepare": prepare}
+        if image_size is None:
+            return raw_ops.blocksparse_fused_fprop(source, kernel, **arguments)
+        return raw_ops.blocksparse_fused_bprop(source, kernel, image_size, **arguments)
+
+    def on_one_position(self) -> "Convolution":
+        """The same channel map with one tap, for channels-last images of shape (1, 1, channels)."""
+        ones = [1, 1, 1]
+        unrouted = replace(self, image_tables=b"", route_tables=b"", data_format="channels_last")
+        return replace(unrouted, filter_size=ones, strides=ones, dilations=ones, padding="SAME", explicit_paddings=[])
+
+
+def _is_watched(values: Sequence[Any]) -> bool:
+    return bool(record.should_record_backprop([value for value in values if isinstance(value, tf.Tensor)]))
 
 
 def _pad_after(axis: Axis) -> int:

@@ -10,9 +10,11 @@ import tensorflow as tf
 from .._remedies import rebuild_command, tensorflow_command
 from ..core import _c_api, cuda_architectures
 
+LIBRARY = _c_api.CORE_LIBRARY.with_name("libblocksparse_tensorflow.so")
+
 
 def load(folder: Path) -> Any:
-    library, record = folder / "libblocksparse_tensorflow.so", folder / "tensorflow_version.txt"
+    library, record = folder / LIBRARY.name, folder / "tensorflow_version.txt"
     if not (library.exists() and record.exists()):
         raise ImportError(f"blocksparse's TensorFlow ops are not built in {folder}. Build them:\n  {rebuild_command()}")
     built, installed = record.read_text().strip(), tf.__version__
@@ -52,4 +54,4 @@ def _minor(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
-raw_ops = load(_c_api.CORE_LIBRARY.parent)
+raw_ops = load(LIBRARY.parent)

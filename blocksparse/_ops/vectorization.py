@@ -1,33 +1,38 @@
 """Rules for `tf.vectorized_map` and Jacobians: the mapped axis folds into the batch.
 
-A filter that differs along that axis cannot fold, and neither can the filter gradient, which sums over the batch.
+Weights that differ along that axis cannot fold, and neither can the filter gradient, which sums over the batch.
 For those TensorFlow runs a loop, as it does for its own convolutions.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.ops.parallel_for import pfor  # there is no public way to register a rule
 
-from .convolution import Convolution
+from .convolution import OPS_WITH_A_FILTER, Convolution
+from .epilogue import Epilogue
 
 
-@pfor.RegisterPFor("BlocksparseFprop")
-def _vectorize_fprop(call: Any) -> Any:
-    return _folded(call, Convolution.of(call.op).fprop)
+def _vectorize(call: Any) -> Any:
+    is_transposed, is_fused = OPS_WITH_A_FILTER[call.op_type]
+    images = [0, 2 + is_transposed] if is_fused and call.get_attr("residual_count") else [0]
+    # Where these are mapped, this raises the error that makes TensorFlow fall back to its loop.
+    tensors = {index: call.unstacked_input(index) for index in range(call.num_inputs) if index not in images}
+    call.stack_inputs(images)
+    tensors |= {index: _folded(call.stacked_input(index)) for index in images}
+
+    source, kernel, *rest = (tensors[index] for index in range(call.num_inputs))
+    image_size = rest.pop(0) if is_transposed else None
+    epilogue, prepare = Epilogue.of(call.op, rest, is_fused), is_fused and call.get_attr("prepare")
+    result = Convolution.of(call.op).fused(source, kernel, epilogue, image_size, prepare)
+    shape = tf.concat([tf.shape(call.stacked_input(0))[:2], tf.shape(result)[1:]], 0)
+    return pfor.wrap(tf.reshape(result, shape), True)
 
 
-@pfor.RegisterPFor("BlocksparseBprop")
-def _vectorize_bprop(call: Any) -> Any:
-    return _folded(call, Convolution.of(call.op).bprop)
-
-
-def _folded(call: Any, run: Callable[..., tf.Tensor]) -> Any:
-    # Where these find the wrong inputs mapped, they raise the error that makes TensorFlow fall back to its loop.
-    shared = [call.unstacked_input(index) for index in range(1, call.num_inputs)]
-    batches = call.stacked_input(0)
+def _folded(batches: tf.Tensor) -> tf.Tensor:
     shape = tf.shape(batches)
-    images = tf.reshape(batches, tf.concat([[shape[0] * shape[1]], shape[2:]], 0))
-    result = run(images, *shared, activation=tf.compat.as_str(call.get_attr("activation")))
-    return pfor.wrap(tf.reshape(result, tf.concat([shape[:2], tf.shape(result)[1:]], 0)), True)
+    return tf.reshape(batches, tf.concat([[shape[0] * shape[1]], shape[2:]], 0))
+
+
+for _name in OPS_WITH_A_FILTER:
+    pfor.RegisterPFor(_name)(_vectorize)

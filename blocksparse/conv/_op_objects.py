@@ -10,7 +10,8 @@ import tensorflow as tf
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from .. import _reference
-from .._ops import HOST, Convolution, as_images
+from .._ops import HOST, Convolution, as_images, as_kernel_for
+from .._ops.epilogue import DEFAULT_SLOPE
 from .._reference import rounded_like
 from ..core import _cudnn_options
 from ..lut import ChannelMap, CudnnRule, Plan, Window
@@ -21,6 +22,7 @@ from ..lut.op_geometry import op_geometry, op_rank, op_window, three
 from ..lut.packing import Words
 from . import _weight_norm
 from ._debug import DebugLog
+from ._operands import is_resource_variable, read_epilogue
 
 
 def _table(name: str) -> property:
@@ -146,8 +148,28 @@ class BlocksparseConv:
         return np.concatenate([array.ravel() for array in arrays])
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self, F: Any, I: Any) -> tf.Tensor:
-        """Convolves `I`, of shape `i_shape(N)` less any leading image axes of size 1, with `sizeF` weights `F`."""
+    def __call__(
+        self,
+        F: Any,
+        I: Any,
+        *,
+        scale: Any = None,
+        bias: Any = None,
+        residual: Any = None,
+        activation: Any = None,
+        negative_slope: float = DEFAULT_SLOPE,
+    ) -> tf.Tensor:
+        """Convolves `I`, of shape `i_shape(N)` less any leading image axes of size 1, with `sizeF` weights `F`.
+
+        The result is `activation(scale * sum + bias + residual)`, from one op. `scale` and `bias` are vectors with an
+        entry for each of its channels, and `residual` has its shape. `activation` is "relu", "relu6", "leaky_relu"
+        (with `negative_slope`), "silu", "hard_silu" or "gelu", or else a function, which runs after the op. If `F`,
+        `scale` and `bias` are variables, they are packed once for all calls until they change.
+
+        >>> op = BlocksparseConv([([0], [0])], TRS=(1,), DHW=(2,))
+        >>> op([2.0], [[[1.0, -4.0]]], bias=[1.0], residual=[[[0.5, 0.5]]], activation="relu").numpy().tolist()
+        [[[3.5, 0.0]]]
+        """
         images = as_images("I", I)
         kernel = tf.convert_to_tensor(F, dtype_hint=images.dtype)
         if kernel.shape.num_elements() not in (None, self.sizeF):
@@ -156,8 +178,10 @@ class BlocksparseConv:
             )
         if kernel.shape.rank != 1:
             kernel = tf.reshape(kernel, [-1])
-        if kernel.dtype != images.dtype:
-            kernel = tf.cast(kernel, images.dtype)
+        kernel = as_kernel_for(images, kernel)
+        after = activation if callable(activation) else None
+        epilogue = read_epilogue(images, scale, bias, residual, None if after else activation, negative_slope)
+        prepare = all(is_resource_variable(weight) for weight in (F, scale, bias) if weight is not None)
 
         # What is not known yet, the kernel checks when it runs.
         result_shape = None
@@ -165,10 +189,10 @@ class BlocksparseConv:
             result_shape = _result_shape("I", images.shape.as_list(), self.i_shape(1)[1:], self.o_shape(1)[1:])
         if self._debug_log:
             self._debug_log.explain(images)
-        result = self._convolve(images, kernel)
+        result = self._convolution.fused(images, kernel, epilogue, self._transposed_size(images), prepare)
         if tf.is_symbolic_tensor(result):
             result.set_shape(result_shape)
-        return result
+        return after(result) if after else result
 
     @tf.autograph.experimental.do_not_convert
     def l2_normalize(self, F: Any, gain: Any = None, epsilon: float = 1e-12, dtype: Any = np.float32) -> tf.Tensor:
@@ -234,8 +258,9 @@ class BlocksparseConv:
     def _filter_of_pair(self) -> Ints:
         return _weight_norm.filter_of_each_pair(self.norm_lut)
 
-    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        return self._convolution.fprop(images, kernel)
+    def _transposed_size(self, images: tf.Tensor) -> tf.Tensor | None:
+        """The image size of a transposed convolution's result."""
+        return None
 
     def _reference_updat(self, images: NDArray[Any], errors: NDArray[Any]) -> NDArray[np.float64]:
         return _reference.updat(self.channel_map, self._plan.geometry, images, errors)
@@ -307,14 +332,12 @@ class BlocksparseDeconv(BlocksparseConv):
         _check_shape("E", np.shape(E), self.o_shape(1)[1:])
         return super().fprop_test(F, E, alpha)
 
-    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    def _transposed_size(self, images: tf.Tensor) -> tf.Tensor | None:
         rank = images.shape.rank
         with tf.device(HOST):
             if rank is None:
-                size = tf.constant(self.DHW, tf.int64)[5 - tf.rank(images) :]
-            else:
-                size = tf.constant(self.DHW[5 - rank :], tf.int64)
-        return self._convolution.bprop(images, kernel, size)
+                return tf.constant(self.DHW, tf.int64)[5 - tf.rank(images) :]
+            return tf.constant(self.DHW[5 - rank :], tf.int64)
 
     def _reference_updat(self, images: NDArray[Any], errors: NDArray[Any]) -> NDArray[np.float64]:
         return super()._reference_updat(errors, images)

@@ -8,15 +8,21 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .._ops import Convolution, as_images
+from .._ops import Convolution, Epilogue, as_images, as_kernel_for
 from .._ops.library import has_an_unused_gpu
 from ..core import _cudnn_options
 from ..lut import ChannelMap, CudnnRule, Plan, Window
 from ..lut.integers import integers, is_sequence
 from ..lut.routing import read_rule
-from . import _batch_norm
+from . import _activations, _batch_norm
 from ._kernel_functions import flat_constraint, flat_initializer, flat_regularizer
 from ._kernel_layout import KernelLayout
+
+# Keras has no public way to read a variable uncast, and has moved its private one.
+try:
+    from keras.src.backend.common.autocast_scope import AutocastScope
+except ImportError:
+    from keras.src.backend.common.variables import AutocastScope
 
 Shape = tuple[int | None, ...]
 
@@ -119,21 +125,33 @@ class BaseConv(keras.layers.Layer):
             _batch_norm.build(self.batch_norm, output_shape, channel_axis)
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+    def call(self, inputs: tf.Tensor, training: bool | None = None, *, residual: tf.Tensor | None = None) -> tf.Tensor:
+        """`activation(batch_norm(convolution(inputs) + bias) + residual)`."""
         images = as_images("inputs", inputs)
         if images.shape.rank is None:
             images = tf.ensure_shape(images, [None] * (self.rank + 2))
-        kernel = _read_as(self.kernel, images.dtype)
-        bias = None if self.bias is None else _read_as(self.bias, images.dtype)
+        residual = None if residual is None else as_images("residual", residual)
+        self._check_residual(images, residual)
+        kernel = as_kernel_for(images, _read(self.kernel))
+        vectors, epsilon = {} if self.bias is None else {"bias": _read(self.bias)}, 0.0
+
         if self.batch_norm is not None:
-            if training and self.batch_norm.trainable:
-                normalised = self.batch_norm(self._convolve(images, kernel, bias, "linear"), training=True)
-                return self.activation(tf.cast(normalised, images.dtype))
-            factors, bias = _batch_norm.fold(self.batch_norm, bias, images.dtype)
-            kernel = self._scale_outputs(kernel, factors)
-        if self.activation is keras.activations.relu:
-            return self._convolve(images, kernel, bias, "relu")
-        return self.activation(self._convolve(images, kernel, bias, "linear"))
+            if training and self.batch_norm.trainable:  # the batch's own statistics need all the sums first
+                sums = self._convolve(images, kernel, Epilogue(vectors))
+                normalised = tf.cast(self.batch_norm(sums, training=True), images.dtype)
+                # Unlike `+`, this never broadcasts.
+                return self.activation(normalised if residual is None else tf.add_n([normalised, residual]))
+            vectors |= {name: _read(weight) for name, weight in _batch_norm.weights(self.batch_norm).items()}
+            epsilon = self.batch_norm.epsilon
+
+        linear, prepare = Epilogue(vectors, residual, epsilon=epsilon), not (training is True and self.trainable)
+        if whole := _activations.fuse(linear, self.activation, images.dtype):
+            return self._convolve(images, kernel, whole, prepare)
+        return self.activation(self._convolve(images, kernel, linear, prepare))
+
+    def compute_output_spec(self, inputs: Any, training: bool | None = None, *, residual: Any = None) -> Any:
+        self._check_residual(inputs, residual)
+        return super().compute_output_spec(inputs)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         shape = tuple(input_shape)
@@ -219,9 +237,6 @@ class BaseConv(keras.layers.Layer):
         """The map whose inputs and outputs are the last two axes of the dense kernel."""
         raise NotImplementedError
 
-    def _scale_outputs(self, kernel: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
-        return self._kernel_layout.scaled(kernel, factors, axis=-1)
-
     def _kernel_window(self, rank: int) -> Window:
         """The window of the convolution from the inputs of `_kernel_map` to its outputs."""
         return self._window_in(rank)
@@ -229,8 +244,20 @@ class BaseConv(keras.layers.Layer):
     def _output_size(self, window: Window, image_size: Shape) -> Shape:
         raise NotImplementedError
 
-    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, activation: str) -> tf.Tensor:
+    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor, epilogue: Epilogue, prepare: bool = False) -> tf.Tensor:
         raise NotImplementedError
+
+    def _check_residual(self, inputs: Any, residual: Any) -> None:
+        """For tensors of TensorFlow or of Keras. The op checks the sizes that are not known yet."""
+        if residual is None:
+            return
+        if not hasattr(residual, "shape"):
+            raise ValueError(f"residual must be one tensor, got {residual!r}")
+        shape = self.compute_output_shape(tuple(inputs.shape))
+        if not tf.TensorShape(shape).is_compatible_with(residual.shape):
+            raise ValueError(f"residual must have the output's shape, {shape}, got {residual.shape}")
+        if residual.dtype != inputs.dtype:
+            raise ValueError(f"residual must have the inputs' dtype, {inputs.dtype!r}, got {residual.dtype!r}")
 
     def _convolution_for(self, images: tf.Tensor, size: Shape) -> Convolution:
         """For a call on `images`, where `_kernel_window` slides over an image of `size`."""
@@ -291,6 +318,7 @@ def _read_data_format(data_format: Any) -> str:
     return name
 
 
-def _read_as(weight: keras.Variable, dtype: tf.DType) -> tf.Tensor:
-    tensor = tf.convert_to_tensor(weight)
-    return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
+def _read(weight: keras.Variable) -> tf.Tensor:
+    """In the dtype that it is stored in. The op finds prepared weights by their buffers, and a cast makes a new one."""
+    with AutocastScope(None):
+        return tf.convert_to_tensor(weight)

@@ -1,9 +1,8 @@
-"""A batch norm inside a convolution layer. Once its statistics are fixed, it only scales the weights."""
+"""A batch norm inside a convolution layer. Once its statistics are fixed, it is part of the op's epilogue."""
 
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 
 def read(batch_norm: Any) -> Any:
@@ -22,14 +21,11 @@ def build(batch_norm: keras.Layer, shape: tuple[int | None, ...], channel_axis: 
         raise ValueError(f"batch_norm must have the map's {shape[channel_axis]} outputs, got {channels}")
 
 
-def fold(batch_norm: keras.Layer, bias: tf.Tensor | None, dtype: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
-    """The factor for each output's weights, in at least float32, and the new bias."""
-    wide = tf.float64 if dtype == tf.float64 else tf.float32
-    factors = tf.math.rsqrt(tf.cast(batch_norm.moving_variance, wide) + batch_norm.epsilon)
-    if batch_norm.scale:
-        factors *= tf.cast(batch_norm.gamma, wide)
-    mean = tf.cast(batch_norm.moving_mean, wide)
-    shift = factors * (-mean if bias is None else tf.cast(bias, wide) - mean)
-    if batch_norm.center:
-        shift += tf.cast(batch_norm.beta, wide)
-    return factors, tf.cast(shift, dtype)
+def weights(batch_norm: keras.Layer) -> dict[str, keras.Variable]:
+    """By the names of the epilogue's vectors."""
+    return {
+        **({"gamma": batch_norm.gamma} if batch_norm.scale else {}),
+        **({"beta": batch_norm.beta} if batch_norm.center else {}),
+        "mean": batch_norm.moving_mean,
+        "variance": batch_norm.moving_variance,
+    }

@@ -3,6 +3,7 @@
 import keras
 import tensorflow as tf
 
+from .._ops import Epilogue
 from ..lut import ChannelMap, Window
 from ._base import BaseConv, Shape
 
@@ -15,17 +16,21 @@ class BlocksparseConv(BaseConv):
     values that Keras's layer would with `dense_kernel()`. The rank comes from the input, whose batch and image sizes
     may be unknown until run time.
 
+    `layer(x, residual=shortcut)` gives `activation(batch_norm(convolution(x) + bias) + shortcut)`, where `shortcut`
+    has the output's shape. In inference that is one op, which packs the weights once.
+
     Args:
         channel_map: A `ChannelMap`, or a list of blocks `(input channels, output channels)`.
         kernel_size: A number for all image axes, or one for each. So are `strides` and `dilation_rate`, and both of
             those may exceed 1 together.
         padding: "valid", "same", "causal" in 1-D, or `((before, after), ...)`. Negative padding crops.
         data_format: "channels_last" or "channels_first". The default is Keras's.
-        activation: "relu" runs inside the convolution, as the bias does; any other runs after it.
+        activation: "relu", "relu6", "leaky_relu", "silu", "hard_silu" and "gelu" run inside the convolution, as do
+            `ReLU` and `LeakyReLU` layers that compute one of them. Any other runs after it.
         kernel_initializer: Glorot, He and the other variance-scaling ones use each channel's real fan-in and fan-out.
             Any other that depends on shape sees Keras's layout, as do `kernel_regularizer` and `kernel_constraint`.
         batch_norm: A `BatchNormalization` layer, to run between the bias and the activation. Outside training it is
-            folded into the weights, and takes no pass over the images.
+            folded into a scale and a bias, and takes no pass over the images.
         cudnn_prefer: "fastest", "autotune", "limited_workspace" or "no_workspace". No effect on the CPU.
         workspace_byte_limit: The most scratch memory for cuDNN, copies included. No effect on the CPU.
         cudnn_rule: A `CudnnRule`, to change which blocks go to cuDNN. No effect on the CPU.
@@ -46,9 +51,9 @@ class BlocksparseConv(BaseConv):
             return window.on(image_size).output_size
         return tuple(None if size is None else _axis_size(window, axis, size) for axis, size in enumerate(image_size))
 
-    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, activation: str) -> tf.Tensor:
+    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor, epilogue: Epilogue, prepare: bool = False) -> tf.Tensor:
         convolution = self._convolution_for(images, self._image_size(tuple(images.shape.as_list())))
-        return convolution.fprop(images, kernel, bias, activation)
+        return convolution.fused(images, kernel, epilogue, prepare=prepare)
 
 
 def _axis_size(window: Window, axis: int, size: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from .._ops import HOST
+from .._ops import HOST, Epilogue
 from ..lut import ChannelMap, Window
 from ..lut.integers import integers, is_sequence
 from ..lut.limits import MAX_INDEX
@@ -65,9 +65,6 @@ class BlocksparseConvTranspose(BaseConv):
     def _kernel_map(self) -> ChannelMap:
         return self.channel_map.transposed()
 
-    def _scale_outputs(self, kernel: tf.Tensor, factors: tf.Tensor) -> tf.Tensor:
-        return self._kernel_layout.scaled(kernel, factors, axis=-2)
-
     def _kernel_window(self, rank: int) -> Window:
         """Every kind of padding comes down to cutting a fixed amount off each end, whatever the image's size."""
         window = self._window_in(rank)
@@ -92,9 +89,9 @@ class BlocksparseConvTranspose(BaseConv):
             )
         return sizes
 
-    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, activation: str) -> tf.Tensor:
+    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor, epilogue: Epilogue, prepare: bool = False) -> tf.Tensor:
         size = self._output_size(self._window, self._image_size(tuple(images.shape.as_list())))
-        return self._convolution_for(images, size).bprop(images, kernel, self._filled(size, images), bias, activation)
+        return self._convolution_for(images, size).fused(images, kernel, epilogue, self._filled(size, images), prepare)
 
     def _filled(self, size: Shape, images: tf.Tensor) -> tf.Tensor:
         """The output's size as a tensor. Its known axes stay constants, which shape inference can read."""

@@ -43,12 +43,6 @@ class KernelLayout:
             by_pair /= tf.cast(self._holders[:, None], by_pair.dtype)
         return tf.reshape(by_pair, [-1])
 
-    def scaled(self, flat: tf.Tensor, factors: tf.Tensor, axis: int) -> tf.Tensor:
-        """Multiplies by a factor for each channel along the last axis of the dense layout, or the one before."""
-        channels = self._run_outputs if axis == -1 else self._cells // self.channel_map.out_channels
-        runs = tf.cast(tf.reshape(flat, [len(channels), -1]), factors.dtype)
-        return tf.cast(tf.reshape(runs * tf.gather(factors, channels[:, None]), [-1]), flat.dtype)
-
     def pairs_outside(self, dense: NDArray[Any]) -> Ints:
         """The (input, output) pairs that are in no block, yet not zero in `dense`."""
         used = (dense != 0).reshape(self.taps, -1).any(axis=0)
@@ -60,11 +54,6 @@ class KernelLayout:
         """Each pair's place in the dense inputs × outputs matrix."""
         inputs, outputs = self.channel_map.pair_channels()
         return inputs.astype(np.int64) * self.channel_map.out_channels + outputs
-
-    @cached_property
-    def _run_outputs(self) -> Ints:
-        """The output of each run of pairs, where the runs are equal and as long as the blocks allow."""
-        return self.channel_map.pair_channels()[1][:: np.gcd.reduce(self.channel_map.input_counts)].copy()
 
     @cached_property
     def _holders(self) -> Ints:

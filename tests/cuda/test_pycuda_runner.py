@@ -87,7 +87,7 @@ def test_the_chosen_device_is_used(shim, driver, no_leaks, monkeypatch):
 def test_bad_input_leaves_no_memory_and_no_context(shim, driver, no_leaks):
     images, weights = inputs("fprop")
     for arguments, error, message in [
-        (("fprop", images, weights[1:]), ValueError, "operand must be float32 of shape"),
+        (("fprop", images, weights[1:]), ValueError, "filter must be a vector of"),
         (("fprop", images.astype(object), weights), ValueError, "dtype of source"),
         (("fprop", images.tolist(), weights), TypeError, "source must be a NumPy array"),
         (("forward", images, weights), ValueError, "pass must be one of"),

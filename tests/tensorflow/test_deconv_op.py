@@ -67,7 +67,7 @@ def test_the_cudnn_options_reach_the_op():
     options = {"cudnn_prefer": "autotune", "workspace_byte_limit": 9, "cudnn_rule": CudnnRule(4, 4, 1)}
     op = BlocksparseDeconv(full(8, 16), (3,), (5,), **options)
     graph = tf.function(lambda: op(tf.ones(op.sizeF), tf.ones(op.i_shape(1)))).get_concrete_function().graph
-    (node,) = (node for node in graph.get_operations() if node.type == "BlocksparseBprop")
+    (node,) = (node for node in graph.get_operations() if node.type == "BlocksparseFusedBprop")
     assert (node.get_attr("cudnn_prefer"), node.get_attr("workspace_byte_limit")) == (b"autotune", 9)
     assert op.routing.calls and node.get_attr("route_tables")
 

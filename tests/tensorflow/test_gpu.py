@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 
 from blocksparse import BlocksparseConv, ChannelMap, core, layers
+from blocksparse._ops import Epilogue
 from blocksparse.core import _c_api
 from tests.cuda.routed import FROM_4_CHANNELS, MIXED
 from tests.tensorflow.oracle import RAGGED, normal, value_and_gradients
@@ -60,7 +61,7 @@ def test_a_layer_and_its_gradients(kind, channel_map, data_format, dtype, mode):
             arrays = [tf.cast(eighths(*own), dtype) for own in (shape, layer.kernel.shape, layer.bias.shape)]
 
         def apply(images, kernel, bias):
-            return layer._convolve(images, kernel, bias, "relu")
+            return layer._convolve(images, kernel, Epilogue({"bias": bias}, activation="relu"))
 
         if mode != "eager":
             known = [size if mode == "static size" or size == channels else None for size in shape]
@@ -111,7 +112,7 @@ def test_a_layer_on_cudnn(prefer, size, xla):
     arrays = [eighths(*shape).astype("float32") for shape in ((2, 9, 8, 24), layer.kernel.shape, (24,))]
 
     def apply(images, kernel, bias):
-        return layer._convolve(images, kernel, bias, "linear")
+        return layer._convolve(images, kernel, Epilogue({"bias": bias}))
 
     specs = [tf.TensorSpec(shape) for shape in ((None, *size, 24), layer.kernel.shape, (24,))]
     with tf.device("CPU:0"):

@@ -88,7 +88,7 @@ def traced_gradient(shape, dtype):
 @pytest.mark.parametrize("shape", [(2, 8, 6), (None, None, 6)])
 def test_sizes_that_the_host_reads_are_computed_there(shape):
     ops = traced_gradient(shape, "float32").get_operations()
-    read = [op.inputs[2 if op.type == "BlocksparseBprop" else 0] for op in ops if op.type.endswith(("Bprop", "If"))]
+    read = [op.inputs[2 if op.type.endswith("Bprop") else 0] for op in ops if op.type.endswith(("Bprop", "If"))]
     assert [tensor.device for tensor in read] == ["/device:CPU:0"] * (1 if shape[0] else 2)
 
 

@@ -77,7 +77,7 @@ def test_values_and_gradients_with_any_sizes_unknown(case, first, known):
 def test_bias_and_relu_fuse_and_a_static_size_brings_its_tables(image_size, planned):
     layer = built(activation="relu")
     ops = ops_in(tf.function(layer).get_concrete_function(tf.TensorSpec((None, *image_size, 6))))
-    assert [op.type for op in ops] == ["ReadVariableOp", "ReadVariableOp", "BlocksparseFprop"]
+    assert [op.type for op in ops] == ["ReadVariableOp", "ReadVariableOp", "BlocksparseFusedFprop"]
     assert bool(ops[-1].get_attr("image_tables")) == planned
 
 

@@ -122,7 +122,11 @@ def test_one_op_runs_on_the_input_as_it_is_with_bias_and_relu(image_size, planne
     layer.build((None, None, None, 6))
     graph = tf.function(layer).get_concrete_function(tf.TensorSpec((None, *image_size, 6))).graph
     op = graph.outputs[0].op.inputs[0].op
-    assert (op.type, op.inputs[0].op.type, op.get_attr("activation")) == ("BlocksparseBprop", "Placeholder", b"relu")
+    assert (op.type, op.inputs[0].op.type, op.get_attr("activation")) == (
+        "BlocksparseFusedBprop",
+        "Placeholder",
+        b"relu",
+    )
     assert bool(op.get_attr("image_tables")) == planned
 
 
@@ -154,7 +158,7 @@ def test_the_config_and_the_op_carry_every_argument():
     assert (layer.channel_map, layer.cudnn_rule) == (full(8, 16), rule)
     for size in (5, None):
         graph = tf.function(layer).get_concrete_function(tf.TensorSpec((1, size, 5, 8))).graph
-        (op,) = (op for op in graph.get_operations() if op.type == "BlocksparseBprop")
+        (op,) = (op for op in graph.get_operations() if op.type == "BlocksparseFusedBprop")
         assert (op.get_attr("cudnn_prefer"), op.get_attr("workspace_byte_limit")) == (b"no_workspace", 7)
         assert op.get_attr("route_tables")
 

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from blocksparse import BlocksparseConv, layers
-from blocksparse._ops import Convolution
+from blocksparse._ops import Convolution, Epilogue
 from blocksparse.lut import Plan, Window
 from tests.tensorflow.oracle import BAD_INPUT, RAGGED, assert_all_close, normal
 from tests.tensorflow.test_loading import run_python
@@ -62,7 +62,7 @@ def test_a_layer_with_bias_and_relu_and_its_gradients(data_format, shape, known,
     tensors = [eighths(*own, dtype=dtype) for own in (shape, layer.kernel.shape, [6])]
     seen = [size if known or size == 6 else None for size in shape]
     specs = [tf.TensorSpec(own, dtype) for own in (seen, *(tensor.shape for tensor in tensors[1:]))]
-    step = with_gradients(lambda *tensors: layer._convolve(*tensors, "relu"))
+    step = with_gradients(lambda x, w, b: layer._convolve(x, w, Epilogue({"bias": b}, activation="relu")))
     assert_same_when_compiled(step, *tensors, input_signature=specs)
 
 

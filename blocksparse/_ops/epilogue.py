@@ -1,0 +1,71 @@
+"""What an op does to its sums: `activation(batch_norm(scale * sum + bias) + residual)`."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+# The kernels' activations as stock ops, each a function of the values and the slope below zero.
+ACTIVATIONS: dict[str, Callable[[tf.Tensor, float], tf.Tensor]] = {
+    "linear": lambda x, _: x,
+    "relu": lambda x, _: tf.nn.relu(x),
+    "relu6": lambda x, _: tf.nn.relu6(x),
+    "leaky_relu": tf.nn.leaky_relu,
+    "silu": lambda x, _: tf.nn.silu(x),
+    "hard_silu": lambda x, _: x * (tf.nn.relu6(x + 3) / 6),
+    "gelu": lambda x, _: x * (tf.math.erfc(x * -math.sqrt(0.5)) / 2),  # tf.nn.gelu's constant is float32
+}
+
+# The gradients that an activation's output gives away, as functions of (gradient, output, slope). The other
+# activations need their input.
+GRADIENTS_BY_OUTPUT: dict[str, Callable[[tf.Tensor, tf.Tensor, float], tf.Tensor]] = {
+    "linear": lambda gradient, *_: gradient,
+    "relu": lambda gradient, y, _: tf.raw_ops.ReluGrad(gradients=gradient, features=y),
+    "relu6": lambda gradient, y, _: tf.raw_ops.Relu6Grad(gradients=gradient, features=y),
+    "leaky_relu": lambda gradient, y, slope: tf.raw_ops.LeakyReluGrad(gradients=gradient, features=y, alpha=slope),
+}
+
+DEFAULT_SLOPE = 0.2  # that of Keras's and TensorFlow's `leaky_relu`
+
+
+@dataclass(frozen=True, eq=False)
+class Epilogue:
+    """`vectors` holds any of scale, bias, gamma, beta, mean and variance, in any floating dtypes."""
+
+    vectors: Mapping[str, tf.Tensor] = field(default_factory=dict)
+    residual: tf.Tensor | None = None
+    activation: str = "linear"
+    negative_slope: float = DEFAULT_SLOPE
+    epsilon: float = 0.0
+
+    @classmethod
+    def of(cls, op: tf.Operation, tensors: Sequence[tf.Tensor], is_fused: bool) -> "Epilogue":
+        """Read from an op, with `tensors` for its last inputs. An op that is not fused has at most a bias and ReLU."""
+        activation = tf.compat.as_str(op.get_attr("activation"))
+        if not is_fused:
+            return cls({"bias": tensors[0]} if tensors else {}, activation=activation)
+        residuals = op.get_attr("residual_count")
+        vectors = dict(zip(map(tf.compat.as_str, op.get_attr("vector_names")), tensors[residuals:], strict=True))
+        residual = tensors[0] if residuals else None
+        return cls(vectors, residual, activation, op.get_attr("negative_slope"), float(op.get_attr("epsilon")))
+
+    @property
+    def residuals(self) -> list[tf.Tensor]:
+        return [] if self.residual is None else [self.residual]
+
+    def arguments(self) -> dict[str, Any]:
+        """The inputs and attributes of a fused op."""
+        return {
+            "residual": self.residuals,
+            "vectors": list(self.vectors.values()),
+            "vector_names": list(self.vectors),
+            "epsilon": repr(float(self.epsilon)),
+            "activation": self.activation,
+            "negative_slope": float(self.negative_slope),
+        }
+
+    def activate(self, values: tf.Tensor) -> tf.Tensor:
+        """The activation alone, as stock ops."""
+        return ACTIVATIONS[self.activation](values, self.negative_slope)
