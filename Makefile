@@ -23,7 +23,7 @@ export PYTHONPATH := $(CURDIR)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: all demo bench gpu-check gpu-stage gpu-floors test lint format test-python test-native test-cuda test-large shim clean
-.PHONY: demo-pruning test-cudnn test-install ci test-builds sanitized early-objects early-sanitized cpu-only oldest-gpu
+.PHONY: demo-pruning demo-resnet test-cudnn test-install ci test-builds sanitized early-objects early-sanitized cpu-only oldest-gpu
 # Targets take turns, and each uses every core. Only those of test-builds run side by side.
 ifndef SHARE_JOBS
 .NOTPARALLEL:
@@ -37,6 +37,10 @@ demo: all $(VENV)/has-demo
 
 demo-pruning: all $(VENV)/has-demo
 	$(BIN)/python examples/pruning.py
+
+# Downloads the pretrained weights, 100 MB.
+demo-resnet: all $(VENV)/has-hub
+	$(BIN)/python examples/resnet50.py
 
 bench: all $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,4 +1,4 @@
-"""Times whole Keras models before and after `sparsify`, on random weights, after checking each."""
+"""Times whole Keras models before and after `sparsify(fuse=True)`, on random weights, after checking each."""
 
 import argparse
 import os
@@ -70,7 +70,7 @@ def line(name: str, stock: float, ours: float, target: float) -> str:
 
 def resnet_inference(images: tf.Tensor) -> None:
     dense = keras.applications.ResNet50(weights=None, classifier_activation=None)
-    seconds, (sparse, report) = timed(lambda: sparsify(dense, 0.25, verbose=False, return_report=True))
+    seconds, (sparse, report) = timed(lambda: sparsify(dense, 0.25, fuse=True, verbose=False, return_report=True))
     share = report.flops_after / report.flops_before
     print(f"ResNet-50 converts in {seconds:.1f} s (target 30 s), to {share:.1%} of its convolutions' FLOPs")
     before, after = (tf.function(model) for model in (dense, sparse))
@@ -83,12 +83,13 @@ def resnet_inference(images: tf.Tensor) -> None:
 def resnext_step(images: tf.Tensor) -> None:
     labels = np.arange(BATCH)
     grouped = resnext50()
-    models = grouped, sparsify(grouped, verbose=False)
+    models = grouped, sparsify(grouped, fuse=True, verbose=False)
     start, changes = grouped.layers[1].kernel.numpy(), []
     for model in models:
         model.compile(keras.optimizers.SGD(0.01), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         model.train_on_batch(images, labels)
-        changes.append(model.layers[1].kernel.numpy() - start)
+        stem = model.layers[1]
+        changes.append((stem.kernel if model is grouped else stem.dense_kernel()).numpy() - start)
     # The stem's gradient has come through every layer, and through ReLUs that rounding can flip.
     check("ResNeXt-50's first gradient", changes[1], changes[0], 0.1)
     (stock,) = medians([lambda: models[0].train_on_batch(images, labels)], rounds=1)

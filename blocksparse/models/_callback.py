@@ -9,7 +9,7 @@ import tensorflow as tf
 from ..lut.integers import integer
 from ..pruning import GradualMasks, Pruning, Schedule
 from ._graph import Graph
-from ._stock import find_convolutions, in_layout_of, kernel_of, read_exclusions, read_kernel
+from ._stock import SPARSE, find_convolutions, in_layout_of, kernel_of, read_exclusions, read_kernel
 
 
 class GradualPruning(keras.callbacks.Callback):
@@ -112,6 +112,12 @@ class GradualPruning(keras.callbacks.Callback):
         excluded = read_exclusions(graph, self._exclude)
         found = find_convolutions(graph, excluded)
         trainable = [layer for layer in found if layer not in excluded and kernel_of(layer).trainable]
+        self._fused = fused = [each for each in trainable if isinstance(each, SPARSE) and each.channel_map.density == 1]
+        if fused:
+            _warn(
+                f"only stock layers are pruned, so {len(fused)} block-sparse ones stay dense, such as "
+                f"{fused[0].name!r}; prune before sparsify(fuse=True), or densify the model first"
+            )
         self._layers = [layer for layer in trainable if found[layer] is None]
         self._kept = GradualMasks(self._pruning, list(map(read_kernel, self._layers)))
         self._masks = {
@@ -127,7 +133,7 @@ class GradualPruning(keras.callbacks.Callback):
         if (due := self._schedule.progress(epochs_done)) <= self.progress:
             return
         self._kept.update(list(map(read_kernel, self._layers)), due)
-        if self.progress == 0 and self._kept.gains_nothing:
+        if self.progress == 0 and self._kept.gains_nothing and not self._fused:
             _warn("no trainable layer would gain; sparsify's report at the same density and block has the reasons")
         self.progress = due
         for index, (_, mask) in self._masks.items():

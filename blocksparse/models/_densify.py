@@ -1,6 +1,7 @@
 """From block-sparse layers to stock ones."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -11,10 +12,9 @@ from numpy.typing import NDArray
 from ..layers import BlocksparseConvTranspose
 from ..lut import ChannelMap, Window
 from ._copies import copy_whole, layers_within
-from ._graph import Graph
-from ._stock import DEPTHWISE, PLAIN, SPARSE, TRANSPOSED, any_shape, assign_weights, common_arguments
+from ._graph import Graph, Node, Rewrite, named_arguments
+from ._stock import DEPTHWISE, PLAIN, SPARSE, TRANSPOSED, ZERO_PADDING, any_shape, assign_weights, common_arguments
 
-_ZERO_PADDING = (stock.ZeroPadding1D, stock.ZeroPadding2D, stock.ZeroPadding3D)
 _CROPPING = (stock.Cropping1D, stock.Cropping2D, stock.Cropping3D)
 
 
@@ -37,14 +37,29 @@ def densify(model: keras.Model) -> keras.Model:
                     "its dense_kernel() has the weights for a stock layer"
                 )
     names = Counter(layer.name for layer in layers_within(model))
-    return graph.rebuild({layer: _stock_layers(layer, names) for layer in graph.nodes if isinstance(layer, SPARSE)})
+    ours = [layer for layer in graph.nodes if isinstance(layer, SPARSE)]
+    return graph.rebuild(rewrite for layer in ours for rewrite in _rewrites(layer, graph.nodes[layer], names))
 
 
-def _stock_layers(layer: keras.Layer, names: Counter[str]) -> list[keras.Layer]:
-    """The last of them has the layer's name, by which losses and `get_layer` know its output."""
+def _rewrites(layer: keras.Layer, nodes: list[Node], names: Counter[str]) -> Iterator[Rewrite]:
+    """For each call of a layer, of which only some may have a residual."""
+    calls = [named_arguments(node) for node in nodes]
+    has_residual = any(call.get("residual") is not None for call in calls)
+    *first, last = _stock_layers(layer, names, ends_apart=has_residual)
+    add = stock.Add(dtype=layer.dtype_policy, name=f"{layer.name}_residual") if has_residual else None
+    for node, call in zip(nodes, calls, strict=True):
+        layers = [*first, last] if call.get("residual") is None else [*first, add, last]
+        yield Rewrite([node], layers, call["inputs"], call.get("residual"), add, call.get("training"))
+
+
+def _stock_layers(layer: keras.Layer, names: Counter[str], ends_apart: bool) -> list[keras.Layer]:
+    """The last of them has the layer's name, by which losses and `get_layer` know its output.
+
+    With `ends_apart`, that one is the activation alone.
+    """
     ending = {"activation": copy_whole(layer.activation), "activity_regularizer": layer.activity_regularizer}
     convert = _transposed if isinstance(layer, BlocksparseConvTranspose) else _plain
-    if layer.batch_norm is None and layer.data_format == "channels_last":
+    if layer.batch_norm is None and layer.data_format == "channels_last" and not ends_apart:
         return convert(layer, ending | {"name": layer.name})
     parts = convert(layer, {"name": f"{layer.name}_convolution"})
     if layer.data_format == "channels_first":  # which TensorFlow's convolutions take on only some processors
@@ -67,7 +82,7 @@ def _plain(layer: keras.Layer, ending: dict[str, Any]) -> list[keras.Layer]:
     if padding not in ("valid", "same"):
         sides = np.array(window.padding) if padding != "causal" else np.array([[window.dilated_size[0] - 1, 0]])
         padding, name = "valid", layer.name
-        borders = _border(layer, _ZERO_PADDING, sides, f"{name}_padding") + _border(
+        borders = _border(layer, ZERO_PADDING, sides, f"{name}_padding") + _border(
             layer, _CROPPING, -sides, f"{name}_cropping"
         )
     arguments = {"strides": window.strides, "padding": padding, "dilation_rate": dilations, **ending}

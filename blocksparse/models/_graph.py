@@ -1,16 +1,31 @@
 """Reads and rebuilds a model's graph. Keras has no public way to replace several layers by one, or one by several."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 from keras.src.models import Functional
 
 from ._copies import copy_state, copy_without_state
 
-# The layers that take a layer's place, in order. With none, its input passes through.
-Replacements = dict[keras.Layer, Sequence[keras.Layer]]
+Node = Any  # Keras's record of one call of a layer or operation
+
+
+class Rewrite(NamedTuple):
+    """A chain of nodes, and the layers that run in its place, one after another."""
+
+    nodes: Sequence[Node]
+    layers: Sequence[keras.Layer]
+    source: keras.KerasTensor
+    residual: keras.KerasTensor | None
+    adder: Any  # which of the layers takes the residual
+    training: bool | None
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    names = inspect.signature(node.operation.call).parameters
+    return dict(zip(names, node.arguments.args, strict=False)) | dict(node.arguments.kwargs)
 
 
 def is_graph(layer: Any) -> bool:
@@ -19,7 +34,7 @@ def is_graph(layer: Any) -> bool:
 
 
 class Graph:
-    """A model and those nested in it. A node is one call of a layer."""
+    """A model and those nested in it."""
 
     def __init__(self, model: Any) -> None:
         if not isinstance(model, keras.Model):
@@ -33,40 +48,49 @@ class Graph:
                 "as keras.Model(inputs, outputs)."
             )
         self.model = model
-        self.nodes: dict[Any, list[Any]] = {}
-        self._uses: Counter[int] = Counter()  # of each tensor
-        self._readers: dict[int, Any] = {}
+        self.nodes: dict[Any, list[Node]] = {}  # of each layer or operation, from the inputs on
+        # These three go by a tensor's id. A reader of None is the caller of a model.
+        self._readers: dict[int, list[Node | None]] = {}
+        self._writers: dict[int, Node] = {}
+        self._inputs: dict[int, frozenset[int]] = {}
         self._visit(model)
 
     def _visit(self, model: keras.Model) -> None:
-        graph = _functional(model)
-        self._uses.update(map(id, graph.outputs))
-        for depth in sorted(graph._nodes_by_depth, reverse=True):
-            for node in graph._nodes_by_depth[depth]:
-                self._uses.update(map(id, node.input_tensors))
-                self._readers |= dict.fromkeys(map(id, node.input_tensors), node)
-                is_new = node.operation not in self.nodes
-                self.nodes.setdefault(node.operation, []).append(node)
-                if is_new and is_graph(node.operation):
-                    self._visit(node.operation)
+        for tensor in _functional(model).outputs:
+            self._readers.setdefault(id(tensor), []).append(None)
+        for node in _nodes_in_order(model):
+            inputs = frozenset().union(*map(self.inputs_of, node.input_tensors))
+            for tensor in node.input_tensors:
+                self._readers.setdefault(id(tensor), []).append(node)
+            for tensor in node.outputs:
+                self._writers[id(tensor)], self._inputs[id(tensor)] = node, inputs or frozenset([id(tensor)])
+            is_new = node.operation not in self.nodes
+            self.nodes.setdefault(node.operation, []).append(node)
+            if is_new and is_graph(node.operation):
+                self._visit(node.operation)
 
-    def sole_follower(self, layer: keras.Layer) -> Any:
-        """The layer that alone reads this one's output, if each is called once and may vanish unnoticed."""
-        (node, *others) = self.nodes[layer]
-        reader = self._readers.get(id(node.outputs[0]))
-        if others or reader is None or self._uses[id(node.outputs[0])] > 1 or len(self.nodes[reader.operation]) > 1:
-            return None
-        has_options = any(value is not None for value in reader.arguments.kwargs.values())
-        # Losses and metrics refer to an output by its layer's name.
-        names_an_output = any(reader.outputs[0] is output for output in self.model.outputs)
-        return None if has_options or names_an_output else reader.operation
+    def sole_reader(self, tensor: keras.KerasTensor) -> Node | None:
+        readers = self._readers.get(id(tensor), [])
+        return readers[0] if len(readers) == 1 else None
+
+    def private_source(self, tensor: keras.KerasTensor) -> Node | None:
+        """The node that makes a tensor, if only one node reads it."""
+        return self._writers.get(id(tensor)) if self.sole_reader(tensor) else None
+
+    def is_output(self, tensor: keras.KerasTensor) -> bool:
+        """Of the outermost model."""
+        return any(tensor is output for output in self.model.outputs)
+
+    def inputs_of(self, tensor: keras.KerasTensor) -> frozenset[int]:
+        """The ids of those inputs of its own model that a tensor depends on."""
+        return self._inputs.get(id(tensor), frozenset([id(tensor)]))
 
     def call_shapes(self, layer: keras.Layer) -> Iterator[tuple[tuple[int | None, ...], ...]]:
         """The shapes of the input and the output in each call, also where a nested model is called more than once."""
         return _call_shapes(self.model, layer)
 
-    def rebuild(self, replacements: Replacements) -> keras.Model:
-        """A model with weights of its own. The replacements must have theirs already."""
+    def rebuild(self, rewrites: Iterable[Rewrite]) -> keras.Model:
+        """A model with weights of its own. The rewrites' layers must have theirs already."""
         holders: dict[int, keras.Layer] = {}
         for layer in self.nodes:
             for weight in layer.weights if isinstance(layer, keras.Layer) and not is_graph(layer) else ():
@@ -75,16 +99,21 @@ class Graph:
                         f"layers {other.name!r} and {layer.name!r} hold the same weight, {weight.path!r}, which their "
                         "copies could not; share a whole layer by calling it twice instead"
                     )
-        return _Rebuilding(replacements).run(self.model)
+        return _Rebuilding(rewrites).run(self.model)
 
 
 def _call_shapes(model: keras.Model, layer: keras.Layer) -> Iterator[tuple[tuple[int | None, ...], ...]]:
-    for nodes in _functional(model)._nodes_by_depth.values():
-        for node in nodes:
-            if node.operation is layer:
-                yield node.input_tensors[0].shape, node.outputs[0].shape
-            elif is_graph(node.operation):
-                yield from _call_shapes(node.operation, layer)
+    for node in _nodes_in_order(model):
+        if node.operation is layer:
+            yield node.input_tensors[0].shape, node.outputs[0].shape
+        elif is_graph(node.operation):
+            yield from _call_shapes(node.operation, layer)
+
+
+def _nodes_in_order(model: keras.Model) -> list[Node]:
+    """Each comes after those that it reads from."""
+    by_depth = _functional(model)._nodes_by_depth
+    return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
 
 
 def _functional(model: keras.Model) -> Any:
@@ -92,8 +121,8 @@ def _functional(model: keras.Model) -> Any:
 
 
 class _Rebuilding:
-    def __init__(self, replacements: Replacements) -> None:
-        self._replacements = replacements
+    def __init__(self, rewrites: Iterable[Rewrite]) -> None:
+        self._rewrites = {node: rewrite for rewrite in rewrites for node in rewrite.nodes}
         self._copies: dict[Any, Any] = {}
 
     def run(self, model: keras.Model) -> keras.Model:
@@ -111,19 +140,34 @@ class _Rebuilding:
     def _copy_model(self, model: keras.Model) -> keras.Model:
         graph = _functional(model)
         inputs = keras.tree.map_structure(lambda x: copy_without_state(x._keras_history.operation).output, graph.input)
+        # A rewrite runs where its chain ended, since only there is its residual sure to exist.
+        nodes = [node for node in _nodes_in_order(model) if not node.is_input]
+        nodes = [node for node in nodes if node not in self._rewrites or node is self._rewrites[node].nodes[-1]]
         if isinstance(model, keras.Sequential):
-            parts = [self._replacements[x] if x in self._replacements else [self._copy(x)] for x in model.layers]
+            parts = [self._rewrites[x].layers if x in self._rewrites else [self._copy(x.operation)] for x in nodes]
             copy = keras.Sequential([inputs, *(layer for part in parts for layer in part)], name=model.name)
         else:
-            copy = keras.Model(inputs, graph._run_through_graph(inputs, call_fn=self._call), name=model.name)
+            tensors = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=True))
+            for node in nodes:
+                tensors.update(zip(map(id, node.outputs), keras.tree.flatten(self._call(node, tensors)), strict=False))
+            outputs = keras.tree.map_structure(lambda tensor: tensors[id(tensor)], graph.output)
+            copy = keras.Model(inputs, outputs, name=model.name)
         copy._trainable = model.trainable  # the property would overwrite each layer's own
         return copy
 
-    def _call(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if layer not in self._replacements:
-            return self._copy(layer)(*args, **kwargs)
-        tensor = args[0] if args else kwargs["inputs"]
-        for part in self._replacements[layer]:
-            takes_mode = kwargs.get("training") is not None and part._call_has_context_arg.get("training")
-            tensor = part(tensor, training=kwargs["training"]) if takes_mode else part(tensor)
+    def _call(self, node: Node, tensors: dict[int, keras.KerasTensor]) -> Any:
+        """`tensors` has the new model's tensors by the ids of the old one's."""
+        if (rewrite := self._rewrites.get(node)) is None:
+            args, kwargs = node.arguments.fill_in(tensors)
+            return self._copy(node.operation)(*args, **kwargs)
+        tensor = tensors[id(rewrite.source)]
+        for layer in rewrite.layers:
+            takes_mode = rewrite.training is not None and layer._call_has_context_arg.get("training")
+            options: dict[str, Any] = {"training": rewrite.training} if takes_mode else {}
+            if layer is not rewrite.adder or rewrite.residual is None:
+                tensor = layer(tensor, **options)
+            elif isinstance(layer, keras.layers.Add):
+                tensor = layer([tensor, tensors[id(rewrite.residual)]])
+            else:
+                tensor = layer(tensor, residual=tensors[id(rewrite.residual)], **options)
         return tensor

@@ -86,9 +86,12 @@ class _Tracer:
         if isinstance(layer, BaseConv):
             if self.origins == 0:
                 self.origins = layer.channel_map.in_channels
-                given = [np.eye(self.origins, dtype=bool)]
-            source = given[0]
+                given = [np.eye(self.origins, dtype=bool), *given[1:]]
+            source, *residual = given
             self.last = None if source is None or self.origins < 0 else self._through_blocks(source, layer.channel_map)
+            for reach in residual:
+                if self.last is not None and (reach is None or reach.size):
+                    self.last = self.last | reach if reach is not None and reach.shape == self.last.shape else None
             return self.last
         reached = [reach for reach in given if reach is not None and reach.size]
         if any(reach is None for reach in given):

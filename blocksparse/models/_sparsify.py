@@ -10,10 +10,12 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..pruning import Choice, Kernel, LayerReport, Pruning, Report
-from ._graph import Graph, Replacements
+from ._fusion import Fuser, Fusion
+from ._graph import Graph, Rewrite
 from ._stock import (
     SEPARABLE,
     SPARSE,
+    extended_copy,
     find_convolutions,
     groups_of,
     is_transposed,
@@ -35,6 +37,7 @@ def sparsify(
     fold_batch_norm: bool = True,
     verbose: bool = True,
     return_report: bool = False,
+    fuse: bool = False,
 ) -> Any:
     """A new, uncompiled model with block-sparse layers in place of convolutions, wherever that pays.
 
@@ -49,64 +52,51 @@ def sparsify(
         fold_batch_norm: Lets a new layer take in the batch norm and ReLU that follow it, which inference gets for free.
         verbose: Shows progress, and prints the report.
         return_report: Returns `(model, report)`.
+        fuse: Also takes in residual adds, the activations that the kernels have, and zero padding, and converts a
+            dense convolution that can then take in a layer after it. Results stay, but those layers leave the model.
 
     >>> dense = keras.Sequential([keras.Input((8, 8, 64)), keras.layers.Conv2D(64, 3, use_bias=False)])
     >>> sparsify(dense, density=0.25, verbose=False).layers[0].channel_map
     ChannelMap(4 blocks, 64 -> 64 channels, density 0.25)
     """
     pruning = Pruning(density, block, scope, regroup)
+    if not isinstance(fuse, bool):
+        raise ValueError(f"fuse must be True or False, got {fuse!r}")
     graph = Graph(model)
     excluded = read_exclusions(graph, exclude)
     found = find_convolutions(graph, excluded)
-    kernels = {layer: read_kernel(layer) for layer, obstacle in found.items() if obstacle is None}
-    replacements: Replacements = {}
     rows = {layer: _unchanged(graph, layer, obstacle) for layer, obstacle in found.items()}
+    kernels = {layer: read_kernel(layer) for layer, obstacle in found.items() if obstacle is None}
+    ours = [layer for layer in graph.nodes if type(layer) in SPARSE and layer not in excluded] if fuse else []
+    fuser = Fuser(graph, excluded, batch_norms=fold_batch_norm, everything=fuse)
+    rewrites: list[Rewrite] = []
 
     with Progress(console=Console(stderr=True), disable=not verbose, redirect_stdout=False) as progress:
         advance = partial(progress.advance, progress.add_task("Sparsifying", total=2 * len(kernels) + 1))
-        for (layer, kernel), choice in zip(
-            kernels.items(), pruning.choose(list(kernels.values()), advance), strict=True
-        ):
-            if choice.why_dense is None:
-                folded = _foldable(graph, layer, excluded) if fold_batch_norm else []
-                twins = sparse_twins(layer, kernel, choice.channel_map, folded[0] if folded else None, len(folded) > 1)
-                replacements |= {layer: twins} | dict.fromkeys(folded, ())
-                row = _with_choice(rows[layer], layer, kernel, choice)
-                rows[layer] = replace(row, folded=tuple(each.name for each in folded))
+        choices = dict(zip(kernels, pruning.choose(list(kernels.values()), advance), strict=True))
+        for layer in ours:
+            fusion, *_ = fuser.fuse(layer)
+            if fusion.after:
+                rewrites.append(fusion.rewrite([extended_copy(layer, fusion.padding, fusion.epilogue)]))
+                rows[layer] = _with_fusion(rows[layer], fusion, fuse)
+        # Dense layers ask last, so that none is converted for an add that its other branch would take anyway.
+        for layer, choice in sorted(choices.items(), key=lambda item: item[1].why_dense is not None):
+            fusions = fuser.fuse(layer) if fuse or choice.why_dense is None else []
+            if choice.why_dense is None or any(fusion.after for fusion in fusions):
+                fusion = fusions[0]
+                twins = sparse_twins(layer, kernels[layer], choice.channel_map, fusion.padding, fusion.epilogue)
+                rewrites += [each.rewrite(twins) for each in fusions]
+                rows[layer] = _with_fusion(_with_choice(rows[layer], layer, kernels[layer], choice), fusion, fuse)
             else:
                 rows[layer] = replace(rows[layer], skipped=choice.why_dense)
             advance()
-        sparse = graph.rebuild(replacements)
+        sparse = graph.rebuild(rewrites)
         advance()
 
     report = Report(tuple(rows.values()))
     if verbose:
         print(report)
     return (sparse, report) if return_report else sparse
-
-
-def _foldable(graph: Graph, layer: keras.Layer, excluded: set[keras.Layer]) -> list[keras.Layer]:
-    """The batch norm that follows a layer, and the ReLU after that, as far as the layer can take them in."""
-
-    def follower(leader: keras.Layer) -> Any:
-        next_layer = graph.sole_follower(leader)
-        if not isinstance(next_layer, keras.Layer) or next_layer in excluded or next_layer.activity_regularizer:
-            return None
-        return next_layer if next_layer.dtype_policy == layer.dtype_policy else None
-
-    norm, rank = follower(layer), layer.rank + 2
-    if type(norm) is not keras.layers.BatchNormalization or layer.activity_regularizer is not None:
-        return []
-    channel_axis = rank - 1 if layer.data_format == "channels_last" else 1
-    if layer.activation is not keras.activations.linear or norm.axis % rank != channel_axis:
-        return []
-    return [norm, activation] if _is_relu(activation := follower(norm)) else [norm]
-
-
-def _is_relu(layer: Any) -> bool:
-    if type(layer) is keras.layers.ReLU:
-        return (layer.max_value, layer.negative_slope, layer.threshold) == (None, 0, 0)
-    return type(layer) is keras.layers.Activation and layer.activation is keras.activations.relu
 
 
 def _kernel_weights(layer: keras.Layer) -> int:
@@ -130,3 +120,8 @@ def _with_choice(row: LayerReport, layer: keras.Layer, kernel: Kernel, choice: C
     return replace(
         row, density=channel_map.density, norm_kept=choice.norm_kept, regrouped=choice.regrouped, flops_after=flops
     )
+
+
+def _with_fusion(row: LayerReport, fusion: Fusion, fuse: bool) -> LayerReport:
+    names = tuple(node.operation.name for node in fusion.taken.values())
+    return replace(row, skipped=None, folded=names, fused=tuple(fusion.taken) if fuse else ())

@@ -1,6 +1,7 @@
 """Keras's own convolution layers, seen alike: which to leave alone, their weights, and their block-sparse twins."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from ..layers import BlocksparseConv, BlocksparseConvTranspose
 from ..lut import ChannelMap
 from ..pruning import Kernel
-from ._copies import copy_whole, layers_within
+from ._copies import copy_state, copy_whole, layers_within
 from ._graph import Graph
 
 # By rank, from 1.
@@ -19,6 +20,7 @@ PLAIN = (stock.Conv1D, stock.Conv2D, stock.Conv3D)
 TRANSPOSED = (stock.Conv1DTranspose, stock.Conv2DTranspose, stock.Conv3DTranspose)
 DEPTHWISE = (stock.DepthwiseConv1D, stock.DepthwiseConv2D)
 SEPARABLE = (stock.SeparableConv1D, stock.SeparableConv2D)
+ZERO_PADDING = (stock.ZeroPadding1D, stock.ZeroPadding2D, stock.ZeroPadding3D)
 SPARSE = (BlocksparseConv, BlocksparseConvTranspose)
 
 _KERNEL_ARGUMENTS = ("initializer", "regularizer", "constraint")
@@ -71,18 +73,26 @@ def in_layout_of(layer: keras.Layer, mask: NDArray[np.bool_]) -> NDArray[np.bool
     return (mask.T if is_transposed(layer) else mask).reshape(kernel_of(layer).shape[-2:])
 
 
+@dataclass
+class Epilogue:
+    """What a new layer does after its convolution, beyond what the old one did."""
+
+    batch_norm: keras.Layer | None = None
+    activation: Any = None
+
+
 def sparse_twins(
-    layer: keras.Layer, kernel: Kernel, channel_map: ChannelMap, batch_norm: keras.Layer | None, relu: bool
+    layer: keras.Layer, kernel: Kernel, channel_map: ChannelMap, padding: Any, epilogue: Epilogue
 ) -> list[keras.Layer]:
     """The layers that take a stock one's place: two for a separable one, and else one."""
     kind = BlocksparseConvTranspose if is_transposed(layer) else BlocksparseConv
-    geometry, is_separable = _geometry(layer) | {"padding": layer.padding}, isinstance(layer, SEPARABLE)
+    geometry, is_separable = _geometry(layer) | {"padding": padding or layer.padding}, isinstance(layer, SEPARABLE)
     twin = kind(
         channel_map,
         **({"kernel_size": (1,) * layer.rank} if is_separable else geometry),
-        activation="relu" if relu else copy_whole(layer.activation),
+        activation=epilogue.activation or copy_whole(layer.activation),
         activity_regularizer=layer.activity_regularizer,
-        batch_norm=copy_whole(batch_norm),
+        batch_norm=copy_whole(epilogue.batch_norm),
         **common_arguments(layer, kind),
     )
     twin.build(any_shape(layer, channel_map.in_channels))
@@ -90,6 +100,22 @@ def sparse_twins(
     pairs = channel_map.transposed().pair_channels()[::-1] if is_transposed(layer) else channel_map.pair_channels()
     assign_weights(twin, kernel.filters_of(*pairs).ravel(), layer)
     return [_depthwise_half(layer, geometry), twin] if is_separable else [twin]
+
+
+def extended_copy(layer: keras.Layer, padding: Any, epilogue: Epilogue) -> keras.Layer:
+    """Of a block-sparse layer that has no activation."""
+    norm = epilogue.batch_norm or layer.batch_norm
+    changes = {
+        "padding": padding or layer.padding,
+        "batch_norm": keras.saving.serialize_keras_object(norm),
+        "activation": epilogue.activation,
+    }
+    copy = type(layer).from_config(layer.get_config() | changes)
+    copy.build(any_shape(layer, layer.channel_map.in_channels))
+    assign_weights(copy, layer.kernel.numpy(), layer)
+    if norm is not None:
+        copy_state(norm, copy.batch_norm)
+    return copy
 
 
 def _geometry(layer: keras.Layer) -> dict[str, Any]:

@@ -21,6 +21,7 @@ class LayerReport:
     skipped: str | None = None  # why the layer was left alone
     regrouped: bool = False
     folded: tuple[str, ...] = ()  # the layers that it took in
+    fused: tuple[str, ...] = ()  # with `fuse`, what those were: "padding", "batch norm", "add" or "activation"
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ def _notes(layer: LayerReport) -> Text:
     notes = {
         f"skipped: {layer.skipped}": layer.skipped,
         "regrouped": layer.regrouped,
-        "batch norm folded": layer.folded,
+        "batch norm folded": layer.folded and not layer.fused,
+        f"fused: {' + '.join(layer.fused)}": layer.fused,
     }
     return Text(", ".join(note for note, applies in notes.items() if applies))
 

@@ -31,8 +31,11 @@ def data(model, batch=2, seed=1):
 
 def assert_same_results(got, want, images=None, tolerance=1e-4, **options):
     images = data(want) if images is None else images
-    outputs = [keras.tree.flatten(model(images, **options)) for model in (got, want)]
-    for ours, theirs in zip(*outputs, strict=True):
+    assert_close(got(images, **options), want(images, **options), tolerance)
+
+
+def assert_close(got, want, tolerance=1e-4):
+    for ours, theirs in zip(keras.tree.flatten(got), keras.tree.flatten(want), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         theirs = np.asarray(theirs, np.float64)
         assert np.abs(theirs).max() > 0
