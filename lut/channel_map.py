@@ -85,7 +85,7 @@ class ChannelMap:
 
     @classmethod
     def random(cls, in_channels: int, out_channels: int, block: Any, density: float, seed: int = 0) -> "ChannelMap":
-        """A random share `density` of the tiles of `block` = (inputs, outputs) channels. Every channel is connected.
+        """A random fraction `density` of the tiles of `block` = (inputs, outputs) channels. Every channel is connected.
 
         >>> ChannelMap.random(64, 64, block=(8, 8), density=0.25, seed=1).density
         0.25
@@ -146,7 +146,7 @@ class ChannelMap:
 
     @property
     def density(self) -> float:
-        """Weights and work as a share of the dense convolution's. A pair counts once for each block that holds it."""
+        """Weights and work as a fraction of the dense convolution's. A pair counts once for each block that holds it."""
         return self.pair_count / (self.in_channels * self.out_channels)
 
     @property

@@ -1,8 +1,7 @@
 """The part of a plan that depends on the channel map alone.
 
-The map is turned around: result channels that lie in exactly the same blocks are fed by the same sources, and a work
-item owns up to `TILE_CHANNELS` of them. Its links name those blocks; its feeds are their sources, end to end. So each
-result has one owner, however the blocks overlap.
+A work item owns up to `TILE_CHANNELS` results of one class, which lie in exactly the same blocks. Its links name those
+blocks; its feeds are their sources, end to end. So each result has one owner, however the blocks overlap.
 """
 
 from typing import NamedTuple
@@ -10,12 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from .block_lists import Side
+from .bsr_tables import bsr_tables
+from .channel_classes import ChannelClasses, channel_classes
 from .channel_map import ChannelMap
 from .integers import Ints, cut, expand, offsets
 from .layouts import LAYOUTS
 from .packing import Words
 from .zorder import z_order
 
+# The planner's choices. The core cannot trust a table, so src/core/tables.h holds the most that its kernels accept.
 TILE_CHANNELS = 64
 TILE_FEEDS = 64
 
@@ -40,7 +42,8 @@ def channel_tables(channel_map: ChannelMap) -> dict[str, Words]:
     is_input = place < inputs.counts[block]
     channels = np.empty(len(block), np.int64)
     channels[is_input], channels[~is_input] = inputs.channels, outputs.channels
-    forward = _grid(outputs, inputs)
+    of_inputs, of_outputs = channel_classes(inputs), channel_classes(outputs)
+    forward = _grid(of_outputs, inputs)
     return {
         "sizes": LAYOUTS["sizes"].pack(
             in_channels=inputs.size, out_channels=outputs.size, pairs=channel_map.pair_count
@@ -53,8 +56,9 @@ def channel_tables(channel_map: ChannelMap) -> dict[str, Words]:
         ),
         "ck_lut": LAYOUTS["ck_lut"].pack(channel=channels),
         **_grid_tables("fprop", forward),
-        **_grid_tables("bprop", _grid(inputs, outputs)),
+        **_grid_tables("bprop", _grid(of_inputs, outputs)),
         "updat_grid": _updat_grid(forward),
+        **bsr_tables(inputs, outputs, of_inputs, of_outputs),
     }
 
 
@@ -68,33 +72,10 @@ def norm_lut(channel_map: ChannelMap, per_input: bool = False) -> Words:
     return pack(first_pair=first_pair + place * inputs, pair_count=inputs, pair_step=np.ones_like(block))
 
 
-def _leaders(blocks: Ints, first: Ints) -> Ints:
-    """For each channel c, the lowest one in exactly the same blocks. Its own are blocks[first[c]:first[c + 1]]."""
-    counts = np.diff(first)
-    leaders = np.empty(len(counts), np.int64)
-    by_count = np.argsort(counts, kind="stable")
-    for channels in np.split(by_count, np.flatnonzero(np.diff(counts[by_count])) + 1):
-        count = int(counts[channels[0]])
-        if count == 0:
-            leaders[channels] = channels[0]
-            continue
-        lists = blocks[first[channels, None] + np.arange(count)].view(f"V{8 * count}").ravel()
-        _, leader, kind = np.unique(lists, return_index=True, return_inverse=True)
-        leaders[channels] = channels[leader[kind]]
-    return leaders
-
-
-def _grid(results: Side, sources: Side) -> _Grid:
-    # Every listing of a result channel in a block, ordered by channel and then by block.
-    by_channel = np.argsort(results.channels, kind="stable")
-    blocks, places = (column[by_channel] for column in expand(results.counts))
-    first = offsets(np.bincount(results.channels, minlength=results.size))
-
-    leaders = _leaders(blocks, first)
-    channels = np.argsort(leaders, kind="stable")
-    _, kin_counts = np.unique(leaders, return_counts=True)
-    kin, start, result_counts = cut(kin_counts, TILE_CHANNELS)
-    start += offsets(kin_counts)[kin]
+def _grid(results: ChannelClasses, sources: Side) -> _Grid:
+    channels, class_counts, first, blocks, places = results
+    owner, start, result_counts = cut(class_counts, TILE_CHANNELS)
+    start += offsets(class_counts)[owner]
 
     # Items that write or read neighbouring channels run close in time.
     heads = channels[start]

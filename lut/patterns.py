@@ -46,7 +46,7 @@ def _tiling(in_channels: Any, out_channels: Any, block: Any) -> _Tiling:
     return _Tiling(channels, tuple(map(min, channels, integers("block", block, 2))))
 
 
-def _share(name: str, value: Any) -> float:
+def _fraction(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}")
     return float(value)
@@ -91,7 +91,7 @@ def banded(in_channels: int, out_channels: int, block: Any, step: Any) -> Blocks
 def random(in_channels: int, out_channels: int, block: Any, density: float, seed: int) -> Blocks:
     tiling, generator = _tiling(in_channels, out_channels, block), _generator(seed)
     rows, columns = tiling.shape
-    count = round(_share("density", density) * rows * columns)
+    count = round(_fraction("density", density) * rows * columns)
     if count < max(rows, columns):
         raise ValueError(
             f"density {density} gives {count} blocks of {tiling.block}, but connecting every channel takes "
@@ -109,7 +109,7 @@ def random(in_channels: int, out_channels: int, block: Any, density: float, seed
 
 
 def small_world(in_channels: int, out_channels: int, block: Any, neighbors: int, rewire: float, seed: int) -> Blocks:
-    tiling, generator, rewire = _tiling(in_channels, out_channels, block), _generator(seed), _share("rewire", rewire)
+    tiling, generator, rewire = _tiling(in_channels, out_channels, block), _generator(seed), _fraction("rewire", rewire)
     rows, columns = tiling.shape
     neighbors = integer("neighbors", neighbors, -(-rows // columns), rows)
     check_counts(neighbors * tiling.block[0] * out_channels, neighbors * (columns * tiling.block[0] + out_channels))

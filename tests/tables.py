@@ -3,9 +3,11 @@
 import copy
 
 from blocksparse.lut.layouts import LAYOUTS
-from blocksparse.lut.packing import serialize
+from blocksparse.lut.packing import deserialize, serialize
 
-SENT_TABLES = [name for name in LAYOUTS if name != "norm_lut" and not name.startswith("cudnn")]
+# A plan may lack these, and only the tensor-core kernels have them validated.
+BSR_TABLES = [name for name in LAYOUTS if "bsr" in name or "sorted" in name]
+SENT_TABLES = [name for name in LAYOUTS if name not in ("norm_lut", *BSR_TABLES) and not name.startswith("cudnn")]
 
 
 def with_tables(plan, **changed):
@@ -17,10 +19,17 @@ def with_tables(plan, **changed):
     return altered
 
 
-def accepted_mutants(make, plan, rng, attempts):
+def as_released(plan):
+    """A copy without the tables that release 0.1.0 lacked."""
+    tables, released = deserialize(plan.channel_bytes, LAYOUTS), copy.copy(plan)
+    released.channel_bytes = serialize({n: t for n, t in tables.items() if n not in BSR_TABLES}, LAYOUTS)
+    return released
+
+
+def accepted_mutants(make, plan, rng, attempts, names=SENT_TABLES):
     """Swaps or nudges words of the tables, and yields `make` of each plan that the core does not refuse."""
     for _ in range(attempts):
-        name = rng.choice([name for name in SENT_TABLES if name != "sizes" and not name.endswith("axes")])
+        name = rng.choice([name for name in names if name != "sizes" and not name.endswith("axes")])
         table = plan.tables[name].copy()
         a, b = rng.integers(table.size, size=2)
         if rng.integers(2):

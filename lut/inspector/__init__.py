@@ -6,6 +6,7 @@
 (432, [])
 """
 
+from .bsr import block_row
 from .plots import plot
 from .replay import Fault, check
 from .running import run
@@ -13,4 +14,4 @@ from .sources import Source, load
 from .summaries import summary
 from .tables import table, work_item
 
-__all__ = ["Fault", "Source", "check", "load", "plot", "run", "summary", "table", "work_item"]
+__all__ = ["Fault", "Source", "block_row", "check", "load", "plot", "run", "summary", "table", "work_item"]

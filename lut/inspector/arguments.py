@@ -9,6 +9,7 @@ from ..channel_map import ChannelMap
 from ..geometry import Window
 from ..integers import integers
 from ..plan import Plan
+from .bsr import ORDERS
 from .plots import VIEWS
 from .running import TOLERANCES
 from .sources import Source, load
@@ -91,10 +92,12 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         return own
 
     command("summary", "sizes, work, tables, kernels and advice")
-    table = command("table", "one table, one work item, or else the list of tables")
+    table = command("table", "one table, work item or BSR block row, or else the list of tables")
     shown = table.add_mutually_exclusive_group()
     shown.add_argument("--name", "-n", help="the table")
     shown.add_argument("--item", type=int, help="a row of the pass's grid: what it reads and writes")
+    shown.add_argument("--block-row", type=int, metavar="ROW", help="a row of the pass's BSR matrix: its blocks")
+    table.add_argument("--order", choices=ORDERS, default="natural", help="for --block-row; default: natural")
     table.add_argument("--rows", type=_rows, default=slice(None), metavar="FIRST:END", help="END is left out")
     table.add_argument("--phase", type=int, default=0, help="of a stride, for --item; default: 0")
     command("check", "replay the tables, and show that every product is done exactly once")

@@ -10,6 +10,7 @@ from typing import Any
 from ..plan import Plan
 from . import report
 from .arguments import parse, source_of
+from .bsr import block_row
 from .plots import VIEWS, plot
 from .replay import check
 from .running import run
@@ -58,6 +59,10 @@ def _table(source: Source, options: argparse.Namespace) -> bool:
     if options.item is not None:
         item = work_item(plan, options.pass_name, options.item, options.tile, options.phase)
         _print_json(**item) if options.json else report.show_work_item(item)
+        return True
+    if options.block_row is not None:
+        found = block_row(plan, options.pass_name, options.block_row, options.order)
+        _print_json(**found) if options.json else report.show_block_row(found)
         return True
     tables = read_tables(plan)
     rows: list[dict[str, Any]] = [{"table": name, "rows": len(words)} for name, words in tables.items()][options.rows]

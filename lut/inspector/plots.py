@@ -10,7 +10,7 @@ from .tables import IMAGE_PREFIX, read_columns, tile_counts, work_item
 
 VIEWS = ("map", "walk", "footprint")
 
-_MOST_CELLS = 512  # along an edge of the matrix; past that a cell stands for several channels
+_MOST_PIXELS = 512  # along an edge of the matrix; past that a pixel stands for several channels
 _MOST_OUTLINED_CHANNELS = 160
 _MOST_WALKED_TILES = 1024
 _BLUE, _ORANGE, _GREY = "#2f6db5", "#e07b1a", "#c8c8c8"
@@ -42,20 +42,26 @@ def _draw_map(axes: Any, plan: Plan, _: Any) -> None:
 
     channel_map = plan.channel_map
     sizes = np.array([channel_map.in_channels, channel_map.out_channels])
-    cell = -(-sizes // _MOST_CELLS)
-    shape = -(-sizes // cell)
+    scale = -(-sizes // _MOST_PIXELS)
+    shape = -(-sizes // scale)
     inputs, outputs = channel_map.pair_channels()
     pairs, counts = np.unique(inputs * sizes[1] + outputs, return_counts=True)
-    cells = pairs // sizes[1] // cell[0] * shape[1] + pairs % sizes[1] // cell[1]
+    pixels = pairs // sizes[1] // scale[0] * shape[1] + pairs % sizes[1] // scale[1]
     filled, shared = (
-        np.bincount(cells, weights, shape.prod()).reshape(shape) / cell.prod() for weights in (None, counts > 1)
+        np.bincount(pixels, weights, shape.prod()).reshape(shape) / scale.prod() for weights in (None, counts > 1)
     )
-    extent = (-0.5, shape[1] * cell[1] - 0.5, shape[0] * cell[0] - 0.5, -0.5)
-    for share, colour in ((filled, _BLUE), (shared, _ORANGE)):
+    extent = (-0.5, shape[1] * scale[1] - 0.5, shape[0] * scale[0] - 0.5, -0.5)
+    for fraction, colour in ((filled, _BLUE), (shared, _ORANGE)):
         shades = LinearSegmentedColormap.from_list("", ["white", colour])
-        # Even a cell that is nearly empty must show.
+        # Even a pixel that is nearly empty must show.
         axes.imshow(
-            np.ma.masked_equal(share, 0), shades, vmin=-0.7, vmax=1, extent=extent, aspect="auto", interpolation="none"
+            np.ma.masked_equal(fraction, 0),
+            shades,
+            vmin=-0.7,
+            vmax=1,
+            extent=extent,
+            aspect="auto",
+            interpolation="none",
         )
     if sizes.max() <= _MOST_OUTLINED_CHANNELS:
         edges = [edge for block in channel_map.blocks for edge in _outlines(*block)]

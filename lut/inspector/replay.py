@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..bsr_tables import EDGE
 from ..channel_tables import TILE_CHANNELS
 from ..image_tables import TILE_POSITIONS
 from ..integers import Ints, expand, offsets
 from ..limits import MAX_INDEX
 from ..plan import Plan
+from .bsr import ORDERS, matrix
 from .tables import Columns, read_columns, row_of, tile_counts
 
 Tables = dict[str, Columns]
@@ -46,6 +48,8 @@ def check(plan: Plan) -> list[Fault]:
             partial(_check_grid, "fprop"),
             _check_updat,
             partial(_check_grid, "bprop"),
+            _check_sorted_places,
+            *(partial(_check_bsr, direction, order) for direction in ("fprop", "bprop") for order in ORDERS),
             _check_norms,
             _check_routes,
         ],
@@ -173,6 +177,50 @@ def _check_updat(plan: Plan, tables: Tables) -> None:
     first_link = np.searchsorted(link_feeds, first, side="right") - 1
     link_count = np.searchsorted(link_feeds, first + spans["feed_count"]) - first_link
     _require_equal("updat_grid", spans, first_link=first_link, link_count=link_count)
+
+
+def _check_sorted_places(plan: Plan, tables: Tables) -> None:
+    sizes = {"sorted_inputs": plan.channel_map.in_channels, "sorted_outputs": plan.channel_map.out_channels}
+    for name, size in sizes.items():
+        places = tables[name]["place"]
+        _require(name, len(places) == size, "the table has the wrong length", np.array([len(places)]))
+        _require(name, places < EDGE * size, "the place is out of range")
+        counts = np.bincount(places)
+        _require(name, counts[places] == 1, "the place comes more than once")
+        _require(name, (places % EDGE == 0) | (counts[places - 1] == 1), "the lane before the place is empty")
+
+
+def _check_bsr(direction: str, order: str, plan: Plan, tables: Tables) -> None:
+    """Each block row must list a column as often as the map holds any one pair of that block: no less, and no more."""
+    if (found := matrix(tables, direction, order)) is None:
+        return
+    groups, groups_name, columns_name = found.groups, f"{found.name}_groups", f"{found.name}_columns"
+    row_count = int(found.result_places.max()) // EDGE + 1
+    _require(groups_name, groups["row_count"] > 0, "the group is empty")
+    _require(groups_name, groups["first_row"] + groups["row_count"] <= row_count, "its block rows do not exist")
+    _require(
+        groups_name, groups["first_column"] + groups["column_count"] <= len(found.columns), "its list is cut short"
+    )
+    group, rank = expand(groups["row_count"])
+    rows = groups["first_row"][group] + rank
+    _require_once(groups_name, rows, row_count, "block row", group)
+    group = group[np.argsort(rows)]
+
+    sources, results = plan.channel_map.pair_channels()[:: 1 if direction == "fprop" else -1]
+    pairs, repeats = np.unique(found.result_places[results] << 32 | found.source_places[sources], return_counts=True)
+    blocks, block = np.unique((pairs >> 32) // EDGE << 32 | (pairs & 0xFFFFFFFF) // EDGE, return_inverse=True)
+    needs = np.zeros_like(blocks)
+    np.maximum.at(needs, block, repeats)
+    blocks = np.repeat(blocks, needs)
+
+    counts = np.bincount(blocks >> 32, minlength=row_count)
+    _require(groups_name, groups["column_count"][group] == counts, "the map has another number of blocks there", group)
+    in_order = np.argsort(groups["first_row"])
+    follows = groups["first_column"][in_order] == offsets(groups["column_count"][in_order])[:-1]
+    _require(groups_name, follows, "its list does not follow that of the block row before", in_order)
+    row, rank = expand(counts)
+    listed = groups["first_column"][group[row]] + rank
+    _require(columns_name, found.columns[listed] == blocks & 0xFFFFFFFF, "the map has another column there", listed)
 
 
 def _check_norms(plan: Plan, tables: Tables) -> None:

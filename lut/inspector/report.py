@@ -74,7 +74,7 @@ def show_summary(facts: dict[str, Any]) -> None:
     }
     show_rows(["", ""], overview.items())
     passes = facts["passes"].items()
-    shares = ("useful_channel_lanes", "useful_position_lanes", "load_balance")
+    fractions = ("useful_channel_lanes", "useful_position_lanes", "load_balance")
     _section(
         "Work",
         ["pass", "items", "tiles", "phases", "tile", "samples", "channel lanes", "position lanes", "balance"],
@@ -86,9 +86,17 @@ def show_summary(facts: dict[str, Any]) -> None:
                 work["phases"],
                 _size(work["tile_shape"]),
                 work["tile_samples"],
-                *(f"{work[share]:.0%}" for share in shares),
+                *(f"{work[key]:.0%}" for key in fractions),
             ]
             for name, work in passes
+        ),
+    )
+    _section(
+        "BSR matrices, for the tensor cores",
+        ["pass", "order", "block rows", "groups", "8x8 blocks", "fill"],
+        (
+            [*(matrix[key] for key in ("pass", "order", "block_rows", "groups", "blocks")), f"{matrix['fill']:.0%}"]
+            for matrix in facts["bsr"]
         ),
     )
     devices = {"CPU, float32": "cpu_kernel", "H100, float16": "gpu_kernel"}
@@ -158,6 +166,12 @@ def show_work_item(item: dict[str, Any]) -> None:
     for name, axis in zip(("depth", "height", "width")[-len(item["axes"]) :], item["axes"], strict=True):
         rows += [(f"{name}: {results}", ranges(axis["results"])), (f"{name}: reads", ranges(axis["sources"]))]
         rows += [(f"  through tap {tap}", ranges(sources)) for tap, sources in axis["taps"].items()]
+    show_rows(["", ""], rows)
+
+
+def show_block_row(found: dict[str, Any]) -> None:
+    rows = [("group", str(found["group"])), ("result channels", ranges(found["result_channels"]))]
+    rows += [(f"block column {block['column']}", ranges(block["source_channels"])) for block in found["blocks"]]
     show_rows(["", ""], rows)
 
 

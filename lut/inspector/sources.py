@@ -19,7 +19,7 @@ _FIELDS = ("BCK", *_GEOMETRY_FIELDS, "cudnn_rule", *_INERT_FIELDS)
 class Source(NamedTuple):
     """`plans` has one entry for a JSON file, and one for each block-sparse layer of a model.
 
-    `reach` is a model's share of (input, output) pairs that are connected, from the input of its first block-sparse
+    `reach` is a model's fraction of (input, output) pairs that are connected, from the input of its first block-sparse
     layer to the output of its last. It is None where that cannot be told.
     """
 

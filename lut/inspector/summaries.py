@@ -9,6 +9,7 @@ import numpy as np
 from ..image_tables import TILE_POSITIONS
 from ..layouts import LAYOUTS
 from ..plan import Plan
+from .bsr import matrix_facts
 from .tables import CHANNEL_PREFIX, IMAGE_PREFIX, PASSES, Columns, read_columns, table
 
 _FULL_TILE_CHANNELS = 8  # the rows of a register tile, and an edge of a tensor core's matrix
@@ -41,6 +42,7 @@ def summary(plan: Plan, batch: int = 8) -> dict[str, Any]:
         "flops": 2 * plan.weight_count * math.prod(geometry.output_size),
         "dense_flops": 2 * dense_weights * math.prod(geometry.output_size),
         "passes": {name: _work(plan, tables, name) | _kernels(plan, name, batch) for name in PASSES},
+        "bsr": matrix_facts(tables),
         "tables": {name: _size(name, columns) for name, columns in tables.items()},
         "magic": {name: table(plan, name) for name in tables if "magic" in name},
         "headroom": [
@@ -96,9 +98,9 @@ def _kernels(plan: Plan, name: str, batch: int) -> dict[str, str | None]:
 def _advice(facts: dict[str, Any]) -> list[str]:
     advice = []
     for name, side, use in (("fprop", "outputs", "forward pass"), ("bprop", "inputs", "input gradient")):
-        if (share := facts["passes"][name]["useful_channel_lanes"]) < 0.7:
+        if (fraction := facts["passes"][name]["useful_channel_lanes"]) < 0.7:
             advice.append(
-                f"The {use} fills {share:.0%} of its channel lanes. Give each block a multiple of "
+                f"The {use} fills {fraction:.0%} of its channel lanes. Give each block a multiple of "
                 f"{_FULL_TILE_CHANNELS} {side}, and line up the edges of blocks that overlap."
             )
     if (each := facts["weights"] / facts["out_channels"]) < _MEMORY_BOUND_WEIGHTS:

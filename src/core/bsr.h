@@ -1,8 +1,10 @@
 // One direction of a channel map as a block-sparse-row (BSR) matrix of 8x8 blocks: results are its rows, and sources
 // its columns. This is the form that the tensor cores take. Only blocks that hold a weight are listed.
+// lut/bsr_tables.py builds it. Its tables are validated when it is first asked for, which the CPU never does.
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "core/tables.h"
@@ -41,8 +43,16 @@ class BsrMatrix {
   // Of each block, ascending within a row. Where the map's blocks hold the same pair, the column comes again, so that
   // no weights are added before they are multiplied.
   std::vector<int32_t> columns;
+  // Of each row. Neighbouring rows with the same columns form a group, and groups should run in order of their numbers.
+  std::vector<int32_t> row_groups;
 
  private:
+  template <typename Visit>
+  void for_each_need(Visit visit) const;
+  void read_rows(const ChannelPlan& plan, const std::string& name, int number);
+  void derive_rows();
+  void add_row(Table<int32_t> list);
+
   const ChannelGrid& grid_;
 };
 

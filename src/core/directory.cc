@@ -25,6 +25,13 @@ int64_t Directory::word(int64_t index) const {
   return value;
 }
 
+bool Directory::has(int number) const {
+  for (int64_t entry = 0; entry < word(2); ++entry) {
+    if (word(kHeaderWords + entry * kEntryWords) == number) return true;
+  }
+  return false;
+}
+
 std::pair<const char*, int64_t> Directory::find(const std::string& name, int number, size_t row_bytes) const {
   for (int64_t entry = kHeaderWords; entry < kHeaderWords + word(2) * kEntryWords; entry += kEntryWords) {
     if (word(entry) != number) continue;

@@ -21,6 +21,7 @@ class Directory {
  public:
   Directory(const void* bytes, size_t size);
 
+  bool has(int number) const;
   // Where a table starts, and its rows, which are checked to lie within the bytes.
   std::pair<const char*, int64_t> find(const std::string& name, int number, size_t row_bytes) const;
 

@@ -1,21 +1,11 @@
 #include "core/plan.h"
 
-#include <numeric>
-
 namespace blocksparse {
 
 TableStore::TableStore(std::string_view bytes) : size_(bytes.size()) {
   Directory(bytes.data(), size_);  // refuses an absurd size before it is allocated
   words_.reset(new char[size_]);
   std::memcpy(words_.get(), bytes.data(), size_);
-}
-
-std::vector<int32_t> items_by_first_result(const ChannelGrid& grid) {
-  std::vector<int32_t> order(grid.items.size);
-  std::iota(order.begin(), order.end(), 0);
-  const auto head = [&](int32_t item) { return grid.results[grid.items[item].first_result]; };
-  std::sort(order.begin(), order.end(), [&](int32_t a, int32_t b) { return head(a) < head(b); });
-  return order;
 }
 
 int64_t element_bytes(int32_t dtype) { return dtype == BS_FLOAT64 ? 8 : dtype == BS_FLOAT32 ? 4 : 2; }

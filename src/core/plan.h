@@ -46,7 +46,6 @@ struct ChannelPlan {
 };
 
 Sizes read_sizes(const Directory& directory);
-std::vector<int32_t> items_by_first_result(const ChannelGrid& grid);
 
 // Which blocks go to cuDNN.
 struct RoutePlan {

@@ -33,6 +33,8 @@ enum TableNumber {
   kBlockLut = 2,
   kCkLut = 3,
   kUpdatGrid = 4,
+  kSortedInputs = 5,
+  kSortedOutputs = 6,
   kFpropBase = 10,
   kBpropBase = 20,
   kCudnnCalls = 40,
@@ -41,7 +43,7 @@ enum TableNumber {
   kMpqBase = 110,
   kDhwBase = 120,
 };
-enum ChannelTablePlace { kGrid, kResults, kLinks, kPlaces };
+enum ChannelTablePlace { kGrid, kResults, kLinks, kPlaces, kBsrGroups, kBsrColumns, kSortedGroups, kSortedColumns };
 enum ImageTablePlace { kAxes, kRuns, kPhases, kTiles, kMagic };
 
 template <typename Row>
@@ -79,6 +81,11 @@ struct Link {
 struct UpdatItem {
   int32_t item, first_feed, first_link;
   uint16_t feed_count, link_count;
+};
+
+// Neighbouring block rows of a BSR matrix that have the same block columns.
+struct BsrGroup {
+  int32_t first_row, row_count, first_column, column_count;
 };
 
 // Blocks of one size, listed in cudnn_blocks, that are the groups of one call of cuDNN.

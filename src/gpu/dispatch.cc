@@ -61,6 +61,7 @@ void run_own_kernels(const bs_plan& plan, const Problem& problem, Tensors tensor
     tensors.scratch_bytes = needed;
   }
   require(tensors.scratch_bytes >= needed, "the call needs ", needed, " bytes of scratch, got ", tensors.scratch_bytes);
+  if (cuda::is_capturing(context.stream)) plan.cache.pin(chosen);  // each replay of the graph reads its tables
   chosen->run(tensors, context.stream);
 }
 

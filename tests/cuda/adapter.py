@@ -39,11 +39,14 @@ class Memory:
 
 
 class GpuPlan(CorePlan):
-    """Results and scratch start as NaN. `skews` misaligns the source, the operand and the result by some elements."""
+    """Results and scratch start as NaN.
 
-    def __init__(self, plan, allow_tf32=False, skews=(0, 0, 0)):
+    `skews` misaligns the source, the operand and the result by some elements, and `epilogue_skew` the other tensors.
+    """
+
+    def __init__(self, plan, allow_tf32=False, skews=(0, 0, 0), epilogue_skew=0):
         super().__init__(plan)
-        self.context, self.skews = CudaContext(allow_tf32=allow_tf32), skews
+        self.context, self.skews, self.epilogue_skew = CudaContext(allow_tf32=allow_tf32), skews, epilogue_skew
 
     def call(self, pass_name, dtype, channels_last, batch):
         """A call on the GPU. `queue` gives its tensors their addresses."""
@@ -67,7 +70,9 @@ class GpuPlan(CorePlan):
         call.activation = ACTIVATIONS.index(epilogue.pop("activation", "relu" if relu else None))
         call.slope, call.epsilon = epilogue.pop("negative_slope", 0.2), epilogue.pop("epsilon", 0)
         call.prepared = prepared and prepared.handle
-        parts = {name: Memory.holding(part) for name, part in epilogue.items() if part is not None}
+        parts = {
+            name: Memory.holding(a, self.epilogue_skew * a.itemsize) for name, a in epilogue.items() if a is not None
+        }
         for name, memory in parts.items():
             call.set_tensor(name, epilogue[name].dtype, epilogue[name].shape, memory.address)
         *shapes, result_shape = self.shapes(pass_name, len(source), channels_last)

@@ -33,6 +33,13 @@ _PARTIAL_ERROR = {"float16": 2**-11, "bfloat16": 2**-8, "float32": 0, "float64":
 _TRANSFORM_ERROR = {"float16": 2**-9, "bfloat16": 2**-7, "float32": 2**-16, "float64": 2**-40}
 
 
+def cudnn_tolerance(dtype, allow_tf32):
+    """As keywords of `check_pass`."""
+    is_real = not Shim.is_loaded()
+    error = (_TRANSFORM_ERROR if is_real else _PARTIAL_ERROR)[dtype]
+    return {"term_error": error + TF32_TERM_ERROR * (allow_tf32 and dtype == "float32"), "is_normwise": is_real}
+
+
 def routed(channel_map=MIXED, filter_size=(3, 2), image_size=(5, 6), padding="half", rule=FROM_4_CHANNELS, **window):
     return Plan(channel_map, Window(filter_size, padding=padding, **window).on(image_size), rule)
 
@@ -73,10 +80,7 @@ class RoutedPlan(GpuPlan):
 
     def report(self, pass_name="fprop", dtype="float32", batch=2, channels_last=True, fused=True, seed=0):
         """Holds a pass to the float64 answer, and says what became of its routes."""
-        is_real = not Shim.is_loaded()
-        error = (_TRANSFORM_ERROR if is_real else _PARTIAL_ERROR)[dtype]
-        error += TF32_TERM_ERROR * (self.context.allow_tf32 and dtype == "float32")
-        rng = np.random.default_rng(seed)
-        check_pass(self, pass_name, rng, dtype, batch, channels_last, fused, term_error=error, is_normwise=is_real)
+        rng, tolerance = np.random.default_rng(seed), cudnn_tolerance(dtype, self.context.allow_tf32)
+        check_pass(self, pass_name, rng, dtype, batch, channels_last, fused, **tolerance)
         assert not (self.pool and self.pool.live)
         return last_cudnn_report()

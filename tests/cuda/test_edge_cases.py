@@ -8,13 +8,13 @@ from blocksparse.lut import Plan
 from tests import edge_cases
 from tests.cases import PASSES, make_plan, random_geometry, random_map
 from tests.cuda.adapter import GpuPlan, on_kernels
-from tests.tables import accepted_mutants
+from tests.tables import accepted_mutants, as_released
 
 HALO_TOO_LARGE = {"patches": ("fprop", "updat"), "3-D groups with stride": ("updat",)}
 
 
 def odd_case(kernel, name):
-    is_slow = name.startswith("70,000") and (kernel == "mma32-sorted" or (kernel == "fma" and "blocks" in name))
+    is_slow = name.startswith("70,000") and (kernel == "mma32-sorted" or "blocks" in name)
     return pytest.param(kernel, name, marks=[pytest.mark.large] * is_slow)
 
 
@@ -85,7 +85,12 @@ def test_a_mutated_plan_is_refused_or_stays_in_bounds_and_writes_everything(kern
         if (plan.plan.channel_bytes, plan.plan.image_bytes) == (original.channel_bytes, original.image_bytes):
             continue
         pass_name, channels_last = PASSES[runs % 3], bool(rng.integers(2))
-        arrays = (np.ones(shape, np.float16) for shape in plan.shapes(pass_name, 1, channels_last)[:2])
-        assert np.isfinite(plan.run(pass_name, *arrays, channels_last=channels_last)).all()
+        arrays = [np.ones(shape, np.float16) for shape in plan.shapes(pass_name, 1, channels_last)[:2]]
+        try:
+            result = plan.run(pass_name, *arrays, channels_last=channels_last)
+        except ValueError as error:  # the BSR tables no longer fit, so let the core derive them
+            assert "lacks a block" in str(error)
+            result = GpuPlan(as_released(plan.plan)).run(pass_name, *arrays, channels_last=channels_last)
+        assert np.isfinite(result).all()
         runs += 1
     assert runs

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import math
 import random
+import re
 from collections import Counter
 
 import numpy as np
@@ -116,7 +117,12 @@ def run(parent, parts, sizes, choose):
     source, operand, out = (
         guarded(np.full(s, value, dtype)) for s, value in zip(shapes, (0.25, 0.25, np.nan), strict=True)
     )
-    assert np.isfinite(plan.run(pass_name, source, operand, channels_last=channels_last, out=out)).all()
+    try:
+        plan.run(pass_name, source, operand, channels_last=channels_last, out=out)
+    except ValueError as error:
+        assert make is RoutedPlan and re.match("damaged plan: .*(bsr|sorted)", str(error))
+        return "refused for its BSR tables"
+    assert np.isfinite(out).all()
     return "ran on the CPU" if make is CorePlan else "ran on the shim"
 
 

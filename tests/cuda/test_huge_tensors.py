@@ -1,5 +1,6 @@
 """Offsets past 2^31, in tensors that are zero but for their first and last positions."""
 
+import functools
 import math
 
 import numpy as np
@@ -34,8 +35,13 @@ def ends(shape, channels_last):
     return 2 * np.concatenate([first, math.prod(shape) - 1 - first[::-1]])
 
 
+@functools.cache
+def layer_on(image_size):
+    return make_plan(dense(32, 1), (1, 1), image_size)
+
+
 def check_both_ends(batch, image_size, pass_name, channels_last):
-    plan = GpuPlan(make_plan(dense(32, 1), (1, 1), image_size))
+    plan = GpuPlan(layer_on(image_size))
     x, w, dy = np.arange(64).reshape(2, 32) % 7 + 1, np.arange(32) % 5 + 1, np.array([[2], [3]])
     *values, want = {"fprop": (x, w, x @ w), "bprop": (dy, w, dy * w), "updat": (x, dy, dy.T @ x)}[pass_name]
     *shapes, result_shape = plan.shapes(pass_name, batch, channels_last)
@@ -66,5 +72,5 @@ def test_huge_tensors(kernel, size, pass_name, channels_last):
 @pytest.mark.parametrize("size", [*SIZES.values(), (2**17 + 1, (32, 32))], ids=[*SIZES, "past 2^32"])
 @on_kernels("fma", "mma8")
 def test_the_first_and_last_blocks_of_huge_tensors(kernel, shim, size, pass_name, channels_last):
-    shim.set(edge_blocks=4, multiprocessors=4096)  # which keeps the shares of the filter gradient short
+    shim.set(edge_blocks=4, multiprocessors=4096)  # which keeps the splits of the filter gradient short
     check_both_ends(*size, pass_name, channels_last)

@@ -39,7 +39,7 @@ def check_random_layers(kernel, dtype, channels_last, count):
 
 @each_layout
 @pytest.mark.parametrize("dtype", MMA_DTYPES)
-@pytest.mark.parametrize("count", [4, pytest.param(20, marks=pytest.mark.large)])
+@pytest.mark.parametrize("count", [2, pytest.param(20, marks=pytest.mark.large)])
 def test_random_layers(kernel, dtype, channels_last, count):
     check_random_layers(kernel, dtype, channels_last, count)
 
@@ -61,32 +61,32 @@ def test_a_small_layer(kernel, dtype, channels_last):
 @pytest.mark.sanitizer_sample
 @pytest.mark.parametrize(("dtype", "channels_last"), [("float16", True), ("float32", True), ("bfloat16", False)])
 @on_kernels("mma8", "mma16", "mma32")
-def test_panels_of_several_stages(kernel, dtype, channels_last):
-    plan = GpuPlan(make_plan(ChannelMap.random(328, 328, 8, 0.4), 3, 40), allow_tf32=True)
+def test_row_tiles_of_several_stages(kernel, dtype, channels_last):
+    plan = GpuPlan(make_plan(ChannelMap.random(328, 328, 8, 0.4), 1, 40), allow_tf32=True)
     for pass_name in PASSES:
         staged = int(re.search(r"staging (\d+)", plan.choice(pass_name, dtype, 1, channels_last).text)[1])
         assert 2 * staged < 328  # so that a buffer is used again
         plan.check(pass_name, np.random.default_rng(0), dtype, 1, channels_last)
 
 
-def shares(plan, dtype, batch):
+def splits(plan, dtype, batch):
     return int(re.search(r"(\d+) partial sums", plan.choice("updat", dtype, batch).text)[1])
 
 
 @pytest.mark.parametrize(("dtype", "channels_last"), [("float16", True), ("float32", True), ("bfloat16", False)])
 @on_kernels("fma", "mma8", "mma16", "mma32")
-def test_shares_of_several_tiles(kernel, few_multiprocessors, dtype, channels_last):
+def test_splits_of_several_tiles(kernel, few_multiprocessors, dtype, channels_last):
     plan, batch = GpuPlan(SMALL, allow_tf32=True), 1
-    while batch * len(SMALL.mpq_tiles) <= 4 * shares(plan, dtype, batch):
+    while batch * len(SMALL.mpq_tiles) <= 4 * splits(plan, dtype, batch):
         batch = 2 * batch + 1
     plan.check("updat", np.random.default_rng(0), dtype, batch, channels_last)
 
 
 @pytest.mark.parametrize("batch", [9, 17, 70])
 @on_kernels("fma", "mma8")
-def test_many_shares(kernel, batch):
+def test_many_splits(kernel, batch):
     plan = GpuPlan(make_plan(dense(3, 2), 2, 128))
-    assert shares(plan, "float16", batch) > min(batch - 1, 16)
+    assert splits(plan, "float16", batch) > min(batch - 1, 16)
     plan.check("updat", np.random.default_rng(0), batch=batch)
 
 

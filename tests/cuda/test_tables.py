@@ -126,7 +126,7 @@ UPLOADED = [("updat_grid", swap(0, 1), "updat"), ("block_lut", swap(0, 1, column
 
 
 @pytest.mark.parametrize(("name", "alter", "pass_name"), cases(UPLOADED))
-@on_kernels("fma")  # the others are given cells, which the host makes from the channel tables
+@on_kernels("fma")  # the others follow the BSR tables, as test_bsr.py shows
 def test_an_alteration_on_the_device(kernel, name, alter, pass_name):
     plan = GpuPlan(LAYER)
     plan.context = CudaContext(tables=POOL.allocator)

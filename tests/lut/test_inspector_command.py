@@ -59,6 +59,13 @@ def test_table():
     assert "dhw_tiles" in lut("table", LENET)
 
 
+def test_a_block_row():
+    row = json.loads(lut("table", LENET, "--block-row", 1, "--order", "sorted", "--json"))
+    assert (row["version"], row["result_channels"]) == (1, [*range(8, 16)])
+    assert row["blocks"] == [{"column": 0, "source_channels": [*range(6)]}]
+    assert "8-15" in lut("table", LENET, "--block-row", 0, "--pass", "bprop")
+
+
 def test_output_pipes_into_head():
     arguments = command("table", "--random", 0.25, "--channels", 1024, "--block", 8, "--name", "ck_lut")
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd=ROOT) as process:

@@ -53,7 +53,9 @@ class Routes {
       if (is_missing_) warn_once(plan_, "large blocks cannot go to cuDNN");
       return false;
     }
-    if (try_selection(preferred_, is_untimed_, tensors, context)) return true;
+    // Timing waits for the stream, which would ruin a capture.
+    const bool times_engines = is_untimed_ && !cuda::is_capturing(context.stream);
+    if (try_selection(preferred_, times_engines, tensors, context)) return true;
 
     // Nothing is remembered of the failure, so the next call tries the preferred engines again.
     const std::optional<Selection>& frugal = without_workspace();
@@ -163,7 +165,9 @@ bool try_routes(const bs_plan& plan, const Problem& call, const Tensors& tensors
     return false;
   }
   try {
-    return routes_for(plan, call, context)->try_run(tensors, context);
+    const auto routes = routes_for(plan, call, context);
+    if (cuda::is_capturing(context.stream)) plan.cache.pin(routes);  // each replay of the graph reads its tables
+    return routes->try_run(tensors, context);
   } catch (const Error& error) {
     // cuDNN's own allocations and launches can fail too. Our kernels overwrite whatever it wrote.
     if (error.status != BS_OUT_OF_MEMORY && error.status != BS_UNAVAILABLE) throw;

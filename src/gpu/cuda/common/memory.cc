@@ -16,17 +16,35 @@ DeviceScope::~DeviceScope() {
 
 namespace {
 
-// From the caller's allocator, or from `own` where the caller has none.
-template <typename Own>
-DeviceMemory try_allocator(const bs_allocator& allocator, size_t bytes, Own own) {
+bool is_given(const bs_allocator& allocator) {
   require(!allocator.allocate == !allocator.release, "an allocator needs both its functions");
-  if (allocator.allocate) {
-    void* memory = allocator.allocate(allocator.pool, bytes);
-    if (!memory) return nullptr;
-    return {memory, [allocator](void* lent) { allocator.release(allocator.pool, lent); }};
-  }
+  return allocator.allocate;
+}
+
+DeviceMemory borrow(const bs_allocator& allocator, size_t bytes) {
+  void* memory = allocator.allocate(allocator.pool, bytes);
+  if (!memory) return nullptr;
+  return {memory, [allocator](void* lent) { allocator.release(allocator.pool, lent); }};
+}
+
+DeviceMemory from_cuda_malloc(size_t bytes) {
+  const int32_t device = current_device();  // which may fail, so before there is memory to lose
+  return {allocate(bytes), [device](void* memory) {
+            guarded([&] {  // fails harmlessly once the process has begun to unload the runtime
+              const DeviceScope scope(device);
+              release(memory);
+            });
+          }};
+}
+
+DeviceMemory from_stream_pool(void* stream, size_t bytes) {
+  return {allocate_on(stream, bytes), [stream](void* memory) { guarded([&] { release_on(stream, memory); }); }};
+}
+
+template <typename Allocate>
+DeviceMemory null_if_full(Allocate body) {
   try {
-    return own();
+    return body();
   } catch (const Error& error) {
     if (error.status != BS_OUT_OF_MEMORY) throw;
     return nullptr;
@@ -36,22 +54,12 @@ DeviceMemory try_allocator(const bs_allocator& allocator, size_t bytes, Own own)
 }  // namespace
 
 DeviceMemory try_allocate(const bs_allocator& allocator, size_t bytes) {
-  return try_allocator(allocator, bytes, [&] {
-    const int32_t device = current_device();  // which may fail, so before there is memory to lose
-    return DeviceMemory(allocate(bytes), [device](void* memory) {
-      guarded([&] {  // fails harmlessly once the process has begun to unload the runtime
-        const DeviceScope scope(device);
-        release(memory);
-      });
-    });
-  });
+  return is_given(allocator) ? borrow(allocator, bytes) : null_if_full([&] { return from_cuda_malloc(bytes); });
 }
 
 DeviceMemory try_scratch(const bs_cuda_context& context, size_t bytes) {
-  return try_allocator(context.scratch, bytes, [&] {
-    return DeviceMemory(allocate_on(context.stream, bytes),
-                        [stream = context.stream](void* memory) { guarded([&] { release_on(stream, memory); }); });
-  });
+  if (is_given(context.scratch)) return borrow(context.scratch, bytes);
+  return null_if_full([&] { return from_stream_pool(context.stream, bytes); });
 }
 
 char* aligned(void* memory) {
@@ -60,7 +68,7 @@ char* aligned(void* memory) {
 
 Upload::Upload(const bs_cuda_context& context, std::string_view bytes) {
   if (bytes.empty()) return;
-  memory_ = try_allocate(context.tables, bytes.size());
+  memory_ = is_given(context.tables) ? borrow(context.tables, bytes.size()) : from_cuda_malloc(bytes.size());
   if (!memory_) fail(BS_OUT_OF_MEMORY, "the GPU has no room for ", bytes.size(), " bytes of tables");
   copy_on(context.stream, memory_.get(), bytes.data(), bytes.size());
   synchronize(context.stream);

@@ -22,7 +22,8 @@ class PackedFilter {
   // The copy that `tensors.prepared` holds. The first call packs it and waits for the stream, so any stream may read
   // it. Packs into `scratch` instead if the weights are not prepared, or if there is no copy yet and none can be made:
   // the device is full, or the stream is being captured into a graph. The result is aligned to kScratchAlignment if
-  // `scratch` is. Hold it until the kernels that read it are queued.
+  // `scratch` is. Hold it until the kernels that read it are queued. A copy that a graph has captured stays for as
+  // long as the prepared weights do.
   std::shared_ptr<const void> get(const Tensors& tensors, void* stream, void* scratch, const Pack& pack) const;
 
  private:

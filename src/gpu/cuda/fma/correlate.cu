@@ -9,9 +9,11 @@ namespace {
 template <typename Element, int kLanes>
 using Shared = FmaShared<RealOf<Element>, kCorrelatePositions, kCorrelatePositions, kLanes>;
 
-template <typename Element, int kRows, int kLanes>
-BS_DEVICE void gather_gradients(const Tensor& tensor, const int32_t* channels, int32_t count,
-                                Shared<Element, kLanes>& shared) {
+// Gathers the output gradients, and adds the products of a thread's first kRows rows.
+template <int kRows, typename Element, int kLanes>
+BS_DEVICE void multiply(const Tensor& tensor, const int32_t* channels, int32_t count, Shared<Element, kLanes>& shared,
+                        RealOf<Element> (&sums)[kLanes / 4]) {
+  using Real = RealOf<Element>;
   for (int index = threadIdx.x; index < 4 * kRows * kCorrelatePositions; index += kFmaThreads) {
     const int row = tensor.channels_last ? index % (4 * kRows) : index / kCorrelatePositions;
     const int p = tensor.channels_last ? index / (4 * kRows) : index % kCorrelatePositions;
@@ -20,41 +22,47 @@ BS_DEVICE void gather_gradients(const Tensor& tensor, const int32_t* channels, i
     shared.operands[p][row] =
         offset >= 0 && row < count ? widen(data[offset + channels[row] * tensor.channel_stride]) : 0;
   }
+  __syncthreads();
+
+  // The next round's first barrier keeps its writes after these reads.
+  const int lane = threadIdx.x % kWarpSize, first_row = threadIdx.x / kWarpSize * kRows;
+  for (int p = 0; p < kCorrelatePositions; ++p) {
+    const Real value = shared.sources[lane][p];
+    const Packet<Real, kRows> gradients = packet_at<Real, kRows>(&shared.operands[p][first_row]);
+    BS_UNROLL for (int r = 0; r < kRows; ++r) sums[r] += value * gradients.at[r];
+  }
 }
 
-template <typename Element, int kRows, int kLanes>
+template <typename Element, int kLanes>
 BS_DEVICE void correlate_item(const Correlation& job, const ChannelGrid& grid, const Item& item,
                               Shared<Element, kLanes>& shared) {
   using Real = RealOf<Element>;
-  const int lane = threadIdx.x % kWarpSize, first_row = threadIdx.x / kWarpSize * kRows;
-  Real totals[kRows] = {};
+  constexpr int kMostRows = kLanes / 4;
+  Real totals[kMostRows] = {};
 
   SplitTiles split(job);
   for (int64_t left = split.count; left > 0; --left) {
     const Tile tile = split.next(job.image);
-    Real sums[kRows] = {};  // short sums keep the rounding error from growing with the batch
+    Real sums[kMostRows] = {};  // short sums keep the rounding error from growing with the batch
     for (int first = 0; first < tile_positions(job.image); first += kCorrelatePositions) {
       if (threadIdx.x < kCorrelatePositions) {
         shared.lanes[threadIdx.x] = make_lane(job.image, tile, job.source, job.result, first + threadIdx.x);
       }
       __syncthreads();
       gather_sources<Element, kCorrelatePositions>(job.source, shared.steps, kFmaSteps, shared.lanes, shared.sources);
-      gather_gradients<Element, kRows, kLanes>(job.result, &grid.results[item.first_result], item.result_count, shared);
-      __syncthreads();
-      // The next round's first barrier keeps its writes after these reads.
-      for (int p = 0; p < kCorrelatePositions; ++p) {
-        const Real value = shared.sources[lane][p];
-        const Packet<Real, kRows> gradients = packet_at<Real, kRows>(&shared.operands[p][first_row]);
-        BS_UNROLL for (int r = 0; r < kRows; ++r) sums[r] += value * gradients.at[r];
-      }
+      with_rows<kMostRows>(item.lanes, [&](auto rows) {
+        multiply<decltype(rows)::value, Element, kLanes>(job.result, &grid.results[item.first_result],
+                                                         item.result_count, shared, sums);
+      });
     }
-    BS_UNROLL for (int r = 0; r < kRows; ++r) totals[r] += sums[r];
+    BS_UNROLL for (int r = 0; r < kMostRows; ++r) totals[r] += sums[r];
   }
 
-  const Step& step = shared.steps[lane];
+  const Step& step = shared.steps[threadIdx.x % kWarpSize];
+  const int rows = rows_of_warp(item.lanes), first_row = threadIdx.x / kWarpSize * rows;
   Real* partial_sums = static_cast<Real*>(job.partial_sums) + blockIdx.y * job.partial_count;
-  BS_UNROLL for (int r = 0; r < kRows; ++r) {
-    if (step.weight < 0 || first_row + r >= item.result_count) break;
+  BS_UNROLL for (int r = 0; r < kMostRows; ++r) {
+    if (step.weight < 0 || r >= rows || first_row + r >= item.result_count) break;
     partial_sums[step.weight + grid.places[step.first_place + first_row + r] * step.place_stride] = totals[r];
   }
 }
@@ -83,8 +91,7 @@ __global__ void __launch_bounds__(kFmaThreads, kFmaResident<Element>)
     shared.steps[threadIdx.x] = step;
   }
   const Item item = grid.items[span.item];
-  with_rows<kLanes / 4>(
-      item.lanes, [&](auto rows) { correlate_item<Element, decltype(rows)::value, kLanes>(job, grid, item, shared); });
+  correlate_item<Element, kLanes>(job, grid, item, shared);
 }
 
 template <typename Element, int kLanes>

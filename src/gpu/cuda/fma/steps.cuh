@@ -98,7 +98,11 @@ BS_DEVICE void gather_sources(const Tensor& source, const Step* steps, int step_
   }
 }
 
-// Each of the four warps takes a quarter of an item's lanes. Calls body(std::integral_constant<int, that many>).
+// Each of the four warps takes a quarter of an item's lanes.
+BS_DEVICE int rows_of_warp(int32_t lanes) { return max(lanes / 4, 1); }
+
+// Calls body(std::integral_constant<int, rows_of_warp(lanes)>). The body is compiled for each width, so it should hold
+// the products and little else.
 template <int kMost, typename Body>
 BS_DEVICE void with_rows(int32_t lanes, Body body) {
   if constexpr (kMost > 1) {

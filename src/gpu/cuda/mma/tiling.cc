@@ -38,14 +38,14 @@ std::shared_ptr<const MmaTiling> MmaTiling::of(const ChannelPlan& plan, bool for
                                    shape_index);
 }
 
-// Cuts 0 to `count` into ranges of at most `most`. Neighbours that are alike and would fill more than half a range get
-// ranges of their own, since mixing them with others would double their work.
-template <typename AreAlike>
-std::vector<MmaTiling::Range> MmaTiling::cut(int32_t count, int32_t most, AreAlike are_alike) {
+// Cuts a list into ranges of at most `most`. A group that would fill more than half a range gets ranges of its own,
+// since mixing it with others would double their work.
+std::vector<MmaTiling::Range> MmaTiling::cut(const std::vector<int32_t>& groups, int32_t most) {
+  const int32_t count = groups.size();
   std::vector<Range> ranges;
   bool is_open = false;
   for (int32_t first = 0, end; first < count; first = end) {
-    for (end = first + 1; end < count && are_alike(first, end);) ++end;
+    for (end = first + 1; end < count && groups[end] == groups[first];) ++end;
     const bool is_large = 2 * (end - first) > most;
     is_open &= !is_large;
     for (int32_t member = first; member < end; ++member) {
@@ -64,15 +64,15 @@ MmaTiling::MmaTiling(std::shared_ptr<const BsrMatrix> matrix, int index)
   channels.insert(channels.end(), matrix_->row_channels.begin(), matrix_->row_channels.end());
   channels.insert(channels.end(), matrix_->column_channels.begin(), matrix_->column_channels.end());
 
-  const auto are_alike = [&](int32_t row, int32_t other) {
-    const Table<int32_t> a = matrix_->columns_of(row), b = matrix_->columns_of(other);
-    return std::equal(a.begin(), a.end(), b.begin(), b.end());
-  };
-  const std::vector<Range> warp_tiles = cut(matrix_->row_count(), shape.warp_rows, are_alike);
-  const auto start_alike = [&](int32_t a, int32_t b) { return are_alike(warp_tiles[a].first, warp_tiles[b].first); };
-  for (const Range& range : cut(warp_tiles.size(), shape.warp_tiles, start_alike)) {
-    add_row_tile(table_of(warp_tiles).slice(range.first, range.end - range.first));
-  }
+  const std::vector<int32_t>& groups = matrix_->row_groups;
+  const std::vector<Range> warp_tiles = cut(groups, shape.warp_rows);
+  std::vector<int32_t> first_groups;
+  for (const Range& rows : warp_tiles) first_groups.push_back(groups[rows.first]);
+  // A row tile's rows are neighbours, so that its results fill whole sectors. The planner's z-order orders the tiles.
+  std::vector<Range> ranges = cut(first_groups, shape.warp_tiles);
+  std::stable_sort(ranges.begin(), ranges.end(),
+                   [&](const Range& a, const Range& b) { return first_groups[a.first] < first_groups[b.first]; });
+  for (const Range& range : ranges) add_row_tile(table_of(warp_tiles).slice(range.first, range.end - range.first));
 }
 
 ChannelVector MmaTiling::vector_at(int32_t list, uint16_t mask) const {

@@ -34,8 +34,7 @@ class MmaTiling {
     int32_t first, end;
   };
 
-  template <typename AreAlike>
-  static std::vector<Range> cut(int32_t count, int32_t most, AreAlike are_alike);
+  static std::vector<Range> cut(const std::vector<int32_t>& groups, int32_t most);
   ChannelVector vector_at(int32_t list, uint16_t mask) const;
   void add_row_tile(Table<Range> warp_tiles);
 

@@ -91,26 +91,27 @@ void start_on_current_device() {
 }
 
 void with_handle(const std::function<void(cudnnHandle_t)>& body) {
-  struct Slot {
+  struct LockedHandle {
     std::mutex mutex;
     cudnnHandle_t handle = nullptr;
   };
-  static std::mutex& slots_mutex = *new std::mutex;
-  static std::map<int32_t, Slot>& slots = *new std::map<int32_t, Slot>;  // kept to the end, as cuDNN may unload first
-  std::unique_lock<std::mutex> lock(slots_mutex);
-  Slot& slot = slots[cuda::current_device()];
+  static std::mutex& handles_mutex = *new std::mutex;
+  static std::map<int32_t, LockedHandle>& handles =
+      *new std::map<int32_t, LockedHandle>;  // kept to the end, as cuDNN may unload first
+  std::unique_lock<std::mutex> lock(handles_mutex);
+  LockedHandle& own = handles[cuda::current_device()];
   lock.unlock();
 
-  const std::lock_guard<std::mutex> exclusive(slot.mutex);
-  if (!slot.handle) {
+  const std::lock_guard<std::mutex> exclusive(own.mutex);
+  if (!own.handle) {
     cudnnHandle_t made;
     const cudnnStatus_t status = library().cudnnCreate(&made);
     // A full GPU can show as a plain internal error here, which must not be remembered as the lack of cuDNN.
     check(status == CUDNN_STATUS_INTERNAL_ERROR ? CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED : status,
           "cudnnCreate");
-    slot.handle = made;
+    own.handle = made;
   }
-  body(slot.handle);
+  body(own.handle);
 }
 
 Descriptor::Descriptor(cudnnBackendDescriptorType_t type) {
