@@ -14,7 +14,9 @@ constexpr int wide_height(int vectors) { return smaller(8, kMostSums / vectors);
 // Each lane holds two bfloat16. Assembly spares a fourth build of all kernels for the sake of one instruction.
 struct DotProductAdd {
   BS_INLINE static void add(Floats& sum, Floats a, Floats b) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    Floats copy = sum;  // given an element of an array, GCC stores it after each instruction
+    asm("vdpbf16ps %2, %1, %0" : "+v"(copy) : "v"(a), "v"(b));
+    sum = copy;
   }
 };
 
