@@ -140,8 +140,8 @@ BS_API bs_status bs_infer_result_from_spec(const bs_convolution_spec* spec, bs_c
 BS_API bs_status bs_scratch_bytes(const bs_convolution* convolution, const bs_call* call, size_t* bytes);
 
 /* Runs the pass, or on a GPU queues it. There the first call that needs a table or prepared weights waits for the
- * stream; later calls neither copy nor wait. Results repeat bit for bit on one kind of device, unless BS_AUTOTUNE is
- * chosen or an allocation fails. */
+ * stream, as does the one that times the candidates; later calls neither copy nor wait. Results repeat bit for bit on
+ * one kind of device, unless the choice is timed (see bs_cuda_context) or an allocation fails. */
 BS_API bs_status bs_run(const bs_convolution* convolution, const bs_call* call);
 
 /* A 64-bit hash of the filter and the vectors of a call on the CPU, for front ends that have no other way to tell

@@ -30,7 +30,7 @@ typedef struct {
   bs_allocator scratch;
   int64_t workspace_byte_limit; /* on all the scratch of the cuDNN path; 0 leaves every block to our kernels */
   int32_t cudnn_prefer;         /* bs_cudnn_preference */
-  int32_t deterministic;        /* turns BS_AUTOTUNE into BS_FASTEST */
+  int32_t deterministic;        /* times nothing: the cost model picks our kernel, and BS_AUTOTUNE is BS_FASTEST */
 } bs_cuda_context;
 
 /* What the kernels were compiled for, such as "sm_80 sm_90 compute_90"; empty in a build without them. */
@@ -67,6 +67,10 @@ typedef struct {
  * kernel cannot run gives BS_UNAVAILABLE. */
 BS_API const char* bs_cuda_kernels(void);                /* separated by spaces */
 BS_API bs_status bs_cuda_force_kernel(const char* name); /* for the whole process; NULL restores the default */
+
+/* The line of the candidate that ran the calling thread's last call on our kernels, which timing may have chosen over
+ * the one that bs_cuda_explain gives. Valid until the thread's next call. */
+BS_API const char* bs_cuda_last_choice(void);
 
 /* For callers that have no CUDA runtime of their own. Memory is ordered on its stream. */
 BS_API bs_status bs_cuda_allocate(const bs_cuda_context* context, size_t bytes, void** memory);

@@ -43,6 +43,7 @@ def try_every_kernel(case: Case) -> list[Trial]:
     try:
         for kernel in cuda_kernels():
             force_cuda_kernel(kernel)
+            ours = Ours(case)
             for trial in trials:
                 try:
                     ours.kernel_for(trial.result)

@@ -21,6 +21,7 @@ from ._cuda import (
     cuda_kernels,
     cuda_status,
     force_cuda_kernel,
+    last_cuda_choice,
 )
 from ._cudnn import CudnnReport, cudnn_version, last_cudnn_report
 from ._device_array import DeviceArray
@@ -47,5 +48,6 @@ __all__ = [
     "force_cpu_algorithm",
     "force_cuda_kernel",
     "force_isa",
+    "last_cuda_choice",
     "last_cudnn_report",
 ]

@@ -86,10 +86,20 @@ def cuda_kernels() -> list[str]:
 def force_cuda_kernel(name: str | None) -> None:
     """Holds the whole process to one kernel. A call that it cannot run raises `UnavailableError`.
 
+    A name such as "mma16:1" also fixes the kernel's candidate, counting from the one that the cost model likes best.
+
     >>> force_cuda_kernel("fma")
     >>> force_cuda_kernel(None)  # back to the default
     """
     core().bs_cuda_force_kernel(None if name is None else str(name).encode())
+
+
+def last_cuda_choice() -> str:
+    """Describes what ran this thread's last call on our GPU kernels, in the words of `CorePlan.explain_cuda`.
+
+    >>> line = last_cuda_choice()  # empty before the first call
+    """
+    return str(core().bs_cuda_last_choice().decode())
 
 
 def device_ordinal(device: int) -> int:

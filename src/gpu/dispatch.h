@@ -16,15 +16,15 @@ bs_cuda_choice explain(const bs_plan& plan, const Problem& problem, const bs_cud
 
 // ---- Our own kernels ----
 
-const std::string& kernel_names();    // separated by spaces
-const cuda::Kernel* forced_kernel();  // or null
+const std::string& kernel_names();  // separated by spaces
+bool is_kernel_forced();
 void force_kernel(const char* name);  // null restores the default
 
 // Throws unless a choice can be made for a call on a device that the caller has described.
 void check_description(const Problem& problem, const bs_cuda_device& device);
-// Those of every kernel, or of `only`, the cheapest first. Never empty: throws if `only` cannot run the call.
-cuda::Candidates candidates(const cuda::Request& request, const cuda::Kernel* only);
-// The cheapest candidate's, for the current device and a batch that is not empty. Cached on the plan.
+// Of the schedule that a deterministic context gets. Needs no device.
+size_t untimed_scratch_bytes(const cuda::Request& request);
+// For the current device and a batch that is not empty. Cached on the plan.
 std::shared_ptr<const cuda::Schedule> schedule(const bs_plan& plan, const Problem& problem,
                                                const bs_cuda_context& context);
 

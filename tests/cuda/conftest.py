@@ -13,7 +13,8 @@ def pytest_generate_tests(metafunc):
     # Not at import, which comes before --core-library has taken effect.
     own = any("kernel" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "kernel" in metafunc.fixturenames and not own:
-        metafunc.parametrize("kernel", core.cuda_kernels(), indirect=True)
+        # tma takes few of the dtypes and layouts, so test_tma.py has cases of its own.
+        metafunc.parametrize("kernel", [name for name in core.cuda_kernels() if name != "tma"], indirect=True)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -28,8 +29,9 @@ def pytest_runtest_call():
 
 
 @pytest.fixture
-def gpu(request):
+def gpu(request, monkeypatch):
     """The description of a real GPU, or of the shim's, which gets another thread order in each test."""
+    monkeypatch.setenv("BLOCKSPARSE_CUDA_TUNING", "0")  # so that a test knows which kernel it checks
     if not Shim.is_loaded():
         if problem := core.cuda_status().problem:
             pytest.skip(problem)

@@ -1,6 +1,7 @@
 """The GPU benchmark's logic, on the shim."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -76,7 +77,7 @@ def test_every_forced_kernel_is_tried_or_listed(benchmark_run, shim):
     shim.set(architecture=75)
     status, document = benchmark_run(*arguments)
     assert status == 0 and len(document["skipped"]) == len(core.cuda_kernels()) - 1
-    assert all("needs sm_80" in line for line in document["skipped"])
+    assert all(re.search("needs sm_[89]0", line) for line in document["skipped"])
 
 
 def test_a_kernel_that_writes_nothing_fails_the_run_and_the_rest_goes_on(benchmark_run, monkeypatch):

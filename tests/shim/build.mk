@@ -1,6 +1,6 @@
 # Device rules for src/Makefile that compile the CUDA sources for the host. README.md has the rest.
 
-SHIM_FLAGS := -Itests/shim/include -Itests $(CORE_FLAGS) -fno-strict-aliasing
+SHIM_FLAGS := -Itests/shim/include -Itests $(CORE_FLAGS) -fno-strict-aliasing -Wno-psabi
 SHIM_KERNELS := $(patsubst src/%.cu,$(BUILD)/shim/%.o,$(DEVICE_SOURCES))
 SHIM_OBJECTS := $(patsubst tests/%.cc,$(BUILD)/%.o,$(filter-out tests/shim/cudnn/%,$(call sources,tests/shim,*.cc)))
 DEVICE_OBJECTS := $(SHIM_KERNELS) $(SHIM_OBJECTS)

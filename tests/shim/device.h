@@ -11,12 +11,15 @@ struct Settings {
   int64_t devices = 1;
   int64_t architecture = 90;
   int64_t built_for = 75;  // the oldest architecture that the kernels load on
+  int64_t driver_version = 13000;
   int64_t multiprocessors = 132;
   int64_t shared_bytes = 227 << 10;
   int64_t most_blocks_x = INT32_MAX, most_blocks_y = 65535;
   int64_t memory_pools = 1;
   int64_t memory_bytes = int64_t{80} << 30;
   int64_t added_milliseconds = 0;  // to the events' clock
+  // If not zero, events read `planted_clock`, which a launch advances by 1 to 16 times this, by its shape and the seed.
+  int64_t planted_microseconds = 0;
   int64_t seed = 0;
   int64_t failing_call = 0;  // counts down with each runtime call, and the one that takes it to zero fails
   int64_t capturing = 0;     // whether streams claim to be captured into a graph, which forbids cudaMalloc and waits
@@ -26,6 +29,7 @@ struct Settings {
 struct Counters {
   int64_t calls = 0, copies = 0, synchronizations = 0, launches = 0;
   int64_t default_stream_uses = 0;
+  int64_t planted_clock = 0;  // in microseconds
   int64_t live_allocations = 0, live_events = 0, live_bytes = 0;
 };
 

@@ -68,6 +68,21 @@ void run_load(void* const (&lanes)[kLanes]) {
   }
 }
 
+struct Store {
+  void* row;
+  const uint32_t* words;
+};
+
+void run_store(void* const (&lanes)[kLanes]) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int word = 0; word < 4; ++word) {
+      const Place place = loaded_place(false, lane, 2 * word);
+      std::memcpy(static_cast<uint16_t*>(static_cast<Store*>(lanes[place.row])->row) + place.column,
+                  static_cast<Store*>(lanes[lane])->words + word, 4);
+    }
+  }
+}
+
 struct Product {
   float* c;
   const uint32_t *a, *b;
@@ -160,6 +175,11 @@ void load_matrices(uint32_t* words, int count, bool transposed, const void* row,
                                        {run_load<4, false>, run_load<4, true>}};
   Load own{words, row};
   meet_warp(kLoads[count == 4][transposed], &own, line);
+}
+
+void store_matrices(void* row, const uint32_t* words, int line) {
+  Store own{row, words};
+  meet_warp(run_store, &own, line);
 }
 
 void mma(Format format, float* c, const uint32_t* a, const uint32_t* b, int line) {

@@ -20,6 +20,9 @@ struct alignas(16) uint4 {
 
 inline void __syncthreads(int line = __builtin_LINE()) { shim::meet_block(line); }
 
+inline void __syncwarp(int line = __builtin_LINE()) { shim::ballot(~0u, false, line); }
+inline void __nanosleep(unsigned) {}
+
 inline uint32_t __ballot_sync(uint32_t mask, bool vote, int line = __builtin_LINE()) {
   return shim::ballot(mask, vote, line);
 }

@@ -5,7 +5,9 @@
 #include <vector>
 
 #include "gpu/cuda/mma/kernels.h"
+#include "gpu/cuda/tma/arguments.h"
 #include "gpu/cudnn/copies.h"
+#include "shim/copy_engine.h"
 
 namespace shim {
 
@@ -27,6 +29,14 @@ void find_pointers(Pointers& found, const T& value) {
     within(value.image, value.source, value.result, value.residual, value.epilogue);
   } else if constexpr (std::is_same_v<T, Correlation>) {
     within(value.image, value.source, value.result, value.partial_sums);
+  } else if constexpr (std::is_same_v<T, tma::Convolution>) {
+    within(value.boxes, value.tasks, value.steps, value.columns, value.packed, value.result);
+  } else if constexpr (std::is_same_v<T, tma::Correlation>) {
+    within(value.boxes, value.jobs, value.columns, value.partial_sums);
+  } else if constexpr (std::is_same_v<T, tma::Fragments>) {
+    within(value.fragments, value.pairs);
+  } else if constexpr (std::is_same_v<T, tma::TensorMap>) {
+    within(tensor_of(&value));
   } else if constexpr (std::is_same_v<T, Combination>) {
     within(value.result, value.scratch, value.first_terms, value.terms, value.epilogue);
   } else if constexpr (std::is_same_v<T, blocksparse::Table<WeightMove>>) {

@@ -1,4 +1,5 @@
 // The runtime's calls. Each does its work at once.
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <chrono>
@@ -132,6 +133,14 @@ bool fits(dim3 size, int64_t x, int64_t y, int64_t z) {
   return size.x && size.y && size.z && size.x <= x && size.y <= y && size.z <= z;
 }
 
+int64_t planted_time(const cudaLaunchConfig_t& config) {
+  uint64_t hash = settings.seed;
+  for (const size_t part : {size_t{config.gridDim.x}, size_t{config.blockDim.x}, config.dynamicSmemBytes}) {
+    hash = (hash ^ hash >> 32 ^ part) * 0x9e3779b97f4a7c15;
+  }
+  return settings.planted_microseconds * (1 + (hash >> 60));
+}
+
 }  // namespace
 
 cudaError_t describe_kernel(cudaFuncAttributes* attributes) {
@@ -164,8 +173,10 @@ cudaError_t launch(const cudaLaunchConfig_t& config, AnyKernel kernel, const Poi
       require(allocation && allocation->device == current_device, cudaErrorIllegalAddress,
               "an argument points outside the device's memory");
     }
+    require(config.numAttrs == 0 || settings.architecture >= 90, cudaErrorInvalidValue, "an early start needs sm_90");
     use(config.stream);
     ++counters.launches;
+    counters.planted_clock += planted_time(config);
     const std::string cause = run_grid(config.gridDim, block, config.dynamicSmemBytes, call);
     require(cause.empty(), cudaErrorLaunchFailure, cause.c_str());
   });
@@ -198,6 +209,26 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device) 
   return runtime_call([&] {
     require_device(device);
     *value = attribute(name);
+  });
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  return runtime_call([&] {
+    require_device(device);
+    std::snprintf(properties->name, sizeof properties->name, "host shim of sm_%d", int(settings.architecture));
+  });
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  return runtime_call([&] { *version = settings.driver_version; });
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned, unsigned long long,
+                                             cudaDriverEntryPointQueryResult* status) {
+  return runtime_call([&] {
+    const bool is_known = std::strcmp(symbol, "cuTensorMapEncodeTiled") == 0;
+    *function = is_known ? reinterpret_cast<void*>(&cuTensorMapEncodeTiled) : nullptr;
+    *status = is_known ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   });
 }
 
@@ -294,7 +325,9 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return runtime_call([&] {
     require(event, cudaErrorInvalidResourceHandle, "the event is null");
     use(stream);
-    event->time = std::chrono::steady_clock::now() + std::chrono::milliseconds(settings.added_milliseconds);
+    using namespace std::chrono;
+    event->time = settings.planted_microseconds ? steady_clock::time_point(microseconds(counters.planted_clock))
+                                                : steady_clock::now() + milliseconds(settings.added_milliseconds);
   });
 }
 

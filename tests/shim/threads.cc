@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "shim/copy_engine.h"
 #include "shim/device.h"
 #include "shim/fiber.h"
 
@@ -49,6 +50,9 @@ std::mt19937_64 generator;
 Thread* current;               // null while the scheduler runs
 Thread* const* waiting_lanes;  // of the current warp, ending in null
 const char* thread_fault;
+bool turn_ends_soon, has_progressed;
+
+void blocked(void* const (&)[kLanes]) {}
 
 void switch_to_next_lane(Fiber& from) {
   current = *waiting_lanes++;
@@ -69,7 +73,8 @@ void thread_main() {
   }
 }
 
-// Runs a warp up to its next barrier, while the others stand still: the widest gap that a GPU could open.
+// Runs a warp up to its next barrier or to the end of its turn, while the others stand still: the widest gap that a GPU
+// could open.
 Stop run_warp(int first, int count) {
   Thread *lanes[kLanes], *order[kLanes + 1];
   for (int lane = 0; lane < count; ++lane) lanes[lane] = &threads[first + lane];
@@ -93,7 +98,10 @@ Stop run_warp(int first, int count) {
     }
     if (!stop.collective) return stop;
     if (count < kLanes) fault("a collective needs a whole warp");
+    if (stop.collective == blocked) return stop;
     stop.collective(operands);
+    has_progressed = true;
+    if (std::exchange(turn_ends_soon, false)) return stop;
   }
 }
 
@@ -101,15 +109,25 @@ void run_block(int thread_count) {
   shared->fill_with_nan();
   std::vector<int> firsts;
   for (int first = 0; first < thread_count; first += kLanes) firsts.push_back(first);
-  Stop stop{};
-  do {
-    std::shuffle(firsts.begin(), firsts.end(), generator);
-    for (int first : firsts) {
-      const Stop own = run_warp(first, std::min(kLanes, thread_count - first));
-      if (first != firsts[0] && own != stop) fault("the warps of a block wait at different barriers");
-      stop = own;
+  start_block_of_barriers();
+  for (int barrier = -1; barrier != 0;) {  // its line
+    barrier = -1;
+    for (std::vector<int> running = firsts; !running.empty();) {
+      std::shuffle(running.begin(), running.end(), generator);
+      has_progressed = false;
+      for (int first : std::exchange(running, {})) {
+        const Stop own = run_warp(first, std::min(kLanes, thread_count - first));
+        if (own.collective) {
+          running.push_back(first);
+          continue;
+        }
+        if (barrier >= 0 && own.line != barrier) fault("the warps of a block wait at different barriers");
+        barrier = own.line, has_progressed = true;
+      }
+      if (!has_progressed) fault("the warps of a block wait for one another");
     }
-  } while (stop.line != 0);
+  }
+  finish_block_of_barriers();
 }
 
 dim3 unflatten(uint64_t number, dim3 size) {
@@ -162,6 +180,10 @@ void meet_warp(Collective collective, void* operands, int line) {
   current->operands = operands;
   wait_at({collective, line});
 }
+
+void wait_for_other_warps(int line) { wait_at({blocked, line}); }
+
+void end_turn_soon() { turn_ends_soon = has_progressed = true; }
 
 char* shared_memory() { return shared->start(); }
 

@@ -27,6 +27,11 @@ void meet_block(int line);
 using Collective = void (*)(void* const (&operands)[kLanes]);
 void meet_warp(Collective collective, void* operands, int line);
 
+// The warp can go no further until another has done something, and tries again on its next turn.
+void wait_for_other_warps(int line);
+// Gives the other warps a turn at this one's next collective.
+void end_turn_soon();
+
 char* shared_memory();
 void check_shared_chunk(const void* address);  // of 16 bytes
 void start_copy(void* shared, const void* bytes);

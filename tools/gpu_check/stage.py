@@ -64,7 +64,9 @@ STAGES = [stage_cudnn_headers, stage_pycuda]
 
 
 def _cudnn_headers(python: str, *folders: Path) -> str:
-    return subprocess.check_output([python, ROOT / "src" / "gpu" / "cudnn" / "find_headers.py", *folders], text=True).strip()
+    return subprocess.check_output(
+        [python, ROOT / "src" / "gpu" / "cudnn" / "find_headers.py", *folders], text=True
+    ).strip()
 
 
 def _toolkit() -> Path:

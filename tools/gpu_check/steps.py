@@ -12,6 +12,7 @@ from .step import PYTHON, Check, FailedError, SkippedError, Step, is_installed
 from .testing import in_parallel, run_tests
 
 _PYCUDA_TESTS = "tests/cuda/test_pycuda_runner.py"
+_TMA_TESTS = "tests/cuda/test_tma.py"
 # For the benchmark to start Python and PyTorch, and to finish the layer that it is on.
 _BENCHMARK_MARGIN_SECONDS = 30
 
@@ -34,8 +35,15 @@ def build_core(check: Check) -> str:
 
 
 def check_kernels(check: Check) -> str:
-    elsewhere = [f"--ignore={_PYCUDA_TESTS}", "--ignore-glob=*/test_gpu_check*", "--ignore-glob=*/test_cudnn*"]
-    return run_tests(check, "tests/cuda", *elsewhere, *in_parallel())
+    elsewhere = (_PYCUDA_TESTS, _TMA_TESTS, "*/test_gpu_check*", "*/test_cudnn*")
+    return run_tests(check, "tests/cuda", *(f"--ignore-glob={tests}" for tests in elsewhere), *in_parallel())
+
+
+def check_tma(check: Check) -> str:
+    """A step of its own, since a wrong barrier would hang it until its time is up."""
+    if int(check.architectures[0]) < 90:
+        raise SkippedError("the copy engine needs sm_90")
+    return run_tests(check, _TMA_TESTS, *in_parallel(), may_skip=False)
 
 
 def check_cudnn(check: Check) -> str:
@@ -124,6 +132,7 @@ STEPS = [
     Step("gpu", find_gpu, 0.05),
     Step("build", build_core, 0.4, needs=("gpu",)),
     Step("kernels", check_kernels, 0.3, needs=("build",)),
+    Step("tma", check_tma, 0.1, needs=("build",)),
     Step("cudnn", check_cudnn, 0.25, needs=("build",)),
     Step("crossover", measure_crossover, 0.12, needs=("cudnn",)),
     Step("memcheck", partial(sanitize, "memcheck"), 0.12, needs=("build",)),

@@ -5,6 +5,7 @@
 #include "gpu/cuda/common/memory.h"
 #include "gpu/cudnn/routes.h"
 #include "gpu/dispatch.h"
+#include "gpu/tuner.h"
 
 using namespace blocksparse;
 using namespace blocksparse::cuda;
@@ -116,6 +117,8 @@ bs_status bs_cuda_explain(const bs_convolution* convolution, const bs_call* call
 }
 
 const char* bs_cuda_kernels() { return gpu::kernel_names().c_str(); }
+
+const char* bs_cuda_last_choice() { return gpu::last_choice().c_str(); }
 
 bs_status bs_cuda_force_kernel(const char* name) {
   return guarded([&] { gpu::force_kernel(name); });

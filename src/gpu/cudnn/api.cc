@@ -21,9 +21,7 @@ bs_status bs_cudnn_explain(const bs_convolution* convolution, const bs_call* cal
     try {
       const Layout layout(*plan, problem, context.allow_tf32, preference == BS_AUTOTUNE);
       const int64_t rest_bytes =
-          plan->rest
-              ? gpu::candidates({*plan->rest, problem, *device, context.allow_tf32 != 0}, nullptr)[0]->scratch_bytes
-              : 0;
+          plan->rest ? gpu::untimed_scratch_bytes({*plan->rest, problem, *device, context.allow_tf32 != 0}) : 0;
       Selector selector(layout, rest_bytes, context.workspace_byte_limit, properties);
       report_selection(selector.select(preference));
     } catch (const Error& error) {

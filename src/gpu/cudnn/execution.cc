@@ -13,12 +13,22 @@ bool changes_nothing(const bs_epilogue& epilogue) {
 
 }  // namespace
 
+namespace {
+
+// The scratch of the other blocks counts against the limit, so it must not depend on a race between kernels.
+bs_cuda_context without_timing(bs_cuda_context context) {
+  context.deterministic = true;
+  return context;
+}
+
+}  // namespace
+
 Execution::Execution(const bs_plan& plan, const Problem& call, const bs_cuda_context& context, const Layout& layout)
     : plan_(plan),
       call_(call),
       layout_(layout),
       facts_(cuda::device_facts()),
-      rest_(plan.rest ? gpu::schedule(*plan.rest, call, context) : nullptr),
+      rest_(plan.rest ? gpu::schedule(*plan.rest, call, without_timing(context)) : nullptr),
       channels_(context, layout.channels),
       moves_(context, layout.moves),
       first_terms_(context, layout.first_terms),

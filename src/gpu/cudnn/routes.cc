@@ -124,7 +124,7 @@ const char* obstacle_of(const bs_plan& plan, const Problem& call, const bs_cuda_
   if (!plan.routes) return "no block is routed to cuDNN";
   if (call.batch == 0) return "the batch is empty";
   if (context.workspace_byte_limit == 0) return "workspace_byte_limit is 0";
-  return gpu::forced_kernel() ? "a kernel is forced" : nullptr;
+  return gpu::is_kernel_forced() ? "a kernel is forced" : nullptr;
 }
 
 const char* obstacle_of(const Problem& call, const Tensors& tensors) {

@@ -15,6 +15,7 @@ int32_t device_count() { absent(); }
 int32_t current_device() { absent(); }
 void set_device(int32_t) { absent(); }
 DeviceFacts device_facts() { absent(); }
+std::string device_identity() { absent(); }
 int32_t device_of(const void*) { absent(); }
 void* allocate(size_t) { absent(); }
 void release(void*) { absent(); }
@@ -22,6 +23,7 @@ void* allocate_on(void*, size_t) { absent(); }
 void release_on(void*, void*) { absent(); }
 void copy_on(void*, void*, const void*, size_t) { absent(); }
 void zero_on(void*, void*, size_t) { absent(); }
+void pause_on(void*, int32_t) { absent(); }
 void synchronize(void*) { absent(); }
 bool is_capturing(void*) { absent(); }
 float milliseconds_of(void*, const std::function<void()>&) { absent(); }

@@ -44,6 +44,7 @@ class Candidate {
   double flops = 0;   // issued, zeros included
   double bytes = 0;   // that the thread blocks read and write; caches serve what repeats
   int64_t scratch_bytes = 0;
+  bool needs_alignment = false;  // of its images to 16 bytes, which only a call shows
 };
 
 using Candidates = std::vector<std::shared_ptr<const Candidate>>;
@@ -57,7 +58,8 @@ struct Offer {
 struct Kernel {
   const char* name;
   Offer (*offer)(const Request& request, const Kernel& kernel);
-  int variant;  // for the family's own use
+  int variant;             // for the family's own use
+  bool is_opt_in = false;  // runs only when forced
 };
 
 using Family = std::vector<Kernel> (*)();

@@ -1,8 +1,12 @@
-#include "gpu/cuda/common/checked.cuh"
+#include "gpu/cuda/common/launching.cuh"
 #include "gpu/cuda/common/runtime.h"
 
 namespace blocksparse::cuda {
 namespace {
+
+__global__ void pause_kernel(int32_t microseconds) {
+  for (; microseconds > 0; --microseconds) __nanosleep(1000);
+}
 
 cudaStream_t typed(void* stream) { return static_cast<cudaStream_t>(stream); }
 
@@ -45,6 +49,14 @@ DeviceFacts device_facts() {
           {attribute(cudaDevAttrMaxGridDimX), attribute(cudaDevAttrMaxGridDimY)}};
 }
 
+std::string device_identity() {
+  cudaDeviceProp properties;
+  int driver;
+  BS_CHECKED(cudaGetDeviceProperties(&properties, current_device()));
+  BS_CHECKED(cudaDriverGetVersion(&driver));
+  return join(properties.name, ", driver for CUDA ", driver);
+}
+
 int32_t device_of(const void* memory) {
   cudaPointerAttributes attributes;
   BS_CHECKED(cudaPointerGetAttributes(&attributes, memory));
@@ -78,6 +90,8 @@ void copy_on(void* stream, void* to, const void* from, size_t bytes) {
 }
 
 void zero_on(void* stream, void* memory, size_t bytes) { BS_CHECKED(cudaMemsetAsync(memory, 0, bytes, typed(stream))); }
+
+void pause_on(void* stream, int32_t microseconds) { launch({stream, {1, 1}}, pause_kernel, 1, 1, 1, 0, microseconds); }
 
 void synchronize(void* stream) { BS_CHECKED(cudaStreamSynchronize(typed(stream))); }
 

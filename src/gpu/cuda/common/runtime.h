@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 
 #include "blocksparse_cuda.h"
 
@@ -12,6 +13,8 @@ namespace blocksparse::cuda {
 struct Queue {
   void* stream;
   int32_t most_blocks[2];  // along x and y
+  // From sm_90: the kernel may start before the one ahead of it has ended, and waits for that one by itself.
+  bool starts_early = false;
 };
 
 // For the stand-ins, and defined only with them. Throws BS_UNAVAILABLE.
@@ -30,6 +33,7 @@ struct DeviceFacts {
   int32_t most_blocks[2];
 };
 DeviceFacts device_facts();
+std::string device_identity();  // its model and its driver
 int32_t device_of(const void* memory);
 
 void* allocate(size_t bytes);
@@ -38,6 +42,7 @@ void* allocate_on(void* stream, size_t bytes);
 void release_on(void* stream, void* memory);
 void copy_on(void* stream, void* to, const void* from, size_t bytes);
 void zero_on(void* stream, void* memory, size_t bytes);
+void pause_on(void* stream, int32_t microseconds);
 void synchronize(void* stream);
 // Whether the stream's work goes into a CUDA graph instead of running.
 bool is_capturing(void* stream);

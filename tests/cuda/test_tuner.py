@@ -1,0 +1,145 @@
+"""The choice of a kernel by timing. On the shim each shape of launch takes a planted time."""
+
+import numpy as np
+import pytest
+
+from blocksparse import core
+from blocksparse.lut import ChannelMap
+from tests.cases import PASSES, make_plan
+from tests.cuda.adapter import GpuPlan
+
+PLAN = make_plan(ChannelMap.random(32, 32, 8, 0.5, seed=3), (3,), (20,))
+
+
+@pytest.fixture(autouse=True)
+def cache(gpu, monkeypatch, tmp_path):
+    monkeypatch.delenv("BLOCKSPARSE_CUDA_TUNING")
+    monkeypatch.setenv("BLOCKSPARSE_CACHE_DIR", str(tmp_path / "cache"))
+    yield tmp_path / "cache"
+    core.force_cuda_kernel(None)
+
+
+@pytest.fixture
+def clock(shim):
+    shim.set(planted_microseconds=300)
+    return shim
+
+
+def files_in(cache):
+    return [path for path in cache.rglob("*") if path.is_file()]
+
+
+def run(plan, pass_name="fprop"):
+    """Checks the values, and returns what ran."""
+    plan.check(pass_name, np.random.default_rng(0))
+    return core.last_cuda_choice()
+
+
+def counted(shim, counter, plan, pass_name="fprop"):
+    before = shim[counter]
+    run(plan, pass_name)
+    return shim[counter] - before
+
+
+def is_tuned(shim, plan):
+    """Whether its next call launches more kernels than the one after it."""
+    return counted(shim, "launches", plan) > counted(shim, "launches", plan)
+
+
+@pytest.mark.parametrize("pass_name", PASSES)
+def test_the_call_that_tunes_is_right_and_its_choice_stays(pass_name, cache):
+    plan = GpuPlan(PLAN)
+    assert run(plan, pass_name) == run(plan, pass_name) == run(GpuPlan(PLAN), pass_name)
+    assert [file.read_text() for file in files_in(cache)] == [core.last_cuda_choice() + "\n"]
+
+
+@pytest.mark.parametrize("pass_name", PASSES)
+def test_the_fastest_wins(pass_name, clock, monkeypatch, cache):
+    def under(seed, tuning):
+        clock.set(seed=seed)
+        monkeypatch.setenv("BLOCKSPARSE_CUDA_TUNING", tuning)
+        monkeypatch.setenv("BLOCKSPARSE_CACHE_DIR", str(cache / str(seed)))
+        plan = GpuPlan(PLAN)
+        return run(plan, pass_name), counted(clock, "planted_clock", plan, pass_name)
+
+    seeds = range(4)
+    tuned = [under(seed, "1") for seed in seeds]
+    winners = {line for line, _ in tuned} | {under(0, "0")[0]}
+    assert len(winners) > 1
+    # Whatever wins under some times is a finalist under all, and then the chosen one must be no slower.
+    for line in winners:
+        force_candidate(line, pass_name)
+        for seed, (_, least) in zip(seeds, tuned, strict=True):
+            forced_line, time = under(seed, "0")
+            assert forced_line == line and time >= least
+
+
+def force_candidate(line, pass_name):
+    kernel = line.split()[2].rstrip(":")
+    for rank in range(100):
+        core.force_cuda_kernel(f"{kernel}:{rank}")
+        if GpuPlan(PLAN).choice(pass_name, "float16", batch=2).text == line:
+            return
+
+
+def test_a_slow_layer_is_not_tuned_for_long(clock):
+    clock.set(planted_microseconds=200_000)
+    plan = GpuPlan(PLAN)
+    first, later = counted(clock, "launches", plan), counted(clock, "launches", plan)
+    assert later < first <= 8 * later
+
+
+def test_a_file_spares_the_timing_on_the_same_driver_alone(clock):
+    assert is_tuned(clock, GpuPlan(PLAN))
+    assert not is_tuned(clock, GpuPlan(PLAN))
+    clock.set(driver_version=13010)
+    assert is_tuned(clock, GpuPlan(PLAN))
+
+
+@pytest.mark.parametrize("damage", [b"", b"fprop on mma8", b"\xff\0" * 5000])
+def test_a_damaged_file_is_replaced(damage, clock, cache):
+    line = run(GpuPlan(PLAN))
+    [file] = files_in(cache)
+    file.write_bytes(damage)
+    assert is_tuned(clock, GpuPlan(PLAN))
+    assert file.read_text() == line + "\n"
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(clock, cache):
+    cache.write_text("not a folder")
+    assert is_tuned(clock, GpuPlan(PLAN)) and is_tuned(clock, GpuPlan(PLAN))
+
+
+def test_determinism_leaves_the_choice_to_the_cost_model(clock, cache):
+    plan = GpuPlan(PLAN)
+    plan.context.deterministic = True
+    assert not is_tuned(clock, plan) and not cache.exists()
+    assert run(plan) == plan.choice("fprop", "float16", batch=2).text
+
+
+def test_tuning_waits_until_a_capture_has_ended(clock, cache):
+    plan = core.CorePlan(PLAN)
+    arrays = [core.DeviceArray.from_numpy(np.ones(shape, "float16")) for shape in plan.shapes("fprop", 2)]
+    bound = plan.bind("fprop", *arrays[:2], out=arrays[2])
+    clock.set(capturing=1)
+    bound()
+    assert not cache.exists()
+    clock.set(capturing=0)
+    bound()
+    assert files_in(cache)
+
+
+def test_the_losers_tables_are_freed(no_leaks, clock):
+    run(GpuPlan(PLAN))
+
+
+def test_bad_settings_are_named(monkeypatch):
+    with pytest.raises(ValueError, match='the kernel is "mma8:-1"'):
+        core.force_cuda_kernel("mma8:-1")
+    core.force_cuda_kernel("fma:99")
+    with pytest.raises(core.UnavailableError, match="none is number 99"):
+        run(GpuPlan(PLAN))
+    core.force_cuda_kernel(None)
+    monkeypatch.setenv("BLOCKSPARSE_CUDA_TUNING", "off")
+    with pytest.raises(ValueError, match='BLOCKSPARSE_CUDA_TUNING must be 0 or 1, got "off"'):
+        run(GpuPlan(PLAN))
