@@ -108,7 +108,7 @@ lint: $(VENV)/has-test
 format: $(VENV)/has-test
 	$(BIN)/ruff check --fix --select I
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(CXX_SOURCES)
+	@$(BIN)/clang-format -i $(CXX_SOURCES)
 
 test-python: all $(VENV)/has-test
 	$(BIN)/pytest -q $(IN_PARALLEL) $(SKIP_OPTIONS) $(PYTHON_OPTIONS) \

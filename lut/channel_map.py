@@ -146,7 +146,7 @@ class ChannelMap:
 
     @property
     def density(self) -> float:
-        """Weights and work as a fraction of the dense convolution's. A pair counts once for each block that holds it."""
+        """Weights and work as a fraction of the dense convolution's. A pair in two blocks counts twice."""
         return self.pair_count / (self.in_channels * self.out_channels)
 
     @property
