@@ -9,9 +9,11 @@ NATIVE := $(MAKE) --no-print-directory $(if $(SHARE_JOBS),,-j$(JOBS)) -f src/Mak
 CXX_SOURCES := $(shell find src tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
-# The one sanitized build. It holds the CPU's code, and the GPU's on the shim.
-SANITIZED := DEVICE_RULES=tests/shim/build.mk BUILD=build/sanitized OUT=build/sanitized WERROR=-Werror \
-    SANITIZE='$(SANITIZERS)'
+BEST_ISA := $(if $(shell grep -sw avx512vl /proc/cpuinfo),avx512,$(if $(shell grep -sw avx2 /proc/cpuinfo),avx2,baseline))
+ON_SHIM := DEVICE_RULES=tests/shim/build.mk ONLY_ISA=$(BEST_ISA)
+# The one sanitized build. It holds the GPU's code on the shim, and the CPU's for the instruction set that users of this
+# machine run. The others are tested in the plain build, on arrays that end at an unmapped page.
+SANITIZED := $(ON_SHIM) BUILD=build/sanitized OUT=build/sanitized WERROR=-Werror SANITIZE='$(SANITIZERS)'
 IN_PARALLEL := -n $(JOBS) --dist worksteal
 # Python needs the sanitizers' runtime loaded first, and leaks by design.
 SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
@@ -128,7 +130,7 @@ test-cuda: sanitized build/fragments_test
 
 # The core with its CUDA code compiled for the host (tests/shim/README.md).
 shim:
-	$(NATIVE) core DEVICE_RULES=tests/shim/build.mk BUILD=build/shim OUT=build/shim WERROR=$(WERROR)
+	$(NATIVE) core $(ON_SHIM) BUILD=build/shim OUT=build/shim WERROR=$(WERROR)
 
 test-large: all sanitized build/magic_test
 	build/magic_test --every-divisor

@@ -15,6 +15,11 @@ ISAS := baseline
 ifneq ($(filter x86_64%,$(shell $(CXX) -dumpmachine)),)
 ISAS += avx2 avx512
 endif
+# For the tests' own builds, which never leave the machine.
+ifdef ONLY_ISA
+ISAS := $(ONLY_ISA)
+CORE_FLAGS += -DBS_ONLY_ISA=$(ONLY_ISA)
+endif
 ISA_FLAGS_avx2 := -mavx2 -mfma -mf16c
 ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f -mavx512dq -mavx512bw -mavx512vl
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-_MEAN_RATIO, _LEAST_RATIO, _NARROW_BANDWIDTH_SHARE = 2.0, 0.9, 0.7
+_MEAN_RATIO, _LEAST_RATIO, _NARROW_BANDWIDTH_SHARE = 2.0, 0.95, 0.7
 
 
 @dataclass

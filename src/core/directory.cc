@@ -17,6 +17,12 @@ Directory::Directory(const void* bytes, size_t size) : bytes_(static_cast<const 
           kFormatVersion, "; upgrade blocksparse");
   require_intact(word(2) <= kMaxTables && kHeaderWords + word(2) * kEntryWords <= words_, "a directory of ", word(2),
                  " tables does not fit");
+  // Also the tables that no one asks for, or only a GPU, so that bytes cut short show at once.
+  for (int64_t entry = kHeaderWords; entry < kHeaderWords + word(2) * kEntryWords; entry += kEntryWords) {
+    const uint64_t end = word(entry + 1) + uint64_t(word(entry + 2)) * word(entry + 3);
+    require_intact(end <= uint64_t(words_), "table ", word(entry), " is cut short: it ends at word ", end, " of ",
+                   words_);
+  }
 }
 
 int64_t Directory::word(int64_t index) const {
@@ -38,8 +44,6 @@ std::pair<const char*, int64_t> Directory::find(const std::string& name, int num
     const int64_t start = word(entry + 1), rows = word(entry + 2), columns = word(entry + 3);
     require_intact(columns * 4 == static_cast<int64_t>(row_bytes), name.c_str(), " must have ", row_bytes / 4,
                    " words in a row, got ", columns);
-    require_intact(start + rows * columns <= words_, name.c_str(), " is cut short: it ends at word ",
-                   start + rows * columns, " of ", words_);
     return {bytes_ + 4 * start, rows};
   }
   fail(BS_INVALID_ARGUMENT, "damaged plan: ", name, " is missing");

@@ -44,7 +44,6 @@ void check_axes(const AxisGeometry axes[3], int64_t pairs) {
     require_range("an output size", axis.output_size, 1, kMaxIndex);
     require_range("a filter size", axis.filter_size, 1, kMaxTaps);
     require_range("a stride", axis.stride, 1, kMaxIndex);
-    require_range("the lesser of a stride and its input size", std::min(axis.stride, axis.input_size), 1, kMaxPhases);
     require_range("a dilation", axis.dilation, 1, kMaxIndex);
     require_range("a padding", axis.pad_before, -kMaxIndex, kMaxIndex);
     require_range("the input's positions", inputs *= axis.input_size, 1, kMaxImagePositions);

@@ -61,6 +61,8 @@ ImageSize Window::output_size(const ImageSize& input_size) const {
   ImageSize size = kUnknownImageSize;
   for (int axis = 0; axis < kImageAxes; ++axis) {
     if (input_size[axis] == BS_UNKNOWN) continue;
+    require(std::min(window_.strides[axis], input_size[axis]) <= kMaxPhases, "a stride must be at most ", kMaxPhases,
+            " on an axis longer than that, got ", window_.strides[axis], " on ", input_size[axis]);
     const auto [before, after] = padding(axis, input_size[axis]);
     const int64_t room = input_size[axis] + before + after - span(axis);
     require(room >= 0, "the filter spans ", span(axis), " positions, which must fit in the image axis of size ",

@@ -16,6 +16,7 @@ from tools.gpu_check.step import Check, FailedError, Step
 
 ONE_TEST = "test_gpu_arrays_give_a_gpu_array and float64"
 CUDNN_TESTS = "(each_preference_allocates and fastest or a_full_gpu) and fprop"
+TMA_TEST = "strips_and_boxes and dead and fprop"
 TINY_CROSSOVER = "--crossover=--widths 4 8 --channels 16 --batch 1 --size 3 --repeats 1"
 
 
@@ -54,7 +55,7 @@ def test_a_whole_run(machine, capsys):
     pytest.importorskip("torch")
     (machine.folder / "staged" / "pycuda").mkdir(parents=True)
     benchmark = "--benchmark=--device=tests.cuda.host_device --batch=1 --layers shuffle --dtypes bfloat16"
-    tests = f"({ONE_TEST}) or ({CUDNN_TESTS}) or test_the_example and TestOn or own_stream"
+    tests = f"({ONE_TEST}) or ({CUDNN_TESTS}) or ({TMA_TEST}) or test_the_example and TestOn or own_stream"
     status, verdicts = machine.check(benchmark, TINY_CROSSOVER, tests=tests)
     assert verdicts == {step.name: "passed" for step in steps.STEPS} | {"tensorflow": "skipped"}, machine.summary
     assert status == 0

@@ -56,7 +56,7 @@ def test_the_call_that_tunes_is_right_and_its_choice_stays(pass_name, cache):
 @pytest.mark.parametrize("pass_name", PASSES)
 def test_the_fastest_wins(pass_name, clock, monkeypatch, cache):
     def under(seed, tuning):
-        clock.set(seed=seed)
+        clock.set(seed=seed, planted_microseconds=100)  # so short that every finalist gets its turn
         monkeypatch.setenv("BLOCKSPARSE_CUDA_TUNING", tuning)
         monkeypatch.setenv("BLOCKSPARSE_CACHE_DIR", str(cache / str(seed)))
         plan = GpuPlan(PLAN)

@@ -49,7 +49,9 @@ def test_a_depthwise_map_stays_small():
 
 def test_batch_norms_may_share_a_name_and_differ_from_their_layer_in_precision():
     norms = [keras.layers.BatchNormalization(name="norm") for _ in range(2)]
-    parts = [BlocksparseConv(ChannelMap.grouped(4, 4, 2), 1, batch_norm=norm, dtype="mixed_float16") for norm in norms]
+    # A bias would dwarf these small sums, and normalising would then magnify float16's rounding.
+    options = {"use_bias": False, "dtype": "mixed_float16"}
+    parts = [BlocksparseConv(ChannelMap.grouped(4, 4, 2), 1, batch_norm=norm, **options) for norm in norms]
     model = stack((5, 4), *parts)
     assert_same_results(densify(model), model, tolerance=1e-2, training=True)
 

@@ -12,13 +12,11 @@ from tests.cuda.routed import FROM_4_CHANNELS, MIXED, routed
 
 OPTIONS = {"cudnn_prefer": "limited_workspace", "workspace_byte_limit": 2**40, "cudnn_rule": FROM_4_CHANNELS}
 ATTRIBUTES = ("route_tables", "cudnn_prefer", "workspace_byte_limit")
-CHOSEN = {
-    f"Blocksparse{name}": (routed().route_bytes, b"limited_workspace", 2**40) for name in ("Fprop", "Bprop", "Updat")
-}
+CHOSEN = dict.fromkeys(("Fprop", "Bprop", "Updat"), (routed().route_bytes, b"limited_workspace", 2**40))
 
 
 def attributes_in(function, *specs):
-    """Of each of our ops in the function and its gradients."""
+    """Of each pass in the function and its gradients, fused or not."""
 
     def with_gradients(*tensors):
         with tf.GradientTape() as tape:
@@ -29,7 +27,7 @@ def attributes_in(function, *specs):
     graph = tf.function(with_gradients, autograph=False).get_concrete_function(*specs).graph.as_graph_def()
     nodes = [*graph.node, *(node for own in graph.library.function for node in own.node_def)]
     return {
-        (node.op, (node.attr[ATTRIBUTES[0]].s, node.attr[ATTRIBUTES[1]].s, node.attr[ATTRIBUTES[2]].i))
+        (node.op[-5:], (node.attr[ATTRIBUTES[0]].s, node.attr[ATTRIBUTES[1]].s, node.attr[ATTRIBUTES[2]].i))
         for node in nodes
         if node.op.startswith("Blocksparse")
     }

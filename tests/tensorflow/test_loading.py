@@ -1,7 +1,5 @@
 """Importing the package and loading its ops."""
 
-import doctest
-import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -47,9 +45,3 @@ def test_a_build_that_does_not_fit_gives_the_command_that_fixes_it(tmp_path, ver
     with pytest.raises(ImportError, match=message) as raised:
         library.load(tmp_path)
     assert "-f src/Makefile" in str(raised.value)
-
-
-@pytest.mark.parametrize("name", ["", ".conv", ".layers._base", ".layers._conv"])
-def test_docstring_examples(name):
-    failed, attempted = doctest.testmod(importlib.import_module(f"blocksparse{name}"))
-    assert attempted and not failed

@@ -2,6 +2,7 @@
 
 #include <strings.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <vector>
@@ -25,6 +26,11 @@ const std::vector<Isa>& available_isas() {
     }
 #endif
     found.push_back({"baseline", IsaId::baseline});
+#ifdef BS_ONLY_ISA
+    const auto is_absent = [](const Isa& isa) { return isa.id != IsaId::BS_ONLY_ISA; };
+    found.erase(std::remove_if(found.begin(), found.end(), is_absent), found.end());
+    require(!found.empty(), "this build is for one instruction set, which the processor lacks");
+#endif
     return found;
   }());
   return isas;

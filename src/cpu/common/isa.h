@@ -13,11 +13,15 @@ struct Isa {
 
   template <typename Kernels>
   const Kernels& kernels(int32_t dtype) const {
+#ifdef BS_ONLY_ISA
+    return compiled<Kernels, IsaId::BS_ONLY_ISA>(dtype);
+#else
 #ifdef __x86_64__
     if (id == IsaId::avx512) return compiled<Kernels, IsaId::avx512>(dtype);
     if (id == IsaId::avx2) return compiled<Kernels, IsaId::avx2>(dtype);
 #endif
     return compiled<Kernels, IsaId::baseline>(dtype);
+#endif
   }
 };
 
