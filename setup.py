@@ -57,5 +57,5 @@ setup(
     package_dir={"blocksparse.lut": "lut"},
     distclass=NativeDistribution,
     cmdclass={"build_ext": BuildNative},
-    install_requires=["numpy>=2", "keras>=3.12", "matplotlib", "rich", tensorflow_requirement()],
+    install_requires=["numpy>=2", "keras>=3.12", "matplotlib", "rich", "wrapt", tensorflow_requirement()],
 )

@@ -10,6 +10,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._registration import register_once_keras_is_imported as _register
+
 if TYPE_CHECKING:
     from . import conv, core, layers, lut, models, norms, pruning
     from .conv import (
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
         deconv_edge_bias_init,
     )
     from .lut import ChannelMap, CudnnRule
-    from .models import GradualPruning, densify, sparsify
+    from .models import GradualPruning, densify, freeze_batch_norms, sparsify
     from .norms import batch_norm
 
 __all__ = [
@@ -38,6 +40,7 @@ __all__ = [
     "cwise_linear",
     "deconv_edge_bias_init",
     "densify",
+    "freeze_batch_norms",
     "layers",
     "lut",
     "models",
@@ -59,8 +62,11 @@ _MODULE_OF = {
     "cwise_linear": "conv",
     "deconv_edge_bias_init": "conv",
     "densify": "models",
+    "freeze_batch_norms": "models",
     "sparsify": "models",
 }
+
+_register()
 
 
 def __getattr__(name: str) -> Any:

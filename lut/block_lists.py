@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .integers import Ints, expand, integer, is_sequence
+from .integers import Ints, expand, integer, is_sequence, offsets
 from .limits import MAX_CHANNELS, MAX_LISTED_CHANNELS, MAX_WEIGHTS
 
 
@@ -18,7 +18,23 @@ class Side(NamedTuple):
     counts: Ints
 
 
+class Sides(NamedTuple):
+    """Blocks that are known to be sound. A list of millions of them would take gigabytes as Python's objects."""
+
+    inputs: Side
+    outputs: Side
+
+
+def side_of_runs(size: int, starts: Ints, counts: Ints, step: int = 1) -> Side:
+    """Each block lists `counts` channels from its start on, `step` apart."""
+    channels = np.repeat(starts - step * offsets(counts)[:-1], counts)
+    channels += np.arange(0, step * len(channels), step)
+    return Side(size, channels, counts)
+
+
 def read_blocks(blocks: Any, in_channels: Any, out_channels: Any) -> tuple[Side, Side]:
+    if isinstance(blocks, Sides):
+        return blocks
     if not isinstance(blocks, Iterable) or isinstance(blocks, str | bytes | dict | set | frozenset):
         raise ValueError(f"blocks must be a list of (inputs, outputs) pairs, got {reprlib.repr(blocks)}")
     # Lengths come first, since a few ranges can stand for gigabytes of channels.
@@ -55,6 +71,8 @@ def _length(channels: Any, block: int, kind: str) -> int:
 
 
 def _read_list(channels: Any, block: int, kind: str) -> Ints:
+    if isinstance(channels, range) and 0 <= min(ends := (channels[0], channels[-1])) <= max(ends) < MAX_CHANNELS:
+        return np.arange(channels.start, channels.stop, channels.step) if len(channels) > 1 else np.array(ends[:1])
     if hasattr(channels, "__array__"):
         array = np.asarray(channels)
         if array.ndim == 1 and array.dtype.kind == "i":

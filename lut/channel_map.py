@@ -1,5 +1,6 @@
 """Which input channels feed which output channels."""
 
+import reprlib
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -210,10 +211,12 @@ class ChannelMap:
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "ChannelMap":
-        if config.get("version") != _CONFIG_VERSION:
+    def from_config(cls, config: Any) -> "ChannelMap":
+        if not isinstance(config, dict) or "version" not in config:
+            raise ValueError(f"the saved channel map is missing or damaged: got {reprlib.repr(config)}")
+        if config["version"] != _CONFIG_VERSION:
             raise ValueError(
-                f"the saved channel map has version {config.get('version')!r}, but this release reads version "
+                f"the saved channel map has version {config['version']!r}, but this release reads version "
                 f"{_CONFIG_VERSION}; upgrade blocksparse"
             )
         try:

@@ -1,6 +1,7 @@
 """The row format of every table. src/core/tables.h mirrors it, and docs/plan.md explains it.
 
-Saved models hold these tables. A number is never reused and a row never changes: add a table instead.
+Saved models hold these tables. A number is never reused and a row never changes: add a table instead. Number 7 is
+the checksum, which packing.py writes.
 """
 
 from .packing import Layout

@@ -1,5 +1,6 @@
 """Tables as 32-bit words, with every field checked on its way in. docs/plan.md describes the format."""
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ SIGNATURE = int.from_bytes(b"BSLT", "little")
 FORMAT_VERSION = 1
 _HEADER_WORDS = 3
 _DIRECTORY_WORDS = 4
+CHECKSUM_NUMBER = 7
 
 
 class PackingError(ValueError):
@@ -58,19 +60,26 @@ class Layout:
 
 
 def serialize(tables: Mapping[str, Words], layouts: Mapping[str, Layout]) -> bytes:
-    """A header, a directory and the tables, as little-endian words."""
-    words = [SIGNATURE, FORMAT_VERSION, len(tables)]
-    offset = _HEADER_WORDS + _DIRECTORY_WORDS * len(tables)
+    """A header, a directory, a checksum and the tables, as little-endian words."""
+    offset = _HEADER_WORDS + _DIRECTORY_WORDS * (1 + len(tables))
+    words = [SIGNATURE, FORMAT_VERSION, 1 + len(tables), CHECKSUM_NUMBER, offset, 1, 1]
+    offset += 1
     for name, table in tables.items():
         words += [layouts[name].number, offset, *table.shape]
         offset += table.size
     if offset > MAX_INDEX // 4:
         raise PackingError(f"the tables take {4 * offset} bytes, and the limit is {MAX_INDEX}")
-    return np.concatenate([np.array(words, np.uint32), *(t.ravel() for t in tables.values())], dtype="<u4").tobytes()
+    head = np.array(words, "<u4").tobytes()
+    body = np.concatenate([table.ravel() for table in tables.values()], dtype="<u4").data
+    return b"".join([head, zlib.crc32(body, zlib.crc32(head)).to_bytes(4, "little"), body])
 
 
 def deserialize(data: bytes, layouts: Mapping[str, Layout]) -> dict[str, Words]:
     """The tables in bytes from `serialize`."""
     words, names = np.frombuffer(data, "<u4"), {layout.number: name for name, layout in layouts.items()}
     directory = words[_HEADER_WORDS:][: _DIRECTORY_WORDS * words[2]].reshape(-1, _DIRECTORY_WORDS).tolist()
-    return {names[n]: words[start:][: rows * width].reshape(rows, width) for n, start, rows, width in directory}
+    return {
+        names[number]: words[start:][: rows * width].reshape(rows, width)
+        for number, start, rows, width in directory
+        if number != CHECKSUM_NUMBER
+    }

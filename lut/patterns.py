@@ -1,16 +1,15 @@
 """The lists of blocks behind `ChannelMap`'s constructors, which document them."""
 
 import math
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .block_lists import check_counts
-from .integers import Ints, integer, integers
+from .block_lists import Sides, check_counts, side_of_runs
+from .integers import Ints, integer, integers, offsets
 from .limits import MAX_CHANNELS
-
-Blocks = list[tuple[Any, Any]]
 
 
 class _Tiling(NamedTuple):
@@ -28,13 +27,30 @@ class _Tiling(NamedTuple):
         steps = np.arange(max(self.shape))
         return steps * self.shape[0] // len(steps), steps * self.shape[1] // len(steps)
 
-    def blocks(self, input_tiles: Ints, output_tiles: Ints) -> Blocks:
-        def channels(side: int, tiles: Ints) -> list[Ints]:
-            every, length = np.arange(self.channels[side]), self.block[side]
-            return [every[tile * length : (tile + 1) * length] for tile in tiles.tolist()]
+    def blocks(self, input_tiles: Ints, output_tiles: Ints) -> Sides:
+        """Output after output."""
+        if not len(input_tiles):
+            raise ValueError("a channel map needs at least one block, got none")
+        starts = np.divmod(np.sort(output_tiles * self.shape[0] + input_tiles), self.shape[0])[::-1]
+        for first, length in zip(starts, self.block, strict=True):
+            first *= length
+        counts = [
+            np.minimum(size - first, length)
+            for size, first, length in zip(self.channels, starts, self.block, strict=True)
+        ]
+        return _runs(self.channels, starts, counts)
 
-        order = np.lexsort((input_tiles, output_tiles))
-        return list(zip(channels(0, input_tiles[order]), channels(1, output_tiles[order]), strict=True))
+
+def _runs(channels: Sequence[int], starts: Sequence[Ints], counts: Sequence[Ints], input_step: int = 1) -> Sides:
+    """Each argument is a pair, for the inputs and the outputs."""
+    check_counts(int(counts[0] @ counts[1]), int(counts[0].sum() + counts[1].sum()))
+    return Sides(*map(side_of_runs, channels, starts, counts, (input_step, 1)))
+
+
+def _shares(channels: Sequence[int], groups: Any) -> list[Ints]:
+    """How many inputs each group has, and how many outputs. The first groups take what is left over."""
+    groups = integer("groups", groups, 1, min(channels))
+    return [size // groups + (np.arange(groups) < size % groups) for size in channels]
 
 
 def _channels(in_channels: Any, out_channels: Any) -> tuple[int, int]:
@@ -56,23 +72,24 @@ def _generator(seed: Any) -> np.random.Generator:
     return np.random.default_rng(None if seed is None else integer("seed", seed, 0, 2**128))
 
 
-def grouped(in_channels: int, out_channels: int, groups: int) -> Blocks:
+def grouped(in_channels: int, out_channels: int, groups: int) -> Sides:
     channels = _channels(in_channels, out_channels)
-    groups = integer("groups", groups, 1, min(channels))
-    return list(zip(*(np.array_split(np.arange(size), groups) for size in channels), strict=True))
+    counts = _shares(channels, groups)
+    return _runs(channels, [offsets(own)[:-1] for own in counts], counts)
 
 
-def depthwise(channels: int, multiplier: int) -> Blocks:
+def depthwise(channels: int, multiplier: int) -> Sides:
     channels = integer("channels", channels, 1, MAX_CHANNELS)
     return grouped(channels, channels * integer("multiplier", multiplier, 1, MAX_CHANNELS // channels), channels)
 
 
-def shuffled(in_channels: int, out_channels: int, groups: int) -> Blocks:
-    blocks = grouped(in_channels, out_channels, groups)
-    return [(range(group, in_channels, groups), outputs) for group, (_, outputs) in enumerate(blocks)]
+def shuffled(in_channels: int, out_channels: int, groups: int) -> Sides:
+    channels = _channels(in_channels, out_channels)
+    counts = _shares(channels, groups)
+    return _runs(channels, [np.arange(groups), offsets(counts[1])[:-1]], counts, input_step=int(groups))
 
 
-def banded(in_channels: int, out_channels: int, block: Any, step: Any) -> Blocks:
+def banded(in_channels: int, out_channels: int, block: Any, step: Any) -> Sides:
     channels, block = _tiling(in_channels, out_channels, block)
     step = tuple(-(-length // 2) for length in block) if step is None else integers("step", step, 2)
     room = [size - length for size, length in zip(channels, block, strict=True)]
@@ -80,15 +97,11 @@ def banded(in_channels: int, out_channels: int, block: Any, step: Any) -> Blocks
         raise ValueError(f"step {step} must not exceed block {block}, or channels between the windows are unconnected")
     moves = max(-(-space // gap) for space, gap in zip(room, step, strict=True))
     check_counts((moves + 1) * math.prod(block), (moves + 1) * sum(block))
-
-    def window(side: int, move: int) -> range:
-        start = move * room[side] // max(moves, 1)
-        return range(start, start + block[side])
-
-    return [(window(0, move), window(1, move)) for move in range(moves + 1)]
+    starts = [np.arange(moves + 1) * space // max(moves, 1) for space in room]
+    return _runs(channels, starts, [np.full(moves + 1, length) for length in block])
 
 
-def random(in_channels: int, out_channels: int, block: Any, density: float, seed: int) -> Blocks:
+def random(in_channels: int, out_channels: int, block: Any, density: float, seed: int) -> Sides:
     tiling, generator = _tiling(in_channels, out_channels, block), _generator(seed)
     rows, columns = tiling.shape
     count = round(_fraction("density", density) * rows * columns)
@@ -108,7 +121,7 @@ def random(in_channels: int, out_channels: int, block: Any, density: float, seed
     return tiling.blocks(*np.divmod(np.concatenate([cover, rest]), columns))
 
 
-def small_world(in_channels: int, out_channels: int, block: Any, neighbors: int, rewire: float, seed: int) -> Blocks:
+def small_world(in_channels: int, out_channels: int, block: Any, neighbors: int, rewire: float, seed: int) -> Sides:
     tiling, generator, rewire = _tiling(in_channels, out_channels, block), _generator(seed), _fraction("rewire", rewire)
     rows, columns = tiling.shape
     neighbors = integer("neighbors", neighbors, -(-rows // columns), rows)
@@ -123,7 +136,7 @@ def small_world(in_channels: int, out_channels: int, block: Any, neighbors: int,
     return tiling.blocks(np.array(input_tiles), np.repeat(np.arange(columns), neighbors))
 
 
-def from_mask(mask: Any, block: Any, in_channels: int | None, out_channels: int | None) -> tuple[Blocks, int, int]:
+def from_mask(mask: Any, block: Any, in_channels: int | None, out_channels: int | None) -> tuple[Sides, int, int]:
     mask, block = np.asarray(mask), integers("block", block, 2)
     if mask.ndim != 2 or not mask.size:
         raise ValueError(f"mask must be a matrix of input tiles by output tiles, got shape {mask.shape}")
@@ -137,10 +150,11 @@ def from_mask(mask: Any, block: Any, in_channels: int | None, out_channels: int 
         raise ValueError(
             f"{tiling.channels} channels in blocks of {block} need a mask {tiling.shape}, got {mask.shape}"
         )
+    check_counts(0, 2 * int(np.count_nonzero(mask)))
     return tiling.blocks(*np.nonzero(mask)), in_channels, out_channels
 
 
-def from_kernel(kernel: Any, block: Any) -> tuple[Blocks, int, int]:
+def from_kernel(kernel: Any, block: Any) -> tuple[Any, int, int]:
     kernel = np.asarray(kernel)
     if not 3 <= kernel.ndim <= 5 or kernel.dtype.kind in "OSU":
         raise ValueError(

@@ -65,6 +65,9 @@ typedef struct {
   void (*submit)(void* pool, void (*task)(void* argument), void* argument);
 } bs_threads;
 
+/* A `submit` for callers that have no pool. It starts a thread for each task. */
+BS_API void bs_cpu_start_thread(void* pool, void (*task)(void* argument), void* argument);
+
 /* Instruction sets are "avx512", "avx2" and "baseline". The default is the environment's BLOCKSPARSE_CPU_ISA, or else
  * the best that the processor has. */
 BS_API const char* bs_cpu_available_isas(void); /* separated by spaces, best first */

@@ -88,6 +88,9 @@ typedef enum { BS_SCALE, BS_BIAS, BS_GAMMA, BS_BETA, BS_MEAN, BS_VARIANCE, BS_VE
 
 typedef enum { BS_CPU, BS_CUDA } bs_backend;
 
+/* BS_DIRECT rules out Winograd's and Fourier's transforms, whose rounding errors spread to neighbouring results. */
+typedef enum { BS_ANY_ALGORITHM, BS_DIRECT } bs_algorithm;
+
 /*              source            operand           result
  *   BS_FPROP   input             filter            output
  *   BS_BPROP   output gradient   filter            input gradient (a transposed convolution)
@@ -126,6 +129,7 @@ typedef struct {
   bs_threads threads;
   bs_cuda_context cuda;
   void (*warn)(const char* message); /* or NULL; hears of a plan's first fallback from cuDNN */
+  int32_t algorithm;                 /* bs_algorithm */
 } bs_call;
 
 /* Checks the shapes and dtypes, and fills in those of the result. Any rank or size may be BS_UNKNOWN, and what

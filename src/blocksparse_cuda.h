@@ -77,6 +77,10 @@ BS_API bs_status bs_cuda_allocate(const bs_cuda_context* context, size_t bytes, 
 BS_API bs_status bs_cuda_free(const bs_cuda_context* context, void* memory);
 BS_API bs_status bs_cuda_copy(const bs_cuda_context* context, void* to, const void* from, size_t bytes); /* waits */
 BS_API bs_status bs_cuda_synchronize(const bs_cuda_context* context);
+/* Has the later stream's next work wait for the earlier one's so far. The host does not wait. Does nothing while the
+ * context's stream is being captured: a graph cannot depend on work outside it, so whoever launches it must order it.
+ */
+BS_API bs_status bs_cuda_order(const bs_cuda_context* context, void* earlier_stream, void* later_stream);
 BS_API bs_status bs_cuda_device_of(const void* memory, int32_t* device); /* an error for host memory */
 
 #ifdef __cplusplus

@@ -19,6 +19,11 @@ def with_tables(plan, **changed):
     return altered
 
 
+def without_checksum(part):
+    """As release 0.1.0 wrote them, so that a test's damage reaches the checks behind the checksum."""
+    return part and part[:12] + (999).to_bytes(4, "little") + part[16:]  # a number that no reader knows
+
+
 def as_released(plan):
     """A copy without the tables that release 0.1.0 lacked."""
     tables, released = deserialize(plan.channel_bytes, LAYOUTS), copy.copy(plan)

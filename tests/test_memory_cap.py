@@ -11,7 +11,7 @@ UNDER_A_CAP = """
 import re, resource, sys
 exec(sys.argv[1])
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)
+resource.setrlimit(resource.RLIMIT_AS, (used + int(sys.argv.pop(2)),) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (300,) * 2)
 for code, message in zip(sys.argv[2::2], sys.argv[3::2]):
     try:
@@ -25,12 +25,14 @@ for code, message in zip(sys.argv[2::2], sys.argv[3::2]):
 PLANNER = """
 from blocksparse.lut import ChannelMap, Plan, Window
 REFUSALS, ONE = ValueError, [([0], [0])]
+SAVED = ChannelMap(ONE, 2**22).to_config()
 """
 PLANNER_CASES = {
     "ChannelMap([(range(2**40), [0])])": "block 0 must have 1 to",
     "ChannelMap([([2**40], [0])])": "block 0: each input",
     "ChannelMap([(range(2**22), range(2**22))])": "pairs, and the limit",
     "ChannelMap([(range(2**22), [0])] * 400)": "channels in all",
+    "ChannelMap.from_config(SAVED | {'blocks': [[{'range': [0, 4_000_000, 1]}, [0]]] * 30})": "channels in all",
     "ChannelMap.grouped(2**40, 8, 2)": "in_channels",
     "ChannelMap.depthwise(2**22, 2**22)": "multiplier",
     "ChannelMap.random(2**22, 2**22, 1, 0.5)": "pairs, and the limit",
@@ -51,6 +53,7 @@ from blocksparse.core import CorePlan
 from blocksparse.lut.layouts import LAYOUTS
 from tests.cuda.routed import routed
 from tests.derived import derived_image_tables
+from tests.tables import without_checksum
 REFUSALS, PLAN = ValueError, routed()
 PARTS, CORE_PLAN = [PLAN.channel_bytes, PLAN.image_bytes, PLAN.route_bytes], CorePlan(PLAN)
 
@@ -59,7 +62,7 @@ def create(parts=PARTS, more=(0, 0, 0)):
     core().bs_convolution_create(ConvolutionSpec(*tables), ctypes.c_void_p())
 
 def damage(part, table, value, word=None):
-    words = np.frombuffer(PARTS[part], np.uint32).copy()
+    words = np.frombuffer(without_checksum(PARTS[part]), np.uint32).copy()
     entry = 3 + 4 * words[3::4].tolist().index(LAYOUTS[table].number)
     words[entry + 2 if word is None else words[entry + 1] + word] = value  # its rows, or one of its words
     create([words.tobytes() if index == part else own for index, own in enumerate(PARTS)])
@@ -112,6 +115,18 @@ TENSORFLOW_CASES = {
     ids=["planner", "C API", "TensorFlow"],
 )
 def test_refusals_need_no_more_than_256_mib(setup, cases):
-    command = [sys.executable, "-c", UNDER_A_CAP, setup, *(text for case in cases.items() for text in case)]
+    assert surprises(setup, cases, 2**28) == ""
+
+
+def test_the_largest_maps_fit_in_2_gib():
+    maps = "random(8192, 8192, 1, 0.25)", "depthwise(2**22)", "banded(2**22, 2**22, 2)", "shuffled(2**22, 2**22, 2**21)"
+    cases = {f"ChannelMap.{own}": "" for own in maps}
+    assert surprises(PLANNER, cases, 2**31).splitlines() == [f"{code} was accepted" for code in cases]
+
+
+def surprises(setup, cases, spare_bytes):
+    arguments = [setup, str(spare_bytes), *(text for case in cases.items() for text in case)]
+    command = [sys.executable, "-c", UNDER_A_CAP, *arguments]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, ""), done.stdout + done.stderr
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -98,3 +98,31 @@ def test_architectures_that_nvcc_lacks(tmp_path):
     assert code == "sm_90 compute_90" and "leaving out 120" in message
     code, message = device_code(tmp_path, "", CUDA_ARCHS="9.0")
     assert not code and "supports: 75 80" in message and 'supports none of CUDA_ARCHS="9.0"' in message
+
+
+def planned_commands(folder, top="", **variables):
+    """What make would run to build the core with an nvcc that names this toolkit, or none as Debian's does."""
+    cases = "--version) echo release 12.4;; --list-gpu-code) echo sm_90;;" + f" --dryrun) echo '#$ TOP={top}';;" * bool(
+        top
+    )
+    (folder / "nvcc").write_text(f"#!/bin/sh\ncase $1 in {cases} esac\n")
+    (folder / "nvcc").chmod(0o755)
+    ours = {"NVCC": str(folder / "nvcc"), "CUDA_ARCHS": "90", "MAKEFLAGS": ""}
+    settings = f"PYTHON={sys.executable}", f"BUILD={folder}/build", f"OUT={folder}/out"
+    command = ["make", "-n", "-f", "src/Makefile", "core", *settings]
+    return subprocess.check_output(command, cwd=ROOT, env=os.environ | ours | variables, text=True)
+
+
+def test_a_toolkit_among_the_systems_files_builds_with_cudnn(tmp_path):
+    commands = planned_commands(tmp_path, CUDNN_INCLUDE="/usr/include")
+    assert "graph/engines.cc" in commands and "without cuDNN" not in commands
+    assert "-isystem" not in commands and "-L/lib" not in commands
+
+
+def test_a_toolkit_without_headers_says_why_cudnn_is_left_out(tmp_path):
+    commands = planned_commands(tmp_path, top=tmp_path)
+    assert "graph/engines.cc" not in commands and f"without cuDNN: the CUDA headers are not in {tmp_path}" in commands
+
+
+def test_the_host_compiler_may_be_a_command(tmp_path):
+    assert " -ccbin g++ -Xcompiler=-O1 " in planned_commands(tmp_path, CXX="ccache g++ -O1")

@@ -1,8 +1,10 @@
 """One convolution as the attributes that all the ops share. src/tensorflow/ops.cc describes them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +12,7 @@ from tensorflow.python.eager import record  # there is no public way to ask whet
 
 from ..core._cudnn_options import DEFAULT_PREFERENCE, DEFAULT_WORKSPACE_BYTE_LIMIT
 from ..lut import Axis, ChannelMap, CudnnRule, Plan, Window, channel_bytes, route, route_bytes
+from . import loans
 from .epilogue import GRADIENTS_BY_OUTPUT, Epilogue
 from .library import raw_ops, warn_of_an_unused_gpu
 
@@ -25,6 +28,8 @@ OPS_WITH_A_FILTER = {
 }
 
 _DTYPES = (tf.float32, tf.float16, tf.bfloat16, tf.float64)
+_TABLES = ("channel_tables", "image_tables", "route_tables")
+_TEXTS = ("padding", "data_format", "cudnn_prefer", "algorithm")
 
 
 def as_images(name: str, value: Any) -> tf.Tensor:
@@ -54,6 +59,7 @@ class Convolution:
     route_tables: bytes
     cudnn_prefer: str
     workspace_byte_limit: int
+    algorithm: str = "auto"
 
     @classmethod
     def for_plan(
@@ -62,6 +68,7 @@ class Convolution:
         data_format: str,
         cudnn_prefer: str = DEFAULT_PREFERENCE,
         workspace_byte_limit: int = DEFAULT_WORKSPACE_BYTE_LIMIT,
+        algorithm: str = "auto",
     ) -> "Convolution":
         """Runs on the plan's tables, and so on its image size alone."""
         axes = plan.geometry.axes
@@ -77,6 +84,7 @@ class Convolution:
             route_tables=plan.route_bytes,
             cudnn_prefer=cudnn_prefer,
             workspace_byte_limit=workspace_byte_limit,
+            algorithm=algorithm,
         )
 
     @classmethod
@@ -88,6 +96,7 @@ class Convolution:
         cudnn_prefer: str = DEFAULT_PREFERENCE,
         workspace_byte_limit: int = DEFAULT_WORKSPACE_BYTE_LIMIT,
         cudnn_rule: CudnnRule | None = None,
+        algorithm: str = "auto",
     ) -> "Convolution":
         """Leaves the image tables to the core, which derives them for each size that it meets."""
         unused = 3 - window.rank
@@ -104,14 +113,19 @@ class Convolution:
             route_tables=route_bytes(channel_map, route(channel_map, math.prod(window.filter_size), cudnn_rule)),
             cudnn_prefer=cudnn_prefer,
             workspace_byte_limit=workspace_byte_limit,
+            algorithm=algorithm,
         )
 
     @classmethod
     def of(cls, op: tf.Operation) -> "Convolution":
         """Read from the op itself, since one loaded from a SavedModel has no Python object behind it."""
         attributes = {field.name: op.get_attr(field.name) for field in fields(cls)}
-        texts = {name: tf.compat.as_str(attributes[name]) for name in ("padding", "data_format", "cudnn_prefer")}
-        return cls(**attributes | texts)
+        texts = {name: tf.compat.as_str(attributes[name]) for name in _TEXTS}
+        tables: dict[str, Any] = {name: loans.tables_of(attributes[name]) for name in _TABLES}
+        return cls(**attributes | texts | tables)
+
+    def attributes(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
     def channels_last(self) -> bool:
@@ -120,8 +134,7 @@ class Convolution:
     def fprop(
         self, inputs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None = None, activation: str = "linear"
     ) -> tf.Tensor:
-        warn_of_an_unused_gpu()
-        return raw_ops.blocksparse_fprop(inputs, kernel, _listed(bias), activation=activation, **vars(self))
+        return self._run(raw_ops.blocksparse_fprop, inputs, kernel, _listed(bias), activation=activation)
 
     def bprop(
         self,
@@ -131,13 +144,12 @@ class Convolution:
         bias: tf.Tensor | None = None,
         activation: str = "linear",
     ) -> tf.Tensor:
-        warn_of_an_unused_gpu()
-        return raw_ops.blocksparse_bprop(
-            output_gradient, kernel, image_size, _listed(bias), activation=activation, **vars(self)
+        return self._run(
+            raw_ops.blocksparse_bprop, output_gradient, kernel, image_size, _listed(bias), activation=activation
         )
 
     def updat(self, inputs: tf.Tensor, output_gradient: tf.Tensor) -> tf.Tensor:
-        return raw_ops.blocksparse_updat(inputs, output_gradient, **vars(self))
+        return self._run(raw_ops.blocksparse_updat, inputs, output_gradient)
 
     def fused(
         self,
@@ -151,23 +163,34 @@ class Convolution:
 
         With `prepare`, the op keeps the weights packed for later calls, unless a tape is watching them.
         """
-        warn_of_an_unused_gpu()
         weights = [kernel, *epilogue.vectors.values()]
         prepare = prepare and not _is_watched(weights)
         if epilogue.activation not in GRADIENTS_BY_OUTPUT and _is_watched([source, *weights, *epilogue.residuals]):
             # Its gradient needs its input, which costs less to keep than to convolve again.
             linear = replace(epilogue, activation="linear")
             return epilogue.activate(self.fused(source, kernel, linear, image_size, prepare))
-        arguments = epilogue.arguments() | vars(self) | {"prepare": prepare}
+        arguments = epilogue.arguments() | {"prepare": prepare}
         if image_size is None:
-            return raw_ops.blocksparse_fused_fprop(source, kernel, **arguments)
-        return raw_ops.blocksparse_fused_bprop(source, kernel, image_size, **arguments)
+            return self._run(raw_ops.blocksparse_fused_fprop, source, kernel, **arguments)
+        return self._run(raw_ops.blocksparse_fused_bprop, source, kernel, image_size, **arguments)
 
     def on_one_position(self) -> "Convolution":
         """The same channel map with one tap, for channels-last images of shape (1, 1, channels)."""
         ones = [1, 1, 1]
         unrouted = replace(self, image_tables=b"", route_tables=b"", data_format="channels_last")
         return replace(unrouted, filter_size=ones, strides=ones, dilations=ones, padding="SAME", explicit_paddings=[])
+
+    @cached_property
+    def _eager_attributes(self) -> dict[str, Any]:
+        return self.attributes() | {name: loans.lend(getattr(self, name)) for name in _TABLES}
+
+    def _run(self, op: Callable[..., tf.Tensor], *inputs: Any, **arguments: Any) -> tf.Tensor:
+        warn_of_an_unused_gpu()
+        if tf.executing_eagerly():
+            return op(*inputs, **arguments, **self._eager_attributes)
+        # An unknown size may depend on a tensor's values, which XLA must not meet unless the user asks for it.
+        with nullcontext() if self.image_tables else tf.xla.experimental.jit_scope(compile_ops=False):
+            return op(*inputs, **arguments, **self.attributes())
 
 
 def _is_watched(values: Sequence[Any]) -> bool:

@@ -1,5 +1,6 @@
 """Loads the compiled ops, once it is clear that they fit the installed TensorFlow."""
 
+import ctypes
 import warnings
 from functools import cache
 from pathlib import Path
@@ -55,3 +56,4 @@ def _minor(version: str) -> str:
 
 
 raw_ops = load(LIBRARY.parent)
+glue = ctypes.CDLL(str(LIBRARY))  # its functions that are no ops

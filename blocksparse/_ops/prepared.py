@@ -2,13 +2,9 @@
 
 import ctypes
 import gc
-from typing import Any
 
 from ..core._c_api import core
-from .library import LIBRARY
-
-_sweep = ctypes.CDLL(str(LIBRARY)).bs_tensorflow_sweep
-_sweep.restype = None
+from .library import glue
 
 
 def packing_calls() -> int:
@@ -21,10 +17,7 @@ def live_count() -> int:
     return int(core().bs_prepared_objects())
 
 
-def _sweep_after_a_full_collection(phase: str, details: dict[str, Any]) -> None:
-    """A model has cycles, so that is when its variables let go of the buffers that the store also holds."""
-    if phase == "stop" and details["generation"] == 2:
-        _sweep()
-
-
-gc.callbacks.append(_sweep_after_a_full_collection)
+# A model has cycles, so a collection is when its variables let go of the buffers that the store also holds. A callback
+# in Python would swallow a Ctrl-C that came during the collection.
+glue.bs_tensorflow_sweep.argtypes, glue.bs_tensorflow_sweep.restype = (ctypes.py_object, ctypes.py_object), None
+gc.callbacks.append(glue.bs_tensorflow_sweep)

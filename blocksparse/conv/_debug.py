@@ -11,8 +11,8 @@ from ..lut import Plan
 
 
 class DebugLog:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, algorithm: str) -> None:
+        self._plan, self._algorithm = plan, algorithm
         self._explained: set[tuple[int, str]] = set()
         geometry = plan.geometry
         tables = ", ".join(f"{name} {len(table)}" for name, table in plan.tables.items())
@@ -32,7 +32,9 @@ class DebugLog:
         threads = tf.config.threading.get_intra_op_parallelism_threads() or len(os.sched_getaffinity(0))
         core_plan = CorePlan(self._plan)
         for name in PASSES:
-            kernel = core_plan.explain(name, batch=batch, dtype=dtype, channels_last=False, threads=threads)
+            kernel = core_plan.explain(
+                name, batch=batch, dtype=dtype, channels_last=False, threads=threads, algorithm=self._algorithm
+            )
             _log(f"batch {batch}, {dtype}: {kernel}")
         if not cuda_architectures():
             return

@@ -14,6 +14,7 @@ from .._ops import HOST, Convolution, as_images, as_kernel_for
 from .._ops.epilogue import DEFAULT_SLOPE
 from .._reference import rounded_like
 from ..core import _cudnn_options
+from ..core._algorithms import read_algorithm
 from ..lut import ChannelMap, CudnnRule, Plan, Window
 from ..lut.channel_tables import norm_lut
 from ..lut.integers import Ints, integer, integers
@@ -46,6 +47,7 @@ class BlocksparseConv:
         cudnn_prefer: "fastest", "autotune", "limited_workspace" or "no_workspace". No effect on the CPU.
         workspace_byte_limit: The most scratch memory for cuDNN, copies included. No effect on the CPU.
         cudnn_rule: A `CudnnRule`, to change which blocks go to cuDNN. No effect on the CPU.
+        algorithm: "auto", or "direct" for plain sums of products, so that zeros stay zeros and signs hold.
 
     >>> op = BlocksparseConv([([0, 1], [0]), ([1, 2], [1])], TRS=(3,), DHW=(4,))
     >>> op(tf.ones(op.f_shape()), tf.ones([1, op.C, 4])).numpy().tolist()
@@ -74,7 +76,10 @@ class BlocksparseConv:
         cudnn_prefer: str = _cudnn_options.DEFAULT_PREFERENCE,
         workspace_byte_limit: int = _cudnn_options.DEFAULT_WORKSPACE_BYTE_LIMIT,
         cudnn_rule: CudnnRule | None = None,
+        *,
+        algorithm: str = "auto",
     ) -> None:
+        self.algorithm = read_algorithm(algorithm)
         self.channel_map = channel_map = ChannelMap.of(BCK)
         self.BCK = BCK if isinstance(BCK, list | tuple) else channel_map.blocks
         self.debug, self.deconv = debug, deconv
@@ -92,9 +97,9 @@ class BlocksparseConv:
         self._plan = Plan(channel_map, geometry, cudnn_rule)
         self.cudnn_rule, self.routing = cudnn_rule, self._plan.routing
         self._convolution = Convolution.for_plan(
-            self._plan, "channels_first", self.cudnn_prefer, self.workspace_byte_limit
+            self._plan, "channels_first", self.cudnn_prefer, self.workspace_byte_limit, algorithm
         )
-        self._debug_log = DebugLog(self._plan) if debug else None
+        self._debug_log = DebugLog(self._plan, algorithm) if debug else None
 
         self.C, self.K, self.blocks = channel_map.in_channels, channel_map.out_channels, len(channel_map)
         self.overlapC, self.overlapK = channel_map.overlaps_inputs, channel_map.overlaps_outputs
@@ -293,6 +298,8 @@ class BlocksparseDeconv(BlocksparseConv):
         cudnn_prefer: str = _cudnn_options.DEFAULT_PREFERENCE,
         workspace_byte_limit: int = _cudnn_options.DEFAULT_WORKSPACE_BYTE_LIMIT,
         cudnn_rule: CudnnRule | None = None,
+        *,
+        algorithm: str = "auto",
     ) -> None:
         opposite = ChannelMap.of(BCK).transposed()
         rank = op_rank(TRS, DHW)
@@ -312,6 +319,7 @@ class BlocksparseDeconv(BlocksparseConv):
             cudnn_prefer=cudnn_prefer,
             workspace_byte_limit=workspace_byte_limit,
             cudnn_rule=cudnn_rule,
+            algorithm=algorithm,
         )
         if isinstance(BCK, list | tuple):
             self.BCK = [[outputs, inputs] for inputs, outputs in BCK]

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ._algorithms import ALGORITHMS, read_algorithm
+
 CORE_LIBRARY = Path(__file__).parents[1] / "_native" / "libblocksparse_core.so"
 
 PASSES = ("fprop", "bprop", "updat")
@@ -117,6 +119,7 @@ class Call(Structure):
         ("threads", Threads),
         ("cuda", CudaContext),
         ("warn", c_void_p),
+        ("algorithm", c_int32),
     )
 
     def set_tensor(self, name: str, dtype: Any, shape: Sequence[int], address: int | None = None) -> None:
@@ -151,6 +154,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bs_cuda_free": (POINTER(CudaContext), c_void_p),
     "bs_cuda_copy": (POINTER(CudaContext), c_void_p, c_void_p, c_size_t),
     "bs_cuda_synchronize": (POINTER(CudaContext),),
+    "bs_cuda_order": (POINTER(CudaContext), c_void_p, c_void_p),
     "bs_cuda_device_of": (c_void_p, POINTER(c_int32)),
     "bs_cudnn_explain": (c_void_p, POINTER(Call), POINTER(CudaDescription), c_char_p),
     "bs_cudnn_suggest_library": (c_char_p,),
@@ -214,9 +218,10 @@ def bytes_of(data: bytes) -> Bytes:
     return Bytes(ctypes.cast(c_char_p(data), c_void_p), len(data))
 
 
-def make_call(pass_name: str, channels_last: bool) -> Call:
+def make_call(pass_name: str, channels_last: bool, algorithm: str = "auto") -> Call:
     """A call on the CPU that has no tensors yet."""
-    return Call(ctypes.sizeof(Call), choice("pass", pass_name, PASSES), bool(channels_last))
+    number = ALGORITHMS.index(read_algorithm(algorithm))
+    return Call(ctypes.sizeof(Call), choice("pass", pass_name, PASSES), bool(channels_last), algorithm=number)
 
 
 def scratch_bytes(convolution: c_void_p, call: Call) -> int:

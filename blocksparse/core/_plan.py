@@ -4,7 +4,6 @@ import ctypes
 import os
 import warnings
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,9 +78,18 @@ class CorePlan:
     def __reduce__(self) -> Any:
         return type(self), (self.plan,)  # a copy of the handle would outlive its plan
 
-    def explain(self, pass_name: str, *, batch: int, dtype: Any, channels_last: bool = True, threads: int = 1) -> str:
+    def explain(
+        self,
+        pass_name: str,
+        *,
+        batch: int,
+        dtype: Any,
+        channels_last: bool = True,
+        threads: int = 1,
+        algorithm: str = "auto",
+    ) -> str:
         """One line on the CPU's kernel and tiling."""
-        call = self._describe(pass_name, dtype, channels_last, integer("batch", batch, 0, 2**63 - 1))
+        call = self._describe(pass_name, dtype, channels_last, integer("batch", batch, 0, 2**63 - 1), algorithm)
         call.threads.count = threads
         return _c_api.read_text(core().bs_cpu_explain, self.handle, call)
 
@@ -157,18 +165,20 @@ class CorePlan:
         activation: str | None = None,
         negative_slope: float = 0.2,
         prepared: PreparedWeights | None = None,
+        algorithm: str = "auto",
     ) -> Any:
         """Pass fprop takes (input, filter), bprop (output gradient, filter) and updat (input, output gradient).
 
         The first two give `activation(scale * sum + bias + residual)`, and keep what they make of the filter and the
-        vectors in `prepared`. Returns `out`, or else a new NumPy array or `DeviceArray`. `threads` is for the CPU. On
-        a GPU the pass is only queued; `bind` explains the arguments from `allow_tf32` to `deterministic`.
+        vectors in `prepared`. Returns `out`, or else a new NumPy array or `DeviceArray`. `algorithm` is as in the
+        layers, and `threads` is for the CPU. On a GPU the pass is only queued; `bind` explains the arguments from
+        `allow_tf32` to `deterministic`.
         """
         context = context_with(allow_tf32, cudnn_prefer, workspace_byte_limit, deterministic)
         optional = {"bias": bias, "scale": scale, "residual": residual, "out": out}
-        arguments = self._check(
-            pass_name, source, operand, optional, _activation(relu, activation), negative_slope, prepared, channels_last
-        )
+        call = make_call(pass_name, channels_last, algorithm)
+        call.activation, call.slope = _activation(relu, activation), float(negative_slope)
+        arguments = self._check(call, source, operand, optional, prepared)
         if arguments.views["source"].on_gpu:
             if threads is not None:
                 raise ValueError("threads is for NumPy arrays, but these are on a GPU")
@@ -197,44 +207,35 @@ class CorePlan:
         activation: str | None = None,
         negative_slope: float = 0.2,
         prepared: PreparedWeights | None = None,
+        algorithm: str = "auto",
     ) -> "BoundPass":
         """Checks a pass on GPU arrays and allocates for it once, for callers that repeat it or capture it in a graph.
 
         `allow_tf32` lets the tensor cores round float32 operands to 10 bits. `stream` is a handle, which must outlive
         the result of this method; the default is the first stream that an array names, or else the default stream.
-        Where arrays name other streams, each call waits for those before the pass, and for the pass before it returns.
+        Where arrays name other streams, the pass waits for those and they for the pass, but the host for neither.
         docs/cudnn.md explains `cudnn_prefer` and `workspace_byte_limit`; `deterministic` turns autotuning off.
         """
         context = context_with(allow_tf32, cudnn_prefer, workspace_byte_limit, deterministic)
         optional = {"bias": bias, "scale": scale, "residual": residual, "out": out}
-        arguments = self._check(
-            pass_name, source, operand, optional, _activation(relu, activation), negative_slope, prepared, channels_last
-        )
+        call = make_call(pass_name, channels_last, algorithm)
+        call.activation, call.slope = _activation(relu, activation), float(negative_slope)
+        arguments = self._check(call, source, operand, optional, prepared)
         if not arguments.views["source"].on_gpu:
             raise ValueError("bind is for arrays on a GPU, but these are NumPy arrays; use run")
         return BoundPass(self, arguments, context, stream)
 
-    def _describe(self, pass_name: str, dtype: Any, channels_last: bool, batch: int) -> Call:
+    def _describe(self, pass_name: str, dtype: Any, channels_last: bool, batch: int, algorithm: str = "auto") -> Call:
         """A call whose tensors have no addresses."""
-        call, shapes = make_call(pass_name, channels_last), self.shapes(pass_name, batch, channels_last)
+        call, shapes = make_call(pass_name, channels_last, algorithm), self.shapes(pass_name, batch, channels_last)
         for name, shape in zip(("source", "operand", "result"), shapes, strict=True):
             call.set_tensor(name, dtype, shape)
         return call
 
     def _check(
-        self,
-        pass_name: str,
-        source: Any,
-        operand: Any,
-        optional: dict[str, Any],
-        activation: int,
-        slope: float,
-        prepared: PreparedWeights | None,
-        channels_last: bool,
+        self, call: Call, source: Any, operand: Any, optional: dict[str, Any], prepared: PreparedWeights | None
     ) -> _Arguments:
         """The core checks the shapes and dtypes, and gives those of the result."""
-        call = make_call(pass_name, channels_last)
-        call.activation, call.slope = activation, float(slope)
         call.prepared = prepared.handle if prepared else None
         arguments = _Arguments(call, {}, {}, prepared)
         given = {name: array for name, array in optional.items() if array is not None}
@@ -257,12 +258,11 @@ class CorePlan:
         if "out" not in arguments.arrays:
             arguments.add("out", np.empty(arguments.result_shape, arguments.views["source"].dtype))
         call = arguments.call
-        with ThreadPoolExecutor(threads) as pool:
-            submit = _c_api.Submit(lambda _, task, argument: pool.submit(task, argument))
-            call.threads = Threads(threads, None, submit)
-            scratch = _cpu.scratch(_c_api.scratch_bytes(self.handle, call))
-            call.scratch, call.scratch_bytes = scratch.ctypes.data, scratch.size
-            core().bs_run(self.handle, call)
+        # A callback into Python would swallow a Ctrl-C.
+        call.threads = Threads(threads, None, ctypes.cast(core().bs_cpu_start_thread, _c_api.Submit))
+        scratch = _cpu.scratch(_c_api.scratch_bytes(self.handle, call))
+        call.scratch, call.scratch_bytes = scratch.ctypes.data, scratch.size
+        core().bs_run(self.handle, call)
         return arguments.arrays["out"]
 
 
@@ -285,7 +285,7 @@ class BoundPass:
         own = next(iter(named), 0) if stream is None else stream_handle("stream", stream)
         self._context = context
         context.stream, context.device = own, device
-        self._other_streams = [CudaContext(stream=other, device=device) for other in named if other != own]
+        self._own_stream, self._other_streams = own, [other for other in named if other != own]
         call = arguments.call
         call.backend, call.cuda = _c_api.CUDA, context
         scratch_bytes = _c_api.scratch_bytes(plan.handle, call)
@@ -300,11 +300,11 @@ class BoundPass:
     def __call__(self) -> Any:
         if not self._scratch.free.alive:
             raise ValueError("the pass has been closed")
-        for context in self._other_streams:
-            core().bs_cuda_synchronize(context)
+        for other in self._other_streams:
+            core().bs_cuda_order(self._context, other, self._own_stream)
         core().bs_run(self._plan.handle, self._arguments.call)
-        if self._other_streams:  # their owners may reuse or free the arrays as soon as we return
-            core().bs_cuda_synchronize(self._context)
+        for other in self._other_streams:  # their owners may reuse or free the arrays as soon as we return
+            core().bs_cuda_order(self._context, self._own_stream, other)
         if self._plan.plan.routing.calls and (warning := last_cudnn_report().warning):
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
         return self._arguments.arrays["out"]

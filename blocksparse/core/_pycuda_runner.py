@@ -2,9 +2,9 @@
 
 import importlib
 import statistics
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ from ._cuda import device_ordinal
 from ._plan import CorePlan
 
 Array = NDArray[Any]
+
+_this_thread = threading.local()
 
 
 class Timing(NamedTuple):
@@ -48,7 +50,8 @@ class Runner:
         self._plan = CorePlan(plan)
         self._driver = _import_driver()
         # The core asks first: it names a missing or stub driver, on which PyCUDA may crash.
-        self._context = _primary_context(self._driver, device_ordinal(device))
+        self._device = device_ordinal(device)
+        _primary_context(self._driver, self._device)
 
     def run(
         self,
@@ -111,11 +114,12 @@ class Runner:
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        self._context.push()
+        context = _primary_context(self._driver, self._device)
+        context.push()
         try:
             yield
         finally:
-            self._context.pop()
+            context.pop()
 
 
 class _Buffer:
@@ -162,8 +166,13 @@ def _import_driver() -> Any:
         ) from problem
 
 
-@cache
 def _primary_context(driver: Any, ordinal: int) -> Any:
-    """Retained for good, since plans keep their tables in it."""
-    driver.init()
-    return driver.Device(ordinal).retain_primary_context()
+    """Retained for good, since plans keep their tables in it.
+
+    Each thread has its own handle: PyCUDA leaks what is freed on another thread than the one that made the handle.
+    """
+    contexts = vars(_this_thread)
+    if (key := f"{id(driver)}:{ordinal}") not in contexts:
+        driver.init()
+        contexts[key] = driver, driver.Device(ordinal).retain_primary_context()
+    return contexts[key][1]

@@ -1,33 +1,37 @@
-"""What block-sparse convolution layers share, whichever way they run: arguments, weights and saving."""
+"""What block-sparse convolution layers share, whichever way they run: their arguments and their call."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from .._ops import Convolution, Epilogue, as_images, as_kernel_for
 from .._ops.library import has_an_unused_gpu
 from ..core import _cudnn_options
+from ..core._algorithms import read_algorithm
 from ..lut import ChannelMap, CudnnRule, Plan, Window
 from ..lut.integers import integers, is_sequence
 from ..lut.routing import read_rule
 from . import _activations, _batch_norm
+from ._flat_kernel import FlatKernelLayer, read_uncast
 from ._kernel_functions import flat_constraint, flat_initializer, flat_regularizer
 from ._kernel_layout import KernelLayout
-
-# Keras has no public way to read a variable uncast, and has moved its private one.
-try:
-    from keras.src.backend.common.autocast_scope import AutocastScope
-except ImportError:
-    from keras.src.backend.common.variables import AutocastScope
 
 Shape = tuple[int | None, ...]
 
 
-class BaseConv(keras.layers.Layer):
+# Once a layer is built, the first give its weights their meaning, and the second are part of its op.
+_FIXED = ("channel_map", "kernel_size", "data_format")
+_IN_THE_OP = (
+    *("strides", "dilation_rate", "padding", "output_padding"),
+    *("algorithm", "cudnn_prefer", "workspace_byte_limit", "cudnn_rule"),
+)
+
+
+class BaseConv(FlatKernelLayer):
     """A subclass supplies `_kernel_map`, `_output_size` and `_convolve`."""
 
     def __init__(
@@ -52,6 +56,9 @@ class BaseConv(keras.layers.Layer):
         cudnn_prefer: str = _cudnn_options.DEFAULT_PREFERENCE,
         workspace_byte_limit: int = _cudnn_options.DEFAULT_WORKSPACE_BYTE_LIMIT,
         cudnn_rule: CudnnRule | None = None,
+        algorithm: str = "auto",
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
         if (backend := keras.config.backend()) != "tensorflow":
@@ -59,7 +66,7 @@ class BaseConv(keras.layers.Layer):
                 f"blocksparse's layers are TensorFlow ops, but Keras is using its {backend!r} back end. Set "
                 "KERAS_BACKEND=tensorflow in the environment before Keras is imported."
             )
-        super().__init__(activity_regularizer=activity_regularizer, **kwargs)
+        super().__init__(lora_rank, lora_alpha, activity_regularizer=activity_regularizer, **kwargs)
         self.channel_map = ChannelMap.of(channel_map)
         self.kernel_size = _number_or_tuple("kernel_size", kernel_size)
         self.strides = _number_or_tuple("strides", strides)
@@ -79,6 +86,7 @@ class BaseConv(keras.layers.Layer):
         self.workspace_byte_limit = _cudnn_options.read_workspace_byte_limit(workspace_byte_limit)
         # None is saved as it is, so that a model follows later releases' thresholds.
         self.cudnn_rule = None if cudnn_rule is None else read_rule(cudnn_rule)
+        self.algorithm = read_algorithm(algorithm)
         if has_an_unused_gpu():
             self.supports_jit = False  # or `fit` would compile the whole step for that GPU
 
@@ -90,19 +98,22 @@ class BaseConv(keras.layers.Layer):
         """The number of output channels, under Keras's name for it."""
         return self.channel_map.out_channels
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_built = "_any_size" in vars(self)
+        if is_built and name in _FIXED and value != getattr(self, name):
+            raise AttributeError(
+                f"layer {self.name!r} is built, and its weights belong to its {name}. Make a new layer, and give it "
+                "set_dense_kernel(old.dense_kernel(), drop=True)"
+            )
+        super().__setattr__(name, value)
+        if is_built and name in _IN_THE_OP:
+            self._describe_op()
+
     def build(self, input_shape: Shape) -> None:
         output_shape = self.compute_output_shape(input_shape)
         self.rank = len(input_shape) - 2
-        self._window = self._kernel_window(self.rank)
-        self._kernel_layout = layout = KernelLayout(self._kernel_map(), self._window.filter_size)
-        self._any_size = Convolution.for_any_size(
-            layout.channel_map,
-            self._window,
-            self.data_format,
-            self.cudnn_prefer,
-            self.workspace_byte_limit,
-            self.cudnn_rule,
-        )
+        self._kernel_layout = layout = KernelLayout(self._kernel_map(), self._kernel_window(self.rank).filter_size)
+        self._describe_op()
         channel_axis = -1 if self.data_format == "channels_last" else 1
         self.input_spec = keras.InputSpec(ndim=self.rank + 2, axes={channel_axis: self.channel_map.in_channels})
         self.kernel = self.add_weight(
@@ -123,6 +134,8 @@ class BaseConv(keras.layers.Layer):
             )
         if self.batch_norm is not None:
             _batch_norm.build(self.batch_norm, output_shape, channel_axis)
+        if self.lora_rank:
+            self.enable_lora(self.lora_rank, self.lora_alpha)
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: tf.Tensor, training: bool | None = None, *, residual: tf.Tensor | None = None) -> tf.Tensor:
@@ -132,8 +145,8 @@ class BaseConv(keras.layers.Layer):
             images = tf.ensure_shape(images, [None] * (self.rank + 2))
         residual = None if residual is None else as_images("residual", residual)
         self._check_residual(images, residual)
-        kernel = as_kernel_for(images, _read(self.kernel))
-        vectors, epsilon = {} if self.bias is None else {"bias": _read(self.bias)}, 0.0
+        kernel = as_kernel_for(images, self._read_kernel())
+        vectors, epsilon = {} if self.bias is None else {"bias": read_uncast(self.bias)}, 0.0
 
         if self.batch_norm is not None:
             if training and self.batch_norm.trainable:  # the batch's own statistics need all the sums first
@@ -141,13 +154,28 @@ class BaseConv(keras.layers.Layer):
                 normalised = tf.cast(self.batch_norm(sums, training=True), images.dtype)
                 # Unlike `+`, this never broadcasts.
                 return self.activation(normalised if residual is None else tf.add_n([normalised, residual]))
-            vectors |= {name: _read(weight) for name, weight in _batch_norm.weights(self.batch_norm).items()}
+            vectors |= {name: read_uncast(weight) for name, weight in _batch_norm.weights(self.batch_norm).items()}
             epsilon = self.batch_norm.epsilon
 
-        linear, prepare = Epilogue(vectors, residual, epsilon=epsilon), not (training is True and self.trainable)
+        linear = Epilogue(vectors, residual, epsilon=epsilon)
+        prepare = not (training is True and self.trainable) and not self.lora_enabled
         if whole := _activations.fuse(linear, self.activation, images.dtype):
             return self._convolve(images, kernel, whole, prepare)
         return self.activation(self._convolve(images, kernel, linear, prepare))
+
+    def rematerialized_call(self, layer_call: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        """In a graph, TensorFlow recomputes only functions whose arguments are all positional tensors."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(self.call).bind(*args, **kwargs).arguments
+            tensors = {name: value for name, value in given.items() if tf.is_tensor(value) and name != "training"}
+
+            def positional(*values: tf.Tensor) -> Any:
+                return layer_call(**given | dict(zip(tensors, values, strict=True)))
+
+            return super(BaseConv, self).rematerialized_call(positional, *tensors.values())(*tensors.values())
+
+        return call
 
     def compute_output_spec(self, inputs: Any, training: bool | None = None, *, residual: Any = None) -> Any:
         self._check_residual(inputs, residual)
@@ -166,40 +194,6 @@ class BaseConv(keras.layers.Layer):
             )
         size = self._output_size(self._kernel_window(len(shape) - 2), self._image_size(shape))
         return (shape[0], *size, self.filters) if last else (shape[0], self.filters, *size)
-
-    def dense_kernel(self) -> tf.Tensor:
-        """The equivalent kernel in Keras's layout: zero outside the blocks, and their sum where they overlap.
-
-        >>> from blocksparse.layers import BlocksparseConv
-        >>> layer = BlocksparseConv(ChannelMap.depthwise(2), 1, kernel_initializer="ones")
-        >>> layer.build((None, 8, 2))
-        >>> layer.dense_kernel().numpy().tolist()
-        [[[1.0, 0.0], [0.0, 1.0]]]
-        """
-        return self._built_layout().to_dense(tf.convert_to_tensor(self.kernel))
-
-    def set_dense_kernel(self, kernel: Any, drop: bool = False) -> None:
-        """Takes the weights from a kernel in Keras's layout. Blocks that hold the same pair share it equally.
-
-        Weights outside the blocks must be zero, unless `drop` is true.
-
-        >>> from blocksparse.layers import BlocksparseConv
-        >>> layer = BlocksparseConv(ChannelMap.depthwise(2), 1)
-        >>> layer.build((None, 8, 2))
-        >>> layer.set_dense_kernel([[[1, 2], [3, 4]]], drop=True)
-        >>> layer.kernel.numpy().tolist()
-        [1.0, 4.0]
-        """
-        layout = self._built_layout()
-        dense = np.asarray(kernel)
-        if dense.shape != layout.dense_shape:
-            raise ValueError(f"kernel must have shape {layout.dense_shape}, got {dense.shape}")
-        if not drop and len(outside := layout.pairs_outside(dense)):
-            raise ValueError(
-                f"kernel must be zero outside the blocks, but {len(outside)} channel pairs are not, the first at "
-                f"kernel[..., {outside[0, 0]}, {outside[0, 1]}]; pass drop=True to discard them"
-            )
-        self.kernel.assign(layout.to_flat(tf.cast(dense, self.kernel.dtype)))
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -223,19 +217,29 @@ class BaseConv(keras.layers.Layer):
             "cudnn_prefer": self.cudnn_prefer,
             "workspace_byte_limit": self.workspace_byte_limit,
             "cudnn_rule": None if self.cudnn_rule is None else asdict(self.cudnn_rule),
+            "algorithm": self.algorithm,
         }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        objects: dict[str, Any] = {"channel_map": ChannelMap.from_config(config["channel_map"])}
+        objects: dict[str, Any] = {"channel_map": ChannelMap.from_config(config.get("channel_map"))}
         if isinstance(rule := config.get("cudnn_rule"), dict):
             objects["cudnn_rule"] = CudnnRule(**rule)
-        objects["batch_norm"] = keras.saving.deserialize_keras_object(config.get("batch_norm"))
+        if isinstance(norm := config.get("batch_norm"), dict):
+            objects["batch_norm"] = keras.saving.deserialize_keras_object(norm)
         return super().from_config(config | objects)
 
-    def _kernel_map(self) -> ChannelMap:
-        """The map whose inputs and outputs are the last two axes of the dense kernel."""
-        raise NotImplementedError
+    def _describe_op(self) -> None:
+        self._window = self._kernel_window(self.rank)
+        self._any_size = Convolution.for_any_size(
+            self._kernel_layout.channel_map,
+            self._window,
+            self.data_format,
+            self.cudnn_prefer,
+            self.workspace_byte_limit,
+            self.cudnn_rule,
+            self.algorithm,
+        )
 
     def _kernel_window(self, rank: int) -> Window:
         """The window of the convolution from the inputs of `_kernel_map` to its outputs."""
@@ -266,7 +270,9 @@ class BaseConv(keras.layers.Layer):
         if not tf.is_symbolic_tensor(images) or None in size:
             return self._any_size
         plan = Plan(self._kernel_layout.channel_map, self._window.on(size), self.cudnn_rule)
-        return Convolution.for_plan(plan, self.data_format, self.cudnn_prefer, self.workspace_byte_limit)
+        return Convolution.for_plan(
+            plan, self.data_format, self.cudnn_prefer, self.workspace_byte_limit, self.algorithm
+        )
 
     def _image_size(self, shape: Shape) -> Shape:
         return shape[1:-1] if self.data_format == "channels_last" else shape[2:]
@@ -286,11 +292,6 @@ class BaseConv(keras.layers.Layer):
         if self.padding == "causal" and rank != 1:
             raise ValueError(f'padding "causal" needs 1 image axis, got {rank}')
         return Window(integers("kernel_size", self.kernel_size, rank), self.strides, self.dilation_rate, self.padding)
-
-    def _built_layout(self) -> KernelLayout:
-        if not self.built:
-            raise ValueError(f"layer {self.name!r} has no kernel yet: call it, or its build method, first")
-        return self._kernel_layout
 
 
 def _number_or_tuple(name: str, value: Any) -> int | tuple[int, ...]:
@@ -316,9 +317,3 @@ def _read_data_format(data_format: Any) -> str:
     if name not in ("channels_last", "channels_first"):
         raise ValueError(f'data_format must be "channels_last" or "channels_first", got {data_format!r}')
     return name
-
-
-def _read(weight: keras.Variable) -> tf.Tensor:
-    """In the dtype that it is stored in. The op finds prepared weights by their buffers, and a cast makes a new one."""
-    with AutocastScope(None):
-        return tf.convert_to_tensor(weight)

@@ -34,6 +34,8 @@ class BlocksparseConv(BaseConv):
         cudnn_prefer: "fastest", "autotune", "limited_workspace" or "no_workspace". No effect on the CPU.
         workspace_byte_limit: The most scratch memory for cuDNN, copies included. No effect on the CPU.
         cudnn_rule: A `CudnnRule`, to change which blocks go to cuDNN. No effect on the CPU.
+        algorithm: "auto", or "direct" for plain sums of products, so that zeros stay zeros and signs hold.
+        lora_rank: With `lora_alpha`, as in `Conv2D`. The update is restricted to the blocks.
 
     Attributes:
         kernel: The blocks' weights alone, flat: block after block, each `(outputs, inputs, *kernel_size)`.

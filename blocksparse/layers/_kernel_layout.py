@@ -38,16 +38,26 @@ class KernelLayout:
 
     def to_flat(self, dense: tf.Tensor) -> tf.Tensor:
         """Drops what lies outside the blocks, and shares a pair equally among the blocks that hold it."""
-        by_pair = tf.transpose(tf.gather(tf.reshape(dense, [self.taps, -1]), self._cells, axis=1))
-        if self.repeats_pairs:
-            by_pair /= tf.cast(self._holders[:, None], by_pair.dtype)
-        return tf.reshape(by_pair, [-1])
+        return self._shared(tf.transpose(tf.gather(tf.reshape(dense, [self.taps, -1]), self._cells, axis=1)))
+
+    def product_to_flat(self, left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+        """`to_flat(left @ right)`, without the dense kernel, which can be far larger than the layer."""
+        inputs, outputs = self.channel_map.pair_channels()
+        by_input = tf.transpose(tf.reshape(left, [self.taps, *left.shape[-2:]]), [1, 0, 2])
+        return self._shared(
+            tf.reduce_sum(tf.gather(by_input, inputs) * tf.gather(tf.transpose(right), outputs)[:, None], -1)
+        )
 
     def pairs_outside(self, dense: NDArray[Any]) -> Ints:
         """The (input, output) pairs that are in no block, yet not zero in `dense`."""
         used = (dense != 0).reshape(self.taps, -1).any(axis=0)
         used[self._cells] = False
         return np.argwhere(used.reshape(self.dense_shape[-2:]))
+
+    def _shared(self, by_pair: tf.Tensor) -> tf.Tensor:
+        if self.repeats_pairs:
+            by_pair /= tf.cast(self._holders[:, None], by_pair.dtype)
+        return tf.reshape(by_pair, [-1])
 
     @cached_property
     def _cells(self) -> Ints:

@@ -1,8 +1,9 @@
 """From a trained Keras model to a block-sparse one, and back."""
 
 from ..pruning import LayerReport, Report
+from ._batch_norms import freeze_batch_norms
 from ._callback import GradualPruning
 from ._densify import densify
 from ._sparsify import sparsify
 
-__all__ = ["GradualPruning", "LayerReport", "Report", "densify", "sparsify"]
+__all__ = ["GradualPruning", "LayerReport", "Report", "densify", "freeze_batch_norms", "sparsify"]

@@ -1,5 +1,6 @@
 """Pruning during `fit`."""
 
+import math
 import warnings
 from typing import Any
 
@@ -18,7 +19,8 @@ class GradualPruning(keras.callbacks.Callback):
     Afterwards `sparsify(model)` converts the model without loss. The schedule is Zhu and Gupta's cubic: fast at first,
     when there is much to spare. Frozen layers, and those that `sparsify` would skip, are left alone.
 
-    Callbacks that restore or save the best weights must ignore the epochs before `end_epoch`, whose weights are denser.
+    Pruning is part of each step, so other callbacks see pruned weights, averaged ones too, wherever they are listed. A
+    run that resumes carries on with its schedule. If `fit` ends on weights that are denser than the target, it warns.
 
     Args:
         density: The target. It, `block`, `scope`, `exclude` and `regroup` are as in `sparsify`.
@@ -61,44 +63,96 @@ class GradualPruning(keras.callbacks.Callback):
         self.progress = 0.0
         self._schedule: Schedule | None = None
         self._epochs_done = 0  # over all calls of `fit`
+        self._train_function: Any = None  # the model's own, while ours stands in for it
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._is_ready = False
+        self._is_ready = self._is_before_history = False
+        self._restore_train_function()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epochs_done = max(epoch, self._epochs_done)  # a further `fit` may count from 0 again
-        if self._schedule is None:
-            self._schedule = self._schedule_from(epoch, self.params["epochs"])
-        if not self._is_ready:  # only now, since other callbacks restore weights as training begins
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        """Makes pruning part of the coming step, so that every callback finds it done, wherever it is listed."""
+        if not self._is_ready:  # only now, since other callbacks restore and swap weights as an epoch begins
             self._get_ready()
+        self._train_function = step = self.model.train_function
+
+        def step_and_prune(*arguments: Any) -> Any:
+            self._restore_train_function()
+            try:
+                logs = step(*arguments)
+            except (StopIteration, tf.errors.OutOfRangeError):  # the end of an epoch of unknown length
+                self._advance(self._epochs_done + 1)
+                raise
+            self._advance_to_end_of(batch + self.model.steps_per_execution - 1)
+            return logs
+
+        self.model.train_function = step_and_prune
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        steps = self.params.get("steps")
-        self._advance(self._epochs_done + (min((batch + 1) / steps, 1) if steps else 0))
+        if self._train_function is not None or not self._is_ready:  # a loop of the user's own took the step
+            self._restore_train_function()
+            self._advance_to_end_of(batch)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._advance(self._epochs_done + 1)
         self._epochs_done += 1
-        self._advance(self._epochs_done)
-        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-        if optimizer.use_ema:  # its averages will take the weights' place
-            for kernel, mask in self._masks.values():
-                _zero_outside(optimizer._model_variables_moving_average[optimizer._get_variable_index(kernel)], mask)
+        history = getattr(self.model, "history", None)
+        self._is_before_history = history is not None and getattr(history, "epoch", [epoch])[-1:] != [epoch]
 
     def on_train_end(self, logs: Any = None) -> None:
-        if not self._is_ready:
-            return
-        if any(kernel.numpy()[..., ~mask.numpy()].any() for kernel, mask in self._masks.values()):
-            _warn("another callback has restored weights from before the last pruning; have it wait for end_epoch")
-        elif self.progress < 1:
-            _warn(f"fit ended {self.progress:.0%} of the way through the schedule")
+        """Later callbacks may still restore weights. `fit` runs its `History` after them all, so the check waits."""
+        if not self._is_before_history:
+            return self._check_result()
+        history = self.model.history
 
-    def _schedule_from(self, first_epoch: int, epochs: int) -> Schedule:
-        start = first_epoch if self._start is None else self._start
+        def check_and_end(logs: Any = None) -> None:
+            del history.on_train_end
+            history.on_train_end(logs)
+            self._check_result()
+
+        history.on_train_end = check_and_end
+        return None
+
+    def _restore_train_function(self) -> None:
+        if self._train_function is not None:
+            self.model.train_function, self._train_function = self._train_function, None
+
+    def _check_result(self) -> None:
+        if not self._is_ready or self._schedule is None:
+            return
+        remedy = f"Give EarlyStopping start_from_epoch={max(math.ceil(self._schedule.end) - 1, 0)}"
+        if any(kernel.numpy()[..., ~mask.numpy()].any() for kernel, mask in self._masks.values()):
+            _warn(
+                "another callback has restored weights from before the last pruning, so the model is denser than the "
+                f"target. {remedy}, or lower end_epoch"
+            )
+        elif self.progress < 1:
+            _warn(
+                f"fit ended {self.progress:.0%} of the way through the schedule, so the model is denser than the "
+                f"target. {remedy}, or fit again with this callback"
+            )
+
+    def _schedule_from(self, start: int) -> Schedule:
         if self._end is not None:
             return Schedule(start, self._end, self._updates)
-        if start >= epochs:
+        if start >= (epochs := self.params["epochs"]):
             raise ValueError(f"start_epoch must be less than fit's epochs, {epochs}, got {start}")
         return Schedule(start, start + (epochs - start) * 2 / 3, self._updates)
+
+    def _first_schedule(self) -> Schedule:
+        """A run that resumes in a new process has only its weights to tell when its pruning began."""
+        now = self._epochs_done
+        if self._start is not None or now == 0:
+            return self._schedule_from(self._start or 0)
+        done = self._kept.progress_of(list(map(read_kernel, self._layers)))
+        is_backup = getattr(self.model, "_initial_epoch", None) is not None  # BackupAndRestore has no public trace
+        if done == 0 and not is_backup:
+            return self._schedule_from(now)
+        # By density, in which the rounding to whole blocks is even.
+        schedules = map(self._schedule_from, range(now + 1))
+        return min(schedules, key=lambda own: abs((1 - own.progress(now)) ** 3 - (1 - done) ** 3))
 
     def _get_ready(self) -> None:
         """Takes the model as it is now: layers may have been unfrozen, and blocks that are zero stay so."""
@@ -126,26 +180,52 @@ class GradualPruning(keras.callbacks.Callback):
         }
         self._apply_masks = tf.function(self._zero_pruned_blocks, autograph=False)
         self._is_ready, self.progress = True, 0.0
+        self._schedule = self._schedule or self._first_schedule()
+        if self._epochs_done > self._schedule.start:
+            self._update_masks(self._schedule.progress(self._epochs_done))  # before a step fills the zeros
+
+    def _advance_to_end_of(self, batch: int) -> None:
+        steps = self.params.get("steps")
+        self._advance(self._epochs_done + (min((batch + 1) / steps, 1) if steps else 0))
 
     def _advance(self, epochs_done: float) -> None:
+        if not self._is_ready:
+            self._get_ready()
         assert self._schedule is not None
         self._apply_masks()
-        if (due := self._schedule.progress(epochs_done)) <= self.progress:
-            return
+        if self._update_masks(self._schedule.progress(epochs_done)):
+            self._apply_masks()
+
+    def _update_masks(self, due: float) -> bool:
+        """Returns whether an update was due."""
+        if due <= self.progress:
+            return False
         self._kept.update(list(map(read_kernel, self._layers)), due)
         if self.progress == 0 and self._kept.gains_nothing and not self._fused:
             _warn("no trainable layer would gain; sparsify's report at the same density and block has the reasons")
         self.progress = due
         for index, (_, mask) in self._masks.items():
             mask.assign(self._mask_of(index))
-        self._apply_masks()
+        return True
 
     def _mask_of(self, index: int) -> Any:
         return in_layout_of(self._layers[index], self._kept.masks[index])
 
     def _zero_pruned_blocks(self) -> None:
         for kernel, mask in self._masks.values():
-            _zero_outside(kernel, mask)
+            for variable in (kernel, *_averages_of(kernel, self.model.optimizer)):
+                _zero_outside(variable, mask)
+
+
+def _averages_of(weight: keras.Variable, optimizer: Any) -> list[keras.Variable]:
+    """The moving averages that may take a weight's place. Keras has no public way to find them."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if inner := getattr(optimizer, "optimizers", None):
+        return [average for own in inner for average in _averages_of(weight, own)]
+    if not getattr(optimizer, "use_ema", False) or not optimizer.built:
+        return []
+    pairs = zip(optimizer._trainable_variables, optimizer._model_variables_moving_average, strict=True)
+    return [average for own, average in pairs if own is weight and average is not None]
 
 
 def _zero_outside(variable: keras.Variable, mask: tf.Variable) -> None:

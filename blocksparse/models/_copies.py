@@ -1,5 +1,6 @@
 """Copies of single layers, which share no weight with their source."""
 
+import inspect
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -29,18 +30,43 @@ def copy_whole(value: Any) -> Any:
 
 def copy_without_state(layer: Any) -> Any:
     """A layer with no variables has nothing to keep apart, so it need not rely on its configuration."""
+    if type(layer) is keras.layers.TimeDistributed:
+        return distributed_like(layer, copy_without_state(layer.layer), layer.name)
     is_stateless = not getattr(layer, "variables", ())
     if is_stateless and (not _is_stock(layer) or isinstance(layer, keras.layers.Lambda) or hasattr(layer, "adapt")):
         return _shallow_copy(layer)
     try:
-        return type(layer).from_config(layer.get_config())
+        return from_own_config(layer)
     except Exception as problem:  # a user's get_config can raise anything
         if is_stateless:
             return _shallow_copy(layer)
         raise ValueError(
-            f"layer {layer.name!r} cannot be rebuilt from its configuration. It needs a get_config, and its custom "
-            f"objects must be registered or in a keras.saving.custom_object_scope. The cause: {problem}"
+            f"layer {layer.name!r} cannot be rebuilt from its configuration. It needs a get_config that gives all "
+            f"its arguments. The cause: {problem}"
         ) from problem
+
+
+def from_own_config(layer: Any, **changes: Any) -> Any:
+    """A new layer like this one. Its custom objects are at hand, so they need not be registered for saving."""
+    if not isinstance(layer, keras.Layer):
+        return type(layer).from_config(layer.get_config())
+    with keras.saving.custom_object_scope(_custom_objects(layer)):
+        if not _is_stock(layer):
+            return type(layer).from_config(layer.get_config() | changes)
+        # A stock layer takes such objects as they are, even those that have no configuration, as a lambda.
+        bare = _shallow_copy(layer)
+        for name, value in vars(layer).items():
+            if _is_custom_argument(name, value):
+                vars(bare)[name] = keras.activations.linear if name.endswith("activation") else None
+        config = bare.get_config()
+        own = {name: value for name in config if _is_custom_argument(name, value := getattr(layer, name, None))}
+        return type(layer).from_config(config | own | changes)
+
+
+def distributed_like(wrapper: keras.Layer, layer: keras.Layer, name: str) -> keras.Layer:
+    """`layer` in a `TimeDistributed` with the settings of `wrapper`."""
+    options = {"dtype": wrapper.dtype_policy, "activity_regularizer": wrapper.activity_regularizer}
+    return keras.layers.TimeDistributed(layer, trainable=wrapper.trainable, name=name, **options)
 
 
 def copy_state(layer: keras.Layer, copy: keras.Layer) -> None:
@@ -67,8 +93,25 @@ def copy_state(layer: keras.Layer, copy: keras.Layer) -> None:
         copied_weight.trainable = weight.trainable
 
 
-def _is_stock(layer: Any) -> bool:
-    return type(layer).__module__.startswith(("keras.", "blocksparse."))
+def _is_stock(value: Any) -> bool:
+    return str(_definition_of(value).__module__).startswith(("keras.", "blocksparse."))
+
+
+def _definition_of(value: Any) -> Any:
+    """A function itself, and of anything else its class."""
+    return value if inspect.isfunction(value) else type(value)
+
+
+def _is_custom_argument(name: str, value: Any) -> bool:
+    is_function = name.endswith(("activation", "initializer", "regularizer", "constraint")) and callable(value)
+    return is_function and not isinstance(value, keras.Layer) and not _is_stock(value)
+
+
+def _custom_objects(layer: keras.Layer) -> dict[str, Any]:
+    """The classes and functions within a layer that are not Keras's, by the names that a configuration has for them."""
+    values = [value for part in layers_within(layer) for value in (part, *vars(part).values())]
+    custom = {_definition_of(value) for value in values if callable(value) and not _is_stock(value)}
+    return {keras.saving.get_registered_name(definition): definition for definition in custom}
 
 
 def _shallow_copy(layer: Any) -> Any:

@@ -14,7 +14,7 @@ from keras.src.ops.numpy import Add as AddOperation
 
 from ..lut import Window
 from ._activations import fused_activation, is_relu_layer
-from ._graph import Graph, Node, Rewrite, named_arguments
+from ._graph import Graph, Node, Rewrite, named_arguments, unwrapped
 from ._stock import ZERO_PADDING, Epilogue, is_transposed
 
 
@@ -62,9 +62,9 @@ class Fuser:
         self._taken: set[Node] = set()
 
     def fuse(self, layer: keras.Layer) -> list[Fusion]:
-        """For each call of the layer. One that is shared takes nothing, since its calls would have to differ."""
+        """For each call of the layer. One that is shared or wrapped takes nothing in."""
         fusions = [Fusion.of_nothing(node) for node in self._graph.nodes[layer]]
-        if len(fusions) > 1:
+        if len(fusions) > 1 or fusions[0].node.operation is not layer:
             return fusions
         (fusion,) = fusions
         if layer.activation is keras.activations.linear and layer.activity_regularizer is None:
@@ -139,6 +139,17 @@ class Fuser:
             return True
         is_watched = step in self._excluded or step.activity_regularizer is not None
         return not is_watched and bool(step.dtype_policy == convolution.dtype_policy)
+
+
+def follows_causal_padding(graph: Graph, layer: keras.Layer) -> bool:
+    """Whether a layer before it pads one side of an axis by the filter's whole reach, which the kernels cannot see."""
+    for node in graph.nodes[layer]:
+        source = graph.source(node.input_tensors[0])
+        if source is not None and type(step := unwrapped(source.operation)) is ZERO_PADDING[layer.rank - 1]:
+            reach = (np.array(layer.kernel_size) - 1) * layer.dilation_rate
+            if ((np.reshape(step.padding, (-1, 2)).max(axis=1) >= reach) & (reach > 0)).any():
+                return True
+    return False
 
 
 def _fixed_padding(layer: keras.Layer) -> Any:

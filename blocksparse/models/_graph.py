@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import keras
 from keras.src.models import Functional
 
-from ._copies import copy_state, copy_without_state
+from ._copies import copy_state, copy_without_state, distributed_like
 
 Node = Any  # Keras's record of one call of a layer or operation
 
@@ -23,6 +23,14 @@ class Rewrite(NamedTuple):
     training: bool | None
 
 
+class Call(NamedTuple):
+    """One place where a layer runs. In a `TimeDistributed` it repeats for each step, which may be an unknown number."""
+
+    input_shape: tuple[int | None, ...]
+    output_shape: tuple[int | None, ...]
+    repeats: int | None
+
+
 def named_arguments(node: Node) -> dict[str, Any]:
     names = inspect.signature(node.operation.call).parameters
     return dict(zip(names, node.arguments.args, strict=False)) | dict(node.arguments.kwargs)
@@ -31,6 +39,11 @@ def named_arguments(node: Node) -> dict[str, Any]:
 def is_graph(layer: Any) -> bool:
     """Whether a layer is a model that its graph describes wholly. A subclass may add anything."""
     return type(layer) is Functional or (type(layer) is keras.Sequential and layer._functional is not None)
+
+
+def unwrapped(layer: Any) -> Any:
+    """What a `TimeDistributed` holds, which can be replaced within it. Any other layer is itself."""
+    return layer.layer if type(layer) is keras.layers.TimeDistributed else layer
 
 
 class Graph:
@@ -48,7 +61,7 @@ class Graph:
                 "as keras.Model(inputs, outputs)."
             )
         self.model = model
-        self.nodes: dict[Any, list[Node]] = {}  # of each layer or operation, from the inputs on
+        self.nodes: dict[Any, list[Node]] = {}  # of each layer or operation, unwrapped, from the inputs on
         # These three go by a tensor's id. A reader of None is the caller of a model.
         self._readers: dict[int, list[Node | None]] = {}
         self._writers: dict[int, Node] = {}
@@ -64,10 +77,14 @@ class Graph:
                 self._readers.setdefault(id(tensor), []).append(node)
             for tensor in node.outputs:
                 self._writers[id(tensor)], self._inputs[id(tensor)] = node, inputs or frozenset([id(tensor)])
-            is_new = node.operation not in self.nodes
-            self.nodes.setdefault(node.operation, []).append(node)
-            if is_new and is_graph(node.operation):
-                self._visit(node.operation)
+            layer = unwrapped(node.operation)
+            is_new = layer not in self.nodes
+            self.nodes.setdefault(layer, []).append(node)
+            if is_new and is_graph(layer):
+                self._visit(layer)
+
+    def source(self, tensor: keras.KerasTensor) -> Node | None:
+        return self._writers.get(id(tensor))
 
     def sole_reader(self, tensor: keras.KerasTensor) -> Node | None:
         readers = self._readers.get(id(tensor), [])
@@ -75,7 +92,7 @@ class Graph:
 
     def private_source(self, tensor: keras.KerasTensor) -> Node | None:
         """The node that makes a tensor, if only one node reads it."""
-        return self._writers.get(id(tensor)) if self.sole_reader(tensor) else None
+        return self.source(tensor) if self.sole_reader(tensor) else None
 
     def is_output(self, tensor: keras.KerasTensor) -> bool:
         """Of the outermost model."""
@@ -84,10 +101,6 @@ class Graph:
     def inputs_of(self, tensor: keras.KerasTensor) -> frozenset[int]:
         """The ids of those inputs of its own model that a tensor depends on."""
         return self._inputs.get(id(tensor), frozenset([id(tensor)]))
-
-    def call_shapes(self, layer: keras.Layer) -> Iterator[tuple[tuple[int | None, ...], ...]]:
-        """The shapes of the input and the output in each call, also where a nested model is called more than once."""
-        return _call_shapes(self.model, layer)
 
     def rebuild(self, rewrites: Iterable[Rewrite]) -> keras.Model:
         """A model with weights of its own. The rewrites' layers must have theirs already."""
@@ -102,12 +115,18 @@ class Graph:
         return _Rebuilding(rewrites).run(self.model)
 
 
-def _call_shapes(model: keras.Model, layer: keras.Layer) -> Iterator[tuple[tuple[int | None, ...], ...]]:
+def calls(model: keras.Model, layer: keras.Layer) -> Iterator[Call]:
+    """Also where a nested model is called more than once."""
     for node in _nodes_in_order(model):
-        if node.operation is layer:
-            yield node.input_tensors[0].shape, node.outputs[0].shape
-        elif is_graph(node.operation):
-            yield from _call_shapes(node.operation, layer)
+        inner = unwrapped(node.operation)
+        if inner is not layer and not is_graph(inner):
+            continue
+        shapes = node.input_tensors[0].shape, node.outputs[0].shape
+        steps = 1
+        if inner is not node.operation:
+            steps, shapes = shapes[0][1], (shapes[0][:1] + shapes[0][2:], shapes[1][:1] + shapes[1][2:])
+        for call in [Call(*shapes, 1)] if inner is layer else calls(inner, layer):
+            yield call._replace(repeats=call.repeats and steps and call.repeats * steps)
 
 
 def _nodes_in_order(model: keras.Model) -> list[Node]:
@@ -124,6 +143,7 @@ class _Rebuilding:
     def __init__(self, rewrites: Iterable[Rewrite]) -> None:
         self._rewrites = {node: rewrite for rewrite in rewrites for node in rewrite.nodes}
         self._copies: dict[Any, Any] = {}
+        self._wrappers: dict[tuple[Any, Any], keras.Layer] = {}
 
     def run(self, model: keras.Model) -> keras.Model:
         rebuilt = self._copy(model)
@@ -133,9 +153,26 @@ class _Rebuilding:
         return rebuilt
 
     def _copy(self, layer: Any) -> Any:
+        if (inner := unwrapped(layer)) is not layer:
+            return self._wrapped(layer, self._copy(inner), layer.name)
         if layer not in self._copies:
             self._copies[layer] = self._copy_model(layer) if is_graph(layer) else copy_without_state(layer)
         return self._copies[layer]
+
+    def _wrapped(self, wrapper: keras.Layer, layer: keras.Layer, name: str) -> keras.Layer:
+        if (wrapper, layer) not in self._wrappers:
+            self._wrappers[wrapper, layer] = distributed_like(wrapper, layer, name)
+        return self._wrappers[wrapper, layer]
+
+    def _layers_for(self, node: Node) -> Sequence[keras.Layer]:
+        """What runs in a node's place."""
+        if (rewrite := self._rewrites.get(node)) is None:
+            return [self._copy(node.operation)]
+        wrapper, (*first, last) = node.operation, rewrite.layers
+        if unwrapped(wrapper) is wrapper:
+            return rewrite.layers
+        before = [self._wrapped(wrapper, layer, f"{wrapper.name}_{layer.name}") for layer in first]
+        return [*before, self._wrapped(wrapper, last, wrapper.name)]
 
     def _copy_model(self, model: keras.Model) -> keras.Model:
         graph = _functional(model)
@@ -144,7 +181,7 @@ class _Rebuilding:
         nodes = [node for node in _nodes_in_order(model) if not node.is_input]
         nodes = [node for node in nodes if node not in self._rewrites or node is self._rewrites[node].nodes[-1]]
         if isinstance(model, keras.Sequential):
-            parts = [self._rewrites[x].layers if x in self._rewrites else [self._copy(x.operation)] for x in nodes]
+            parts = [self._layers_for(node) for node in nodes]
             copy = keras.Sequential([inputs, *(layer for part in parts for layer in part)], name=model.name)
         else:
             tensors = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=True))
@@ -161,8 +198,8 @@ class _Rebuilding:
             args, kwargs = node.arguments.fill_in(tensors)
             return self._copy(node.operation)(*args, **kwargs)
         tensor = tensors[id(rewrite.source)]
-        for layer in rewrite.layers:
-            takes_mode = rewrite.training is not None and layer._call_has_context_arg.get("training")
+        for layer in self._layers_for(node):
+            takes_mode = rewrite.training is not None and "training" in inspect.signature(layer.call).parameters
             options: dict[str, Any] = {"training": rewrite.training} if takes_mode else {}
             if layer is not rewrite.adder or rewrite.residual is None:
                 tensor = layer(tensor, **options)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ..layers import BlocksparseConvTranspose
 from ..layers._base import BaseConv
 from ..lut import Plan
+from ._graph import calls, is_graph
 
 Reach = NDArray[np.bool_]  # the first block-sparse layer's inputs by a tensor's channels
 
@@ -25,13 +26,20 @@ def read_model(path: Path, image_size: Any) -> tuple[dict[str, Plan], float | No
     try:
         model = keras.saving.load_model(path.resolve(), compile=False)
     except Exception as problem:  # Keras lets through whatever a damaged archive raises
-        raise ValueError(f"Keras cannot open it: {str(problem).strip().splitlines()[0]}") from problem
-    plans = {name: _plan(name, layer, image_size) for name, layer in _sparse_layers(model, "")}
+        raise ValueError(f"Keras cannot open it: {_first_cause(problem)}") from problem
+    plans = {
+        name: _plan(name, layer, _input_shape(model, layer), image_size) for name, layer in _sparse_layers(model, "")
+    }
     if not plans:
         raise ValueError("the model has no block-sparse layer")
     tracer = _Tracer()
     tracer.through_model(model, None)
     return plans, None if tracer.last is None else float(tracer.last.mean())
+
+
+def _first_cause(problem: BaseException) -> str:
+    """Keras wraps a layer's complaint in one of its own for each model around it, with the whole configuration."""
+    return str(problem).rpartition("Exception encountered: ")[2].strip().partition("\n")[0]
 
 
 def _sparse_layers(owner: Any, prefix: str) -> list[tuple[str, Any]]:
@@ -42,11 +50,17 @@ def _sparse_layers(owner: Any, prefix: str) -> list[tuple[str, Any]]:
     return found
 
 
-def _plan(name: str, layer: Any, image_size: Any) -> Plan:
+def _input_shape(model: Any, layer: Any) -> tuple[int | None, ...]:
+    """Of its first call. `sparsify` builds layers for any size, so that of the build is only the last resort."""
+    shapes = [call.input_shape for call in calls(model, layer)] if is_graph(model) else []
+    return shapes[0] if shapes else tuple((layer.get_build_config() or {}).get("input_shape", ()))
+
+
+def _plan(name: str, layer: Any, input_shape: tuple[int | None, ...], image_size: Any) -> Plan:
     """A transposed layer's plan is that of the convolution that runs the other way."""
     if not layer.built:
         raise ValueError(f"layer {name} is not built")
-    size = layer._image_size(tuple(layer.get_build_config()["input_shape"]))
+    size = layer._image_size(input_shape)
     if None in size:
         if image_size is None:
             raise ValueError(f"layer {name} takes images of any size: give one, as in --image 32x32")

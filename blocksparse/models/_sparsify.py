@@ -9,9 +9,10 @@ import keras
 from rich.console import Console
 from rich.progress import Progress
 
+from ..core._algorithms import read_algorithm
 from ..pruning import Choice, Kernel, LayerReport, Pruning, Report
-from ._fusion import Fuser, Fusion
-from ._graph import Graph, Rewrite
+from ._fusion import Fuser, Fusion, follows_causal_padding
+from ._graph import Graph, Rewrite, calls
 from ._stock import (
     SEPARABLE,
     SPARSE,
@@ -38,6 +39,7 @@ def sparsify(
     verbose: bool = True,
     return_report: bool = False,
     fuse: bool = False,
+    algorithm: str = "auto",
 ) -> Any:
     """A new, uncompiled model with block-sparse layers in place of convolutions, wherever that pays.
 
@@ -54,6 +56,7 @@ def sparsify(
         return_report: Returns `(model, report)`.
         fuse: Also takes in residual adds, the activations that the kernels have, and zero padding, and converts a
             dense convolution that can then take in a layer after it. Results stay, but those layers leave the model.
+        algorithm: That of the new layers: "auto", or "direct" for plain sums of products.
 
     >>> dense = keras.Sequential([keras.Input((8, 8, 64)), keras.layers.Conv2D(64, 3, use_bias=False)])
     >>> sparsify(dense, density=0.25, verbose=False).layers[0].channel_map
@@ -62,6 +65,7 @@ def sparsify(
     pruning = Pruning(density, block, scope, regroup)
     if not isinstance(fuse, bool):
         raise ValueError(f"fuse must be True or False, got {fuse!r}")
+    read_algorithm(algorithm)
     graph = Graph(model)
     excluded = read_exclusions(graph, exclude)
     found = find_convolutions(graph, excluded)
@@ -84,7 +88,8 @@ def sparsify(
             fusions = fuser.fuse(layer) if fuse or choice.why_dense is None else []
             if choice.why_dense is None or any(fusion.after for fusion in fusions):
                 fusion = fusions[0]
-                twins = sparse_twins(layer, kernels[layer], choice.channel_map, fusion.padding, fusion.epilogue)
+                own = "direct" if fusion.padding is None and follows_causal_padding(graph, layer) else algorithm
+                twins = sparse_twins(layer, kernels[layer], choice.channel_map, fusion.padding, fusion.epilogue, own)
                 rewrites += [each.rewrite(twins) for each in fusions]
                 rows[layer] = _with_fusion(_with_choice(rows[layer], layer, kernels[layer], choice), fusion, fuse)
             else:
@@ -107,7 +112,10 @@ def _kernel_weights(layer: keras.Layer) -> int:
 def _unchanged(graph: Graph, layer: keras.Layer, reason: str | None) -> LayerReport:
     density = layer.channel_map.density if isinstance(layer, SPARSE) else 1 / groups_of(layer)
     image_axes = slice(1, -1) if layer.data_format == "channels_last" else slice(2, None)
-    sizes: list[Any] = [shapes[not is_transposed(layer)][image_axes] for shapes in graph.call_shapes(layer)]
+    sizes: list[Any] = [
+        (call.repeats, *(call.input_shape if is_transposed(layer) else call.output_shape)[image_axes])
+        for call in calls(graph.model, layer)
+    ]
     is_known = sizes and all(None not in size for size in sizes)
     flops = 2 * _kernel_weights(layer) * sum(map(math.prod, sizes)) if is_known else None
     return LayerReport(layer.name, density, 1.0, flops, flops, reason)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ..layers import BlocksparseConv, BlocksparseConvTranspose
 from ..lut import ChannelMap
 from ..pruning import Kernel
-from ._copies import copy_state, copy_whole, layers_within
+from ._copies import copy_whole, from_own_config, layers_within
 from ._graph import Graph
 
 # By rank, from 1.
@@ -32,6 +32,8 @@ def kernel_name(kind: type) -> str:
 
 
 def kernel_of(layer: keras.Layer) -> keras.Variable:
+    if isinstance(layer, SPARSE):
+        return layer._stored_kernel  # without any LoRA update
     return layer.pointwise_kernel if isinstance(layer, SEPARABLE) else layer.kernel
 
 
@@ -46,7 +48,9 @@ def common_arguments(layer: keras.Layer, new_kind: type) -> dict[str, Any]:
 def assign_weights(layer: keras.Layer, kernel: NDArray[Any], source: keras.Layer) -> None:
     """Gives `layer` the kernel, and the bias of `source`. What is frozen there stays so."""
     layer.kernel.assign(kernel)
-    layer.kernel.trainable = kernel_of(source).trainable
+    layer.kernel.trainable = kernel_of(source).trainable or (
+        getattr(source, "lora_enabled", False) and source.trainable
+    )
     if source.use_bias:
         layer.bias.assign(source.bias)
         layer.bias.trainable = source.bias.trainable
@@ -82,7 +86,7 @@ class Epilogue:
 
 
 def sparse_twins(
-    layer: keras.Layer, kernel: Kernel, channel_map: ChannelMap, padding: Any, epilogue: Epilogue
+    layer: keras.Layer, kernel: Kernel, channel_map: ChannelMap, padding: Any, epilogue: Epilogue, algorithm: str
 ) -> list[keras.Layer]:
     """The layers that take a stock one's place: two for a separable one, and else one."""
     kind = BlocksparseConvTranspose if is_transposed(layer) else BlocksparseConv
@@ -93,28 +97,24 @@ def sparse_twins(
         activation=epilogue.activation or copy_whole(layer.activation),
         activity_regularizer=layer.activity_regularizer,
         batch_norm=copy_whole(epilogue.batch_norm),
+        algorithm=algorithm,
         **common_arguments(layer, kind),
     )
     twin.build(any_shape(layer, channel_map.in_channels))
     # A transposed layer keeps its weights in the order of the convolution that runs the other way.
     pairs = channel_map.transposed().pair_channels()[::-1] if is_transposed(layer) else channel_map.pair_channels()
     assign_weights(twin, kernel.filters_of(*pairs).ravel(), layer)
-    return [_depthwise_half(layer, geometry), twin] if is_separable else [twin]
+    return [_depthwise_half(layer, geometry | {"algorithm": algorithm}), twin] if is_separable else [twin]
 
 
 def extended_copy(layer: keras.Layer, padding: Any, epilogue: Epilogue) -> keras.Layer:
     """Of a block-sparse layer that has no activation."""
-    norm = epilogue.batch_norm or layer.batch_norm
-    changes = {
-        "padding": padding or layer.padding,
-        "batch_norm": keras.saving.serialize_keras_object(norm),
-        "activation": epilogue.activation,
-    }
-    copy = type(layer).from_config(layer.get_config() | changes)
+    norm = copy_whole(epilogue.batch_norm or layer.batch_norm)
+    copy = from_own_config(layer, padding=padding or layer.padding, batch_norm=norm, activation=epilogue.activation)
     copy.build(any_shape(layer, layer.channel_map.in_channels))
-    assign_weights(copy, layer.kernel.numpy(), layer)
-    if norm is not None:
-        copy_state(norm, copy.batch_norm)
+    for weight, copied in zip(layer.weights, copy.weights, strict=False):  # a batch norm's come last
+        copied.assign(weight)
+        copied.trainable = weight.trainable
     return copy
 
 

@@ -79,9 +79,15 @@ class Pruning:
         return Choice(channel_map, norm_kept, regrouped=any((np.diff(side) < 0).any() for side in cut.tiles))
 
     def plan(
-        self, kernels: Sequence[Kernel], lossless: Sequence[ChannelMap], advance: Callable[[], None] = lambda: None
+        self,
+        kernels: Sequence[Kernel],
+        lossless: Sequence[ChannelMap],
+        advance: Callable[[], None] = lambda: None,
+        *,
+        is_under_way: bool = False,
     ) -> Cuts:
-        """The cuts that pay."""
+        """The cuts that pay: against the lossless maps, or against the whole kernels if pruning `is_under_way`."""
+        before = [kernel.own_map() for kernel in kernels] if is_under_way else lossless
 
         def weights(layers: Iterable[int]) -> int:
             return sum(lossless[layer].pair_count * kernels[layer].taps for layer in layers)
@@ -98,7 +104,7 @@ class Pruning:
             # A layer that would not gain stays whole, at the others' expense.
             while tiles:
                 tried = _cut(kernels, tiles, budget)
-                whole = [layer for layer in tiles if not pays(tried[layer].channel_map(), lossless[layer])]
+                whole = [layer for layer in tiles if not pays(tried[layer].channel_map(), before[layer])]
                 if not whole:
                     cuts |= tried
                     break

@@ -51,8 +51,21 @@ class GradualMasks:
 
     def update(self, kernels: Sequence[Kernel], progress: float) -> None:
         """Drops the weakest blocks of today's kernels. The density falls as Zhu and Gupta's cubic of the progress."""
+        for layer, cut in self._pruning.recut(kernels, self._plan(kernels), 1 - (1 - progress) ** 3).items():
+            self.masks[layer] = self.masks[layer] & kernels[layer].within_groups(cut.pairs())
+
+    def progress_of(self, kernels: Sequence[Kernel]) -> float:
+        """How far an earlier run must have come to leave the zeros that the kernels have."""
+        whole = {layer: kernels[layer].dense_size // kernels[layer].groups for layer in self.masks}
+        left = {layer: kernels[layer].nonzero_pairs().sum() * kernels[layer].taps for layer in self.masks}
+        if left == whole:
+            return 0.0
+        planned = {layer: cut.pairs().sum() * kernels[layer].taps for layer, cut in self._plan(kernels).items()}
+        to_go, in_all = (sum(counts[layer] - planned[layer] for layer in planned) for counts in (left, whole))
+        return 1 - float(max(to_go / in_all, 0) ** (1 / 3)) if in_all else 1.0
+
+    def _plan(self, kernels: Sequence[Kernel]) -> Cuts:
         if self._planned is None:
             # The tiles are fixed from here on, since each block of zeros rules out other groupings.
-            self._planned = self._pruning.plan(kernels, self._first_maps)
-        for layer, cut in self._pruning.recut(kernels, self._planned, 1 - (1 - progress) ** 3).items():
-            self.masks[layer] = self.masks[layer] & kernels[layer].within_groups(cut.pairs())
+            self._planned = self._pruning.plan(kernels, self._first_maps, is_under_way=True)
+        return self._planned

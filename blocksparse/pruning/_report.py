@@ -23,6 +23,10 @@ class LayerReport:
     folded: tuple[str, ...] = ()  # the layers that it took in
     fused: tuple[str, ...] = ()  # with `fuse`, what those were: "padding", "batch norm", "add" or "activation"
 
+    @property
+    def has_batch_norm(self) -> bool:
+        return "batch norm" in self.fused if self.fused else bool(self.folded)
+
 
 @dataclass(frozen=True)
 class Report:
@@ -48,6 +52,8 @@ class Report:
         table.add_row("All convolutions", "", "", _millions(self.flops_before), _millions(self.flops_after))
         text = io.StringIO()
         Console(file=text, width=1000, color_system=None, force_jupyter=False).print(table)
+        if any(layer.has_batch_norm for layer in self.layers):
+            text.write("Folded batch norms are not in model.layers. To freeze them, call freeze_batch_norms(model).")
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 

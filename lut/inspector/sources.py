@@ -1,6 +1,7 @@
 """Plans from files."""
 
 import json
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from ..routing import CudnnRule
 
 _REQUIRED_FIELDS = ("BCK", "TRS", "DHW")
 _GEOMETRY_FIELDS = ("TRS", "DHW", "MPQ", "strides", "dilates", "padding")
-_INERT_FIELDS = ("debug", "deconv", "cudnn_prefer", "workspace_byte_limit")  # arguments that change no table
+_INERT_FIELDS = ("debug", "deconv", "cudnn_prefer", "workspace_byte_limit", "algorithm")  # which change no table
 _FIELDS = ("BCK", *_GEOMETRY_FIELDS, "cudnn_rule", *_INERT_FIELDS)
 
 
@@ -39,7 +40,9 @@ def load(path: str | Path, image_size: Any = None) -> Source:
             if image_size is not None:
                 raise ValueError("an image size is for models; this file's is its DHW")
             return Source({path.name: _read_json(path.read_bytes())})
-        path.open("rb").close()  # before the seconds that importing Keras takes
+        with path.open("rb") as file:  # before the seconds that importing Keras takes
+            if not zipfile.is_zipfile(file):
+                raise ValueError("the file is damaged or cut short: a .keras file is a zip archive, and this is not")
         return _read_model(path, image_size)
     except OSError as problem:
         raise ValueError(f"{path}: {problem.strerror or problem}") from problem

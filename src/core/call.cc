@@ -101,7 +101,8 @@ CheckedCall::CheckedCall(const bs_convolution* convolution, const bs_call* given
   if (!call.result.given) call.result = measured.result;
   for_each_input(call, check_known);
   check_known("the result", call.result);
-  problem = {call.pass, call.source.dtype, layout_of(call), call.source.shape[0]};
+  require_range("algorithm", call.algorithm, BS_ANY_ALGORITHM, BS_DIRECT);
+  problem = {call.pass, call.source.dtype, layout_of(call), call.source.shape[0], call.algorithm == BS_DIRECT};
   plan = convolution->plan_for(measured.input_size);
 }
 

@@ -21,6 +21,9 @@ class Directory {
  public:
   Directory(const void* bytes, size_t size);
 
+  // Reads every byte. The tables of release 0.1.0 have no checksum, and pass.
+  void verify_checksum() const;
+
   bool has(int number) const;
   // Where a table starts, and its rows, which are checked to lie within the bytes.
   std::pair<const char*, int64_t> find(const std::string& name, int number, size_t row_bytes) const;
@@ -41,6 +44,8 @@ class Directory {
 
 class DirectoryWriter {
  public:
+  DirectoryWriter() { add(kChecksum, std::vector<uint32_t>{0}); }
+
   template <typename Row>
   void add(int number, const std::vector<Row>& rows) {
     const size_t start = body_.size();

@@ -3,7 +3,7 @@
 namespace blocksparse {
 
 TableStore::TableStore(std::string_view bytes) : size_(bytes.size()) {
-  Directory(bytes.data(), size_);  // refuses an absurd size before it is allocated
+  Directory(bytes.data(), size_).verify_checksum();  // refuses an absurd size before it is allocated
   words_.reset(new char[size_]);
   std::memcpy(words_.get(), bytes.data(), size_);
 }

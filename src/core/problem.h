@@ -10,6 +10,7 @@ namespace blocksparse {
 struct Problem {
   int32_t pass, dtype, layout;
   int64_t batch;
+  bool needs_plain_sums;  // of products, with no transform
 };
 
 // Dense tensors, named as in blocksparse_call.h.

@@ -35,6 +35,7 @@ enum TableNumber {
   kUpdatGrid = 4,
   kSortedInputs = 5,
   kSortedOutputs = 6,
+  kChecksum = 7,
   kFpropBase = 10,
   kBpropBase = 20,
   kCudnnCalls = 40,

@@ -1,4 +1,6 @@
 // The CPU as a back end of the core, and the C API's calls that concern it alone.
+#include <thread>
+
 #include "core/backend.h"
 #include "core/call.h"
 #include "cpu/dispatch.h"
@@ -42,7 +44,13 @@ class CpuBackend final : public Backend {
     }
     require(tensors.scratch_bytes >= needed, "the call needs ", needed, " bytes of scratch, got ",
             tensors.scratch_bytes);
-    pass->run(tensors, threads.count > 1 ? &threads : nullptr);
+    if (pass->run(tensors, threads.count > 1 ? &threads : nullptr)) return;
+
+    // Plain sums keep a NaN or an infinity to the results that depend on it. They need scratch of their own.
+    Problem again = problem;
+    again.needs_plain_sums = true;
+    tensors.scratch = nullptr;
+    run(plan, again, tensors);
   }
 
   void fold(const Folding& job) const override { fold_on_host(job); }
@@ -85,6 +93,14 @@ bs_status bs_cpu_explain(const bs_convolution* convolution, const bs_call* call,
     line = pass ? pass->explain() : join(pass_name(call->pass), ": an empty batch needs no kernel");
     *text = line.c_str();
   });
+}
+
+void bs_cpu_start_thread(void*, void (*task)(void*), void* argument) {
+  try {
+    std::thread(task, argument).detach();
+  } catch (const std::exception&) {
+    task(argument);
+  }
 }
 
 const char* bs_cpu_available_isas() { return available_isa_names().c_str(); }

@@ -34,13 +34,18 @@ constexpr char kPlainSums[] = "direct";
 
 Setting bit_of(const Algorithm& algorithm) { return Setting{1} << (&algorithm - kAlgorithms); }
 
+Setting plain_sums() {
+  Setting setting = 0;
+  for (const Algorithm& algorithm : kAlgorithms) setting |= algorithm.is_plain_sum ? bit_of(algorithm) : 0;
+  return setting;
+}
+
 Setting parse_setting(const char* origin, const char* name) {
   const auto is = [&](const char* known) { return strcasecmp(known, name) == 0; };
-  Setting setting = 0;
+  Setting setting = is(kPlainSums) ? plain_sums() : 0;
   std::string names = kPlainSums;
   for (const Algorithm& algorithm : kAlgorithms) {
-    if (is(algorithm.name) || is(algorithm.alias) || (is(kPlainSums) && algorithm.is_plain_sum))
-      setting |= bit_of(algorithm);
+    if (is(algorithm.name) || is(algorithm.alias)) setting |= bit_of(algorithm);
     names += join(", ", algorithm.name, " (", algorithm.alias, ")");
   }
   if (!setting) fail(BS_INVALID_ARGUMENT, origin, " is \"", name, "\", but the algorithms are: ", names);
@@ -78,7 +83,7 @@ void force_algorithm(const char* name) { forced = name ? parse_setting("the algo
 
 std::shared_ptr<const Pass> Pass::of(const bs_plan& plan, const Problem& call, int32_t threads) {
   const Isa& isa = current_isa();
-  const Setting setting = current_setting();
+  const Setting setting = current_setting() & (call.needs_plain_sums ? plain_sums() : kAny);
   const Cache::Key key{call.pass, call.dtype, call.layout, call.batch, static_cast<int>(isa.id), threads, setting};
   return plan.cache.get<ChosenPass>(key, plan, call, isa, threads, setting)->pass;
 }

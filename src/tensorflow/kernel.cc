@@ -79,22 +79,19 @@ PreparedStore::Key KeyOf(const Node& node) {
   return {channel_map, hash(parts.data(), parts.size() * sizeof(size_t))};
 }
 
-class Kernel final : public tensorflow::OpKernel {
- public:
-  using UseDevice = absl::Status (*)(OpKernelContext*, bs_call&);
+using UseDevice = absl::Status (*)(OpKernelContext*, bs_call&);
 
-  Kernel(tensorflow::OpKernelConstruction* context, const OpKind& kind, UseDevice use_device)
-      : OpKernel(context), use_device_(use_device) {
-    OP_REQUIRES_OK(context,
-                   node_.Read(kind, [this](const char* name) { return tensorflow::AttrSlice(def()).Find(name); }));
-    OP_REQUIRES_OK(context, node_.Create(convolution_));
+// A node with its tables validated.
+class LoadedNode {
+ public:
+  absl::Status Load(const OpKind& kind, const tensorflow::NodeDef& definition) {
+    TF_RETURN_IF_ERROR(
+        node_.Read(kind, [&](const char* name) { return tensorflow::AttrSlice(definition).Find(name); }));
     key_ = KeyOf(node_);
+    return node_.Create(convolution_);
   }
 
-  void Compute(OpKernelContext* context) override { OP_REQUIRES_OK(context, Run(context)); }
-
- private:
-  absl::Status Run(OpKernelContext* context) const {
+  absl::Status Run(OpKernelContext* context, UseDevice use_device) const {
     bs_call call = node_.call();
     for (int input = 0; input < context->num_inputs(); ++input) {
       const tensorflow::Tensor& given = context->input(input);
@@ -115,7 +112,7 @@ class Kernel final : public tensorflow::OpKernel {
     call.result.data = result->data();
 
     call.allocator = AllocatorOf<true>(context->get_allocator({}));
-    TF_RETURN_IF_ERROR(use_device_(context, call));
+    TF_RETURN_IF_ERROR(use_device(context, call));
     // A graph that was traced for inference may be trained all the same, as a loaded SavedModel is.
     if (call.pass == BS_UPDAT) PreparedStore::Get().Release(key_.channel_map);
     const std::shared_ptr<bs_prepared> prepared = node_.prepares() ? FindPrepared(context, call) : nullptr;
@@ -123,19 +120,52 @@ class Kernel final : public tensorflow::OpKernel {
     return FromCore(bs_run(convolution_.get(), &call));
   }
 
+ private:
   std::shared_ptr<bs_prepared> FindPrepared(OpKernelContext* context, const bs_call& call) const {
     absl::InlinedVector<const tensorflow::Tensor*, 1 + BS_VECTOR_COUNT> weights;
     for (const int input : node_.weight_inputs()) weights.push_back(&context->input(input));
     return PreparedStore::Get().Find(key_, weights, convolution_.get(), call);
   }
 
-  const UseDevice use_device_;
   Node node_;
   Convolution convolution_{nullptr, bs_convolution_destroy};
   PreparedStore::Key key_{};
 };
 
-template <const OpKind& kKind, Kernel::UseDevice kUseDevice>
+class Kernel final : public tensorflow::OpKernel {
+ public:
+  Kernel(tensorflow::OpKernelConstruction* context, const OpKind& kind, UseDevice use_device)
+      : OpKernel(context), kind_(kind), use_device_(use_device) {
+    OP_REQUIRES_OK(context, Load().status());
+  }
+
+  void Compute(OpKernelContext* context) override {
+    const auto loaded = Load();
+    OP_REQUIRES_OK(context, loaded.status());
+    OP_REQUIRES_OK(context, (*loaded)->Run(context, use_device_));
+  }
+
+ private:
+  // What is made of lent tables ends with the loan, and is made again if the same tables are lent again.
+  absl::StatusOr<std::shared_ptr<const LoadedNode>> Load() {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (auto loaded = loaded_.lock()) return loaded;
+    const auto loaded = std::make_shared<LoadedNode>();
+    TF_RETURN_IF_ERROR(loaded->Load(kind_, def()));
+    const std::string& tables = def().attr().at("channel_tables").s();
+    LentTables::IsToken(tables) ? LentTables::Get().KeepWith(tables, loaded) : void(owned_ = loaded);
+    loaded_ = loaded;
+    return loaded;
+  }
+
+  const OpKind& kind_;
+  const UseDevice use_device_;
+  std::mutex mutex_;
+  std::weak_ptr<const LoadedNode> loaded_;
+  std::shared_ptr<const LoadedNode> owned_;
+};
+
+template <const OpKind& kKind, UseDevice kUseDevice>
 void RegisterKernel(const char* device) {
   tensorflow::KernelDefBuilder definition(kKind.name);
   definition.Device(device);

@@ -13,6 +13,7 @@ namespace {
 // In the order of the core's enumerations.
 constexpr const char* kActivations[] = {"linear", "relu", "relu6", "leaky_relu", "silu", "hard_silu", "gelu"};
 constexpr const char* kVectors[] = {"scale", "bias", "gamma", "beta", "mean", "variance"};
+constexpr const char* kAlgorithms[] = {"auto", "direct"};
 constexpr const char* kPreferences[] = {"fastest", "autotune", "limited_workspace", "no_workspace"};
 static_assert(std::size(kActivations) == BS_ACTIVATION_COUNT && std::size(kVectors) == BS_VECTOR_COUNT);
 
@@ -51,11 +52,6 @@ class Node::Attributes {
     return tensorflow::AttrValue::default_instance();
   }
 
-  bs_bytes Bytes(const char* name) {
-    const std::string& bytes = (*this)[name].s();
-    return {bytes.data(), bytes.size()};
-  }
-
   const char* missing() const { return missing_; }
 
  private:
@@ -65,9 +61,9 @@ class Node::Attributes {
 
 absl::Status Node::Read(const OpKind& kind, const Find& find) {
   Attributes attributes(find);
-  channel_tables_ = attributes.Bytes("channel_tables");
-  image_tables_ = attributes.Bytes("image_tables");
-  route_tables_ = attributes.Bytes("route_tables");
+  TF_RETURN_IF_ERROR(ReadTables(attributes["channel_tables"].s(), channel_tables_));
+  TF_RETURN_IF_ERROR(ReadTables(attributes["image_tables"].s(), image_tables_));
+  TF_RETURN_IF_ERROR(ReadTables(attributes["route_tables"].s(), route_tables_));
   call_.struct_size = sizeof call_;
   call_.pass = kind.pass;
   call_.axes = attributes["data_format"].s() == "channels_last" ? BS_CHANNELS_LAST : BS_CHANNELS_FIRST;
@@ -77,6 +73,7 @@ absl::Status Node::Read(const OpKind& kind, const Find& find) {
 
   absl::Status status = ReadWindow(attributes);
   status.Update(Choose("cudnn_prefer", attributes["cudnn_prefer"].s(), kPreferences, call_.cuda.cudnn_prefer));
+  status.Update(Choose("algorithm", attributes["algorithm"].s(), kAlgorithms, call_.algorithm));
   if (kind.pass != BS_UPDAT) {
     status.Update(Choose("activation", attributes["activation"].s(), kActivations, call_.activation));
     status.Update(kind.is_fused ? ReadEpilogue(attributes) : ReadBias(attributes));
@@ -85,6 +82,16 @@ absl::Status Node::Read(const OpKind& kind, const Find& find) {
     if (roles_[input] == kOperand || roles_[input] < BS_VECTOR_COUNT) weight_inputs_.push_back(input);
   }
   return attributes.missing() ? Invalid("the op lacks its attribute ", attributes.missing()) : status;
+}
+
+absl::Status Node::ReadTables(const std::string& attribute, bs_bytes& tables) {
+  const std::string* bytes = &attribute;
+  if (LentTables::IsToken(attribute)) {
+    bytes = lent_.emplace_back(LentTables::Get().Find(attribute)).get();
+    if (!bytes) return Invalid("an eager op must run in the process of its layer or op object, and while that exists");
+  }
+  tables = {bytes->data(), bytes->size()};
+  return absl::OkStatus();
 }
 
 absl::Status Node::ReadWindow(Attributes& attributes) {

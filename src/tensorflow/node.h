@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "blocksparse_call.h"
+#include "lent_tables.h"
 #include "tensorflow/core/framework/attr_value.pb.h"
 
 namespace blocksparse {
@@ -63,11 +64,13 @@ class Node {
   enum Role { kSource = BS_VECTOR_COUNT, kOperand, kResidual, kImageSize };
   class Attributes;
 
+  absl::Status ReadTables(const std::string& attribute, bs_bytes& tables);
   absl::Status ReadWindow(Attributes& attributes);
   absl::Status ReadBias(Attributes& attributes);
   absl::Status ReadEpilogue(Attributes& attributes);
 
   bs_bytes channel_tables_{}, image_tables_{}, route_tables_{};
+  std::vector<LentTables::Tables> lent_;
   bs_window window_{};
   bs_call call_{};
   bool prepares_ = false;

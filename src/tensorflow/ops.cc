@@ -4,6 +4,8 @@
 // SavedModels hold these signatures. Only two changes keep them loading: a new attribute with a default, and a new
 // allowed value of an old one.
 //
+// In an eager op, each of the three tables may be a token instead (lent_tables.h).
+//
 // Tensors have rank 3 to 5, and leave out leading image axes of size 1. The filter is flat.
 //   channel_tables     the plan's part that depends on the channel map alone
 //   image_tables       the plan's part for one image size, or empty to take any size and derive the part for each
@@ -12,6 +14,7 @@
 //   explicit_paddings  with EXPLICIT, (before, after) for each of three axes; negative padding crops
 //   route_tables       the blocks that go to cuDNN on a GPU, or empty for none
 //   cudnn_prefer, workspace_byte_limit    see docs/cudnn.md
+//   algorithm          auto, or direct for plain sums of products
 //   bias               a list of no or one vector, with an element for each channel of the result
 //   activation         applied last
 //
@@ -96,7 +99,8 @@ absl::Status InferShape(const OpKind& kind, InferenceContext* context) {
       .Attr("route_tables: string = ''")                           \
       .Attr("cudnn_prefer: {'fastest', 'autotune', "               \
             "'limited_workspace', 'no_workspace'} = 'fastest'")    \
-      .Attr("workspace_byte_limit: int >= 0 = 536870912")
+      .Attr("workspace_byte_limit: int >= 0 = 536870912")          \
+      .Attr("algorithm: {'auto', 'direct'} = 'auto'")
 
 #define BS_EPILOGUE                                                \
   Input("residual: residual_count * T")                            \

@@ -87,5 +87,7 @@ void PreparedStore::DropUnused(std::vector<Entry>& dropped) {
 
 }  // namespace blocksparse
 
-// Python calls this after each full garbage collection, which is when it frees a model.
-extern "C" BS_API void bs_tensorflow_sweep() { blocksparse::PreparedStore::Get().Sweep(); }
+// A callback of Python's garbage collector, which is what frees a model.
+extern "C" BS_API void bs_tensorflow_sweep(void* /*phase*/, void* /*details*/) {
+  blocksparse::PreparedStore::Get().Sweep();
+}

@@ -1,6 +1,7 @@
 // Turns each op into the custom call of src/xla/ when XLA compiles a graph.
 
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -56,11 +57,11 @@ std::string CustomCallAttributes(const Node& node, const bs_call& call) {
   return absl::StrFormat(
       "{channel_tables = %s, image_tables = %s, route_tables = %s, filter_size = %s, strides = %s, dilations = %s, "
       "padding = %s, pass = %d : i32, axes = %d : i32, activation = %d : i32, cudnn_prefer = %d : i32, epsilon = %s, "
-      "slope = %s, workspace_byte_limit = %d : i64, vectors = %d : i32, prepare = %s}",
+      "slope = %s, workspace_byte_limit = %d : i64, vectors = %d : i32, algorithm = %d : i32, prepare = %s}",
       bytes(spec.channel_tables), bytes(spec.image_tables), bytes(spec.route_tables), numbers(window.filter_size),
       numbers(window.strides), numbers(window.dilations), numbers(padding), call.pass, call.axes, call.activation,
       call.cuda.cudnn_prefer, exactly(call.epsilon), exactly(call.slope), call.cuda.workspace_byte_limit, vectors,
-      node.prepares() ? "true" : "false");
+      call.algorithm, node.prepares() ? "true" : "false");
 }
 
 class XlaKernel : public tensorflow::XlaOpKernel {
@@ -75,6 +76,8 @@ class XlaKernel : public tensorflow::XlaOpKernel {
   struct Operand {
     xla::XlaOp value;
     xla::Shape shape;
+    // Where the batch size depends on a tensor's values, the shape holds its upper bound, and this its value.
+    std::optional<xla::XlaOp> batch;
   };
 
   absl::Status Emit(XlaOpKernelContext* context) const {
@@ -108,25 +111,41 @@ class XlaKernel : public tensorflow::XlaOpKernel {
     for (const bs_tensor& vector : call.vectors) add(vector);
     const xla::Shape result = xla::ShapeUtil::MakeShapeWithDescendingLayout(
         shapes.front().element_type(), absl::MakeConstSpan(call.result.shape, call.result.rank));
-    context->SetOutput(
-        0, xla::CustomCallWithLayout(context->builder(), xla_ffi::kTarget, values, result, shapes,
-                                     CustomCallAttributes(node, call),
-                                     /*has_side_effect=*/false, /*output_operand_aliasing=*/{}, /*literal=*/nullptr,
-                                     xla::SCHEDULE_NONE, xla::API_VERSION_TYPED_FFI));
+    const xla::XlaOp output = xla::CustomCallWithLayout(
+        context->builder(), xla_ffi::kTarget, values, result, shapes, CustomCallAttributes(node, call),
+        /*has_side_effect=*/false, /*output_operand_aliasing=*/{}, /*literal=*/nullptr, xla::SCHEDULE_NONE,
+        xla::API_VERSION_TYPED_FFI);
+    const std::optional<xla::XlaOp> batch = operands[&call.source].batch;
+    context->SetOutput(0, batch && kind_.pass != BS_UPDAT ? xla::SetDimensionSize(output, *batch, 0) : output);
     return absl::OkStatus();
   }
 
   static absl::Status ReadTensor(XlaOpKernelContext* context, int input, bs_tensor& tensor, Operand& operand) {
     const absl::StatusOr<xla::Shape> shape = context->InputXlaShape(input);
     TF_RETURN_IF_ERROR(shape.status());
-    if (!shape->is_static()) {
-      return Invalid("under XLA, blocksparse needs sizes that do not depend on a tensor's values, got shape ",
-                     shape->ToString(), ". Pad to a fixed size, or pass jit_compile=False");
+    const int rank = shape->dimensions().size();
+    for (int axis = rank > 1 ? 1 : 0; axis < rank; ++axis) {
+      if (!shape->is_dynamic_dimension(axis)) continue;
+      return Invalid("under XLA, only the batch size may depend on a tensor's values, got shape ", shape->ToString(),
+                     ". Pad to a fixed size, or pass jit_compile=False");
     }
     tensor = Describe(context->input_type(input), shape->dimensions());
     operand = {context->Input(input),
-               xla::ShapeUtil::MakeShapeWithDescendingLayout(shape->element_type(), shape->dimensions())};
+               xla::ShapeUtil::MakeShapeWithDescendingLayout(shape->element_type(), shape->dimensions()),
+               {}};
+    if (!shape->is_static()) FillBatch(operand);
     return absl::OkStatus();
+  }
+
+  // With samples of zeros, which add nothing to the filter's gradient. XLA leaves the spare ones undefined.
+  static void FillBatch(Operand& operand) {
+    xla::XlaBuilder* builder = operand.value.builder();
+    const auto sizes = operand.shape.dimensions();
+    operand.batch = xla::GetDimensionSize(operand.value, 0);
+    const xla::XlaOp sample = xla::Iota(builder, xla::ShapeUtil::MakeShapeWithDescendingLayout(xla::S32, sizes), 0);
+    const xla::XlaOp zero = xla::ConvertElementType(xla::ConstantR0<int32_t>(builder, 0), operand.shape.element_type());
+    operand.value = xla::Select(xla::Lt(sample, *operand.batch), xla::RemoveDynamicDimension(operand.value, 0),
+                                xla::Broadcast(zero, sizes));
   }
 
   static absl::Status ReadImageSize(XlaOpKernelContext* context, bs_call& call) {

@@ -99,6 +99,7 @@ ffi::ErrorOr<std::unique_ptr<CallSite>> instantiate(ffi::Dictionary attributes) 
   call.pass = read.get<int32_t>("pass");
   call.axes = read.get<int32_t>("axes");
   call.activation = read.get<int32_t>("activation");
+  call.algorithm = read.get<int32_t>("algorithm");
   call.epsilon = read.get<double>("epsilon");
   call.slope = read.get<double>("slope");
   call.cuda.cudnn_prefer = read.get<int32_t>("cudnn_prefer");

@@ -1,12 +1,13 @@
 """What the core makes of tables: it derives the planner's own, and refuses damaged ones."""
 
+import contextlib
 import copy
 
 import numpy as np
 import pytest
 
 from blocksparse.core import CorePlan, force_isa
-from blocksparse.lut import ChannelMap, Plan, Window
+from blocksparse.lut import ChannelMap, CudnnRule, Plan, Window
 from tests.cases import PASSES, make_plan, random_geometry, random_plan
 from tests.derived import derived_image_tables
 from tests.guarded import guarded
@@ -84,3 +85,17 @@ def test_a_mutated_plan_is_refused_or_stays_in_bounds_and_writes_everything(seed
 def test_an_unknown_instruction_set_is_refused():
     with pytest.raises(ValueError, match=r'"sse9", but this processor runs: .*baseline'):
         force_isa("sse9")
+
+
+@pytest.mark.parametrize("part", ["channel_bytes", "image_bytes", "route_bytes"])
+def test_no_flipped_bit_goes_unnoticed(part):
+    """Only the checksum's own number may change, since the tables are then whole."""
+    plan = make_plan([([0, 2], [0]), ([1, 2, 3], [1, 2])], 2, 3)
+    plan = Plan(plan.channel_map, plan.geometry, CudnnRule(2, 2, 1))
+    sound, accepted = getattr(plan, part), set()
+    for byte in range(len(sound)):
+        setattr(plan, part, sound[:byte] + bytes([sound[byte] ^ 1 << byte % 7]) + sound[byte + 1 :])
+        with contextlib.suppress(ValueError):
+            CorePlan(plan)
+            accepted.add(byte)
+    assert sound and accepted <= {12, 13, 14, 15}

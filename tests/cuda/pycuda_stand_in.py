@@ -1,6 +1,7 @@
 """The part of pycuda.driver that the runner uses, on the host shim. It refuses what PyCUDA refuses."""
 
 import ctypes
+import threading
 
 from blocksparse.core._c_api import CudaContext, core
 from tests.cuda.shim import Shim
@@ -16,6 +17,7 @@ class Driver:
     def __init__(self):
         self.is_initialized = False
         self.contexts = []  # the stack of current ones
+        self.leaks = 0
         self.Device = lambda ordinal: _Device(self, ordinal)
         self.Stream = lambda flags=0: _Stream(self)
         self.Event = lambda flags=0: _Event(self)
@@ -26,7 +28,7 @@ class Driver:
     def current(self):
         if not self.contexts:
             raise LogicError("no currently active context")
-        return CudaContext(device=self.contexts[-1])
+        return CudaContext(device=self.contexts[-1].ordinal)
 
     def mem_alloc(self, size):
         if size == 0:
@@ -50,7 +52,8 @@ class _Device:
 
 class _Context:
     def __init__(self, driver, ordinal):
-        self.push = lambda: driver.contexts.append(ordinal)
+        self.ordinal, self.thread = ordinal, threading.current_thread()
+        self.push = lambda: driver.contexts.append(self)
         self.pop = lambda: driver.contexts.pop()
 
 
@@ -66,11 +69,23 @@ class _Allocation:
         core().bs_cuda_free(self._context, self._address)
 
 
-class _Stream:
-    handle = 0x5000
+class _InContext:
+    """To free one, PyCUDA makes its context current, which it refuses on any thread but the context's own."""
 
     def __init__(self, driver):
         driver.current()
+        self._driver, self._context = driver, driver.contexts[-1]
+
+    def __del__(self):
+        is_current = self._driver.contexts[-1:] == [self._context]
+        self._driver.leaks += not is_current and threading.current_thread() is not self._context.thread
+
+
+class _Stream(_InContext):
+    handle = 0x5000
+
+    def __init__(self, driver):
+        super().__init__(driver)
         self.pending = []
 
     def synchronize(self):
@@ -78,11 +93,11 @@ class _Stream:
             event.is_done = True
 
 
-class _Event:
+class _Event(_InContext):
     """Its clock counts launches, so that times are exact."""
 
     def __init__(self, driver):
-        driver.current()
+        super().__init__(driver)
         self.is_done = False
 
     def record(self, stream):

@@ -7,7 +7,16 @@ from blocksparse.core import _c_api
 from tests.cuda.shim import Shim
 
 _Watcher = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_void_p)
-_FLAGS = ("fallback", "unbuildable", "nondeterministic", "tensor_cores", "converts_inputs", "reduces_precision")
+_FLAGS = (
+    "fallback",
+    "unbuildable",
+    "nondeterministic",
+    "tensor_cores",
+    "converts_inputs",
+    "reduces_precision",
+    "fft",
+    "winograd",
+)
 
 
 class Engine(NamedTuple):
@@ -39,7 +48,11 @@ class StandIn:
         rows = [_Row(engine.workspace_bytes, *(name in engine.notes.split() for name in _FLAGS)) for engine in engines]
         self._library.stand_in_script((_Row * len(rows))(*rows), ctypes.c_int64(len(rows)), self._watcher)
 
+    def claim_version(self, version):
+        self._library.stand_in_claim_version(ctypes.c_int64(version))
+
     def reset(self):
+        self.claim_version(0)
         self._library.stand_in_script(ctypes.byref(_Row()), ctypes.c_int64(1), None)
 
     def live_descriptors(self):

@@ -2,6 +2,8 @@
 
 import copy
 import doctest
+import gc
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -36,14 +38,14 @@ def arrays(gpu):
 def calls(shim, monkeypatch):
     """Each run and each wait, with its stream."""
     seen = []
-    for name, function, context_of in [
-        ("run", "bs_run", lambda call: call.cuda),
-        ("synchronize", "bs_cuda_synchronize", lambda context: context),
+    for function, describe in [
+        ("bs_run", lambda _, call: ("run", call.cuda.stream or 0)),
+        ("bs_cuda_order", lambda _, earlier, later: (later, "waits for", earlier)),
     ]:
         real = getattr(_c_api.core(), function)
 
-        def spy(*arguments, name=name, real=real, context_of=context_of):
-            seen.append((name, context_of(arguments[-1]).stream or 0))
+        def spy(*arguments, real=real, describe=describe):
+            seen.append(describe(*arguments))
             real(*arguments)
 
         monkeypatch.setattr(_c_api.core(), function, spy)
@@ -140,14 +142,41 @@ def test_a_bad_call_on_the_host_is_refused():
         ((None, None, None), 64, [("run", 64)]),
         ((None, 64, 64), None, [("run", 64)]),
         ((1, 1, None), 0, [("run", 0)]),
-        ((64, 128, 64), None, [("synchronize", 128), ("run", 64), ("synchronize", 64)]),
-        ((1, None, None), 64, [("synchronize", 0), ("run", 64), ("synchronize", 64)]),
+        ((64, 128, 64), None, [(64, "waits for", 128), ("run", 64), (128, "waits for", 64)]),
+        ((1, None, None), 64, [(64, "waits for", 0), ("run", 64), (0, "waits for", 64)]),
     ],
 )
 def test_only_other_streams_are_waited_for(arrays, calls, named, stream, expected):
     images, weights, out = (foreign(array, stream=own) for array, own in zip(arrays, named, strict=True))
     CorePlan(PLAN).run("fprop", images, weights, out=out, stream=stream)
     assert calls == expected
+
+
+def test_a_pass_on_a_stream_of_its_own_never_makes_the_host_wait(arrays, shim):
+    bound = CorePlan(PLAN).bind("fprop", *map(foreign, arrays[:2]), stream=64)
+    before = {name: shim[name] for name in ("synchronizations", "stream_waits", "live_events")}
+    result = bound()
+    shim.set(capturing=1)
+    bound()
+    shim.set(capturing=0)
+    assert {name: shim[name] - count for name, count in before.items()} == {
+        "synchronizations": 0,
+        "stream_waits": 2,  # the result belongs to the default stream
+        "live_events": 0,
+    }
+    np.testing.assert_array_equal(result.numpy(), WANTED)
+
+
+def test_work_on_one_gpu_makes_no_context_on_another(shim):
+    def work():
+        images, weights = (DeviceArray.from_numpy(array, device=1) for array in (IMAGES, WEIGHTS))
+        return CorePlan(PLAN).run("fprop", images, weights).numpy()
+
+    gc.collect()
+    shim.set(devices=2, devices_with_contexts=0)
+    with ThreadPoolExecutor(1) as new_thread:
+        np.testing.assert_array_equal(new_thread.submit(work).result(), WANTED)
+    assert shim["devices_with_contexts"] == 0b10
 
 
 def test_a_pass_runs_on_the_device_of_its_arrays(shim, no_leaks):

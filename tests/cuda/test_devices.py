@@ -1,5 +1,7 @@
 """Other GPUs than the one at hand, as the shim describes them."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -69,3 +71,12 @@ def test_a_gpu_that_the_build_does_not_cover(shim, architecture, message):
     shim.set(architecture=architecture, built_for=80)
     with pytest.raises(UnavailableError, match=message):
         GpuPlan(make_plan(dense(3, 5), 1, 2)).run_random("fprop")
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [(98, "no code for the GPU, sm_90"), (222, "only PTX.*update the driver"), (803, "kernel module; reboot")],
+)
+def test_a_driver_that_does_not_fit_is_explained(shim, code, message):
+    shim.set(failing_call=1, failing_code=code)
+    assert re.search(message, cuda_status().problem)

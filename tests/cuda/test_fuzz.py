@@ -16,6 +16,7 @@ from blocksparse.lut import CudnnRule, Plan
 from tests.cases import PASSES, random_geometry, random_map
 from tests.cuda.routed import RoutedPlan, routed
 from tests.guarded import guarded
+from tests.tables import without_checksum
 
 PARTS = ("channel_bytes", "image_bytes", "route_bytes")
 EXTREMES = [
@@ -129,7 +130,7 @@ def run(parent, parts, sizes, choose):
 def fuzz(seed, attempts):
     choose, validator, counts = random.Random(seed), Validator(), Counter()
     parents = small_plans(np.random.default_rng(seed), 12)
-    corpus = [tuple(getattr(plan, name) for name in PARTS) for plan in parents]
+    corpus = [tuple(without_checksum(getattr(plan, name)) for name in PARTS) for plan in parents]
     for _ in range(attempts):
         # Accepted mutants breed too, so damage piles up.
         parent = corpus[choose.randrange(len(parents) if choose.random() < 0.3 else len(corpus))]

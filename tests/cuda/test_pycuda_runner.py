@@ -2,6 +2,7 @@
 
 import doctest
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -110,3 +111,11 @@ def test_without_pycuda_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "pycuda.driver", None)
     with pytest.raises(ImportError, match=r"pip install '\.\[pycuda\]'"):
         Runner(PLAN)
+
+
+def test_a_second_thread_frees_what_it_makes(shim, driver):
+    runner = Runner(PLAN)
+    with ThreadPoolExecutor(1) as second_thread:
+        result = second_thread.submit(runner.run, "fprop", *inputs("fprop")).result()
+    np.testing.assert_array_equal(result, answer(PLAN, "fprop", *inputs("fprop")))
+    assert driver.leaks == 0

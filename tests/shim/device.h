@@ -22,14 +22,16 @@ struct Settings {
   int64_t planted_microseconds = 0;
   int64_t seed = 0;
   int64_t failing_call = 0;  // counts down with each runtime call, and the one that takes it to zero fails
+  int64_t failing_code = 0;  // the cudaError_t of that call, if not the usual one
   int64_t capturing = 0;     // whether streams claim to be captured into a graph, which forbids cudaMalloc and waits
   int64_t edge_blocks = 0;   // if not zero, a launch runs only this many of its first blocks and of its last
 };
 
 struct Counters {
   int64_t calls = 0, copies = 0, synchronizations = 0, launches = 0;
-  int64_t default_stream_uses = 0;
-  int64_t planted_clock = 0;  // in microseconds
+  int64_t default_stream_uses = 0, stream_waits = 0;
+  int64_t devices_with_contexts = 0;  // a bit for each
+  int64_t planted_clock = 0;          // in microseconds
   int64_t live_allocations = 0, live_events = 0, live_bytes = 0;
 };
 

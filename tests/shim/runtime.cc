@@ -35,7 +35,9 @@ struct Allocation {
 auto& allocations = *new std::map<const void*, std::unique_ptr<Allocation>>;
 auto& allowed_shared_bytes = *new std::map<std::pair<int, AnyKernel>, size_t>;
 
+// The driver keeps a thread's context. Without one, the runtime falls back on the last device that it was told of.
 thread_local int current_device = 0;
+thread_local bool has_context = false;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local char last_cause[256];
 
@@ -53,6 +55,7 @@ cudaError_t runtime_call(Body body, cudaError_t planted_code = cudaErrorUnknown)
   const std::lock_guard lock(device_mutex);
   ++counters.calls;
   try {
+    if (settings.failing_code) planted_code = static_cast<cudaError_t>(settings.failing_code);
     require(settings.failing_call == 0 || --settings.failing_call > 0, planted_code, "a planted failure");
     require(settings.devices > 0, cudaErrorNoDevice, "no CUDA-capable device is detected");
     body();
@@ -80,7 +83,16 @@ void require_device(int device) {
   require(device >= 0 && device < settings.devices, cudaErrorInvalidDevice, "invalid device ordinal");
 }
 
-void use(cudaStream_t stream) { counters.default_stream_uses += !stream; }
+// As cudaSetDevice does from CUDA 12 on, and any call that works on the device.
+void make_context() {
+  has_context = true;
+  counters.devices_with_contexts |= int64_t{1} << current_device;
+}
+
+void use(cudaStream_t stream) {
+  make_context();
+  counters.default_stream_uses += !stream;
+}
 
 void require_no_capture() {
   require(!settings.capturing, cudaErrorStreamCaptureUnsupported, "operation not permitted when stream is capturing");
@@ -92,6 +104,7 @@ void use_pool(cudaStream_t stream) {
 }
 
 void* allocate(size_t bytes) {
+  make_context();
   if (bytes == 0) return nullptr;
   const size_t free_bytes = std::max<int64_t>(settings.memory_bytes - counters.live_bytes, 0);
   require(bytes <= free_bytes, cudaErrorMemoryAllocation, "out of memory");
@@ -202,7 +215,20 @@ cudaError_t cudaSetDevice(int device) {
   return runtime_call([&] {
     require_device(device);
     current_device = device;
+    make_context();
   });
+}
+
+// A context is its device's ordinal plus one.
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = reinterpret_cast<CUcontext>(has_context ? intptr_t{current_device} + 1 : 0);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  has_context = context;
+  if (context) current_device = reinterpret_cast<intptr_t>(context) - 1;
+  return CUDA_SUCCESS;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device) {
@@ -226,9 +252,13 @@ cudaError_t cudaDriverGetVersion(int* version) {
 cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned, unsigned long long,
                                              cudaDriverEntryPointQueryResult* status) {
   return runtime_call([&] {
-    const bool is_known = std::strcmp(symbol, "cuTensorMapEncodeTiled") == 0;
-    *function = is_known ? reinterpret_cast<void*>(&cuTensorMapEncodeTiled) : nullptr;
-    *status = is_known ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+    const std::map<std::string, void*> known{
+        {"cuCtxGetCurrent", reinterpret_cast<void*>(&cuCtxGetCurrent)},
+        {"cuCtxSetCurrent", reinterpret_cast<void*>(&cuCtxSetCurrent)},
+        {"cuPointerGetAttributes", reinterpret_cast<void*>(&cuPointerGetAttributes)},
+        {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(&cuTensorMapEncodeTiled)}};
+    *function = known.count(symbol) ? known.at(symbol) : nullptr;
+    *status = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   });
 }
 
@@ -264,12 +294,15 @@ cudaError_t cudaFreeAsync(void* memory, cudaStream_t stream) {
   });
 }
 
-cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* memory) {
-  return runtime_call([&] {
-    const Allocation* allocation = allocation_of(memory);
-    *attributes = {allocation ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered,
-                   allocation ? allocation->device : -2};
-  });
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* names, void** values, CUdeviceptr memory) {
+  const std::lock_guard lock(device_mutex);
+  const Allocation* allocation = allocation_of(reinterpret_cast<const void*>(memory));
+  for (unsigned i = 0; i < count; ++i) {
+    int& value = *static_cast<int*>(values[i]) = 0;
+    if (names[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE && allocation) value = CU_MEMORYTYPE_DEVICE;
+    if (names[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) value = allocation ? allocation->device : -2;
+  }
+  return CUDA_SUCCESS;
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
@@ -306,7 +339,16 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status)
       [&] { *status = settings.capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone; });
 }
 
-cudaError_t cudaEventCreate(cudaEvent_t* event) {
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  return runtime_call([&] {
+    require(event && event->time, cudaErrorInvalidResourceHandle, "the event was never recorded");
+    require_no_capture();
+    use(stream);
+    ++counters.stream_waits;
+  });
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
   return runtime_call([&] {
     *event = new CUevent_st;
     ++counters.live_events;

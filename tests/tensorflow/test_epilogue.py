@@ -46,7 +46,7 @@ class Fused:
         lay_out = tf.identity if self.convolution.channels_last else lambda x: tf.transpose(x, [0, 2, 1])
         named = dict(zip(self.names, vectors, strict=True))
         epilogue = Epilogue(named, lay_out(residual), self.activation, SLOPE, EPSILON)
-        arguments = epilogue.arguments() | vars(self.convolution)
+        arguments = epilogue.arguments() | self.convolution.attributes()
         if self.transposed:
             return lay_out(raw_ops.blocksparse_fused_bprop(lay_out(source), kernel, [5], **arguments))
         return lay_out(raw_ops.blocksparse_fused_fprop(lay_out(source), kernel, **arguments))
@@ -137,7 +137,7 @@ def test_vectorized_map_folds_images_and_residuals_and_loops_over_weights(mapped
     ],
 )
 def test_a_bad_epilogue_is_refused(changes, message):
-    arguments = Epilogue().arguments() | vars(Fused("linear").convolution) | changes
+    arguments = Epilogue().arguments() | Fused("linear").convolution.attributes() | changes
     with pytest.raises(tf.errors.InvalidArgumentError, match=message):
         raw_ops.blocksparse_fused_fprop(CASE.images(), CASE.kernel(), **arguments)
     with tf.Graph().as_default(), pytest.raises(ValueError, match=message):

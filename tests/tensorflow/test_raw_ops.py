@@ -257,7 +257,7 @@ def test_a_result_too_large_to_index_is_an_error():
 
 def test_two_biases_are_an_error():
     with pytest.raises(tf.errors.InvalidArgumentError, match="bias must list 0 or 1 tensors, got 2"):
-        raw_ops.blocksparse_fprop(IMAGES, KERNEL, [np.zeros(6)] * 2, **vars(convolution_of(SMALL)))
+        raw_ops.blocksparse_fprop(IMAGES, KERNEL, [np.zeros(6)] * 2, **convolution_of(SMALL).attributes())
 
 
 def test_image_tables_of_another_window_are_an_error():

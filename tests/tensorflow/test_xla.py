@@ -118,10 +118,20 @@ def test_bad_input_stops_the_compilation(convolution, shape, message):
         function.experimental_get_compiler_ir(tf.zeros(shape))("optimized_hlo")  # which runs nothing
 
 
-def test_a_size_that_depends_on_values_is_refused():
-    function = compiled(lambda images, keep: PLANNED.fprop(tf.boolean_mask(images, keep), eighths(WEIGHTS)))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="do not depend on a tensor's values"):
-        function(eighths(2, 9, 6), tf.constant([True, False]))
+def test_the_batch_size_may_depend_on_values_but_no_other():
+    kernel = eighths(WEIGHTS)
+
+    def passes(images, keep, axis=0):
+        kept = tf.boolean_mask(images, keep, axis=axis) + 1
+        outputs = PLANNED.fprop(kept, kernel, tf.ones(RAGGED.out_channels, kernel.dtype))
+        return outputs, PLANNED.bprop(outputs, kernel, [9]), PLANNED.updat(kept, outputs)
+
+    images, function = eighths(4, 9, 6), compiled(passes)
+    for keep in tf.constant([[1, 0, 1, 0], [0, 1, 1, 1]]) > 0:
+        for got, want in zip(function(images, keep), passes(images, keep), strict=True):
+            np.testing.assert_array_equal(got, want)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="only the batch size may depend on a tensor's values"):
+        function(images, tf.range(9) > 2, 1)
 
 
 def test_fit_ends_at_the_same_weights():

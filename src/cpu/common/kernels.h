@@ -54,7 +54,8 @@ struct CommonKernels {
   // `reals` has room for two vectors more than twice the channels.
   Epilogue (*prepare_epilogue)(const bs_epilogue&, int64_t channels, void* reals);
   void (*add)(const void* terms, void* sums, int64_t count);
-  void (*pack_tile_weights)(const TileWeights&);  // both null for float64
+  void (*show_to_canary)(const float* values, int64_t count, float* canary);  // see Task::canary
+  void (*pack_tile_weights)(const TileWeights&);                              // both null for float64
   void (*unpack_tile_weights)(const TileWeights&);
 };
 

@@ -37,11 +37,11 @@ void Pass::reserve(Sections workspace, const WeightLayout& weights) {
   weights_ = weights;
   const int64_t weight_sets = weights.is_private ? 0 : call_.pass == BS_UPDAT ? tasks_.splits : 1;
   scratch_ = {call_.pass == BS_UPDAT ? 0 : int64_t{2} * (grid_.result_channels + common_.lanes) * common_.real_bytes,
-              weights.parts * int64_t{sizeof(Counter)}, tasks_.workers * workspace_.bytes(),
-              weight_sets * round_up(weights.bytes, kCacheLine)};
+              weights.parts * int64_t{sizeof(Counter)}, tasks_.workers * int64_t{kCacheLine},
+              tasks_.workers * workspace_.bytes(), weight_sets * round_up(weights.bytes, kCacheLine)};
 }
 
-void Pass::run(const Tensors& tensors, const bs_threads* threads) const {
+bool Pass::run(const Tensors& tensors, const bs_threads* threads) const {
   char* scratch = next_cache_line(tensors.scratch);
   char* weights = scratch_.find(scratch, kWeights);
   Counter* counters = scratch_.find<Counter>(scratch, kCounters);
@@ -67,11 +67,15 @@ void Pass::run(const Tensors& tensors, const bs_threads* threads) const {
   const Epilogue epilogue = call_.pass == BS_UPDAT ? Epilogue{}
                                                    : common_.prepare_epilogue(tensors.epilogue, grid_.result_channels,
                                                                               scratch_.find(scratch, kEpilogue));
+  constexpr int64_t kCanaryFloats = kCacheLine / sizeof(float);
+  float* canaries = scratch_.find<float>(scratch, kCanaries);
+  std::fill_n(canaries, tasks_.workers * kCanaryFloats, 0.0f);
   run_tasks(threads, tasks_.workers, tasks_.groups * tasks_.splits, [&](int worker, int64_t task) {
     run_task({tensors.source, tensors.operand, tensors.result, epilogue, weights, counters, prepared != nullptr,
               task / tasks_.splits, task % tasks_.splits, worker,
-              scratch_.find(scratch, kWorkspaces) + worker * workspace_.bytes()});
+              scratch_.find(scratch, kWorkspaces) + worker * workspace_.bytes(), canaries + worker * kCanaryFloats});
   });
+  return std::all_of(canaries, canaries + tasks_.workers * kCanaryFloats, [](float lane) { return lane == 0; });
 }
 
 bool Pass::reduce_partial_sums(const Task& task, int64_t part, int64_t first_real, int64_t reals) const {

@@ -43,6 +43,9 @@ struct Task {
   int64_t group, split;
   int worker;
   char* workspace;
+  // A vector of zeros. An algorithm with a transform adds zero times its sums, so that it turns into NaN if any of them
+  // is not finite.
+  float* canary;
 };
 
 class Pass {
@@ -52,7 +55,8 @@ class Pass {
   virtual ~Pass() = default;
 
   size_t scratch_bytes() const { return kCacheLine + scratch_.bytes(); }
-  void run(const Tensors& tensors, const bs_threads* threads) const;
+  // False if a transform met a NaN or an infinity, and so may have spread it to results that do not depend on it.
+  [[nodiscard]] bool run(const Tensors& tensors, const bs_threads* threads) const;
   std::string explain() const;
 
  protected:
@@ -84,7 +88,7 @@ class Pass {
   const TaskGrid tasks_;
 
  private:
-  enum ScratchSection { kEpilogue, kCounters, kWorkspaces, kWeights };
+  enum ScratchSection { kEpilogue, kCounters, kCanaries, kWorkspaces, kWeights };
 
   const bs_plan& plan_;
   const Isa& isa_;

@@ -6,7 +6,9 @@
 
 namespace blocksparse::cpu {
 
-// F(results, taps). Its pairs of points are those that magnify rounding errors least, by `error_gain`.
+// F(results, taps). Its pairs of points are those that magnify rounding errors least. `error_gain` is how much they do
+// so in the worst result or weight gradient. A sum's error also grows with the root of its terms, so each algorithm
+// limits that root times the gain.
 struct WinogradSize {
   int32_t results, taps;
   double pairs[4], error_gain;
@@ -16,20 +18,17 @@ struct WinogradSize {
 
 inline constexpr WinogradSize kWinogradSizes[] = {
     {1, 1, {}, 1},
-    {4, 2, {0.375, 1.25}, 1.7},
-    {7, 2, {0.5, 1, 2}, 5.0},
-    {8, 2, {0.25, 0.625, 1.125, 2.125}, 7.8},
-    {4, 3, {0.625, 1.5}, 2.2},
-    {5, 3, {0.3125, 0.875, 1.75}, 3.1},
-    {7, 3, {0.25, 0.625, 1.125, 2.25}, 7.0},
-    {8, 3, {0.4375, 0.75, 1.25, 2.5}, 10.9},
-    {4, 5, {0.5, 1, 2}, 4.4},
-    {5, 5, {0.25, 0.625, 1.125, 2.25}, 6.5},
+    {4, 2, {0.375, 1.25}, 2.1},
+    {7, 2, {0.5, 1, 2}, 8.1},
+    {8, 2, {0.25, 0.625, 1.125, 2.125}, 15.0},
+    {4, 3, {0.625, 1.5}, 2.9},
+    {5, 3, {0.3125, 0.875, 1.75}, 4.4},
+    {7, 3, {0.25, 0.625, 1.125, 2.25}, 12.2},
+    {8, 3, {0.4375, 0.75, 1.25, 2.5}, 20.0},
+    {4, 5, {0.5, 1, 2}, 6.0},
+    {5, 5, {0.25, 0.625, 1.125, 2.25}, 9.6},
 };
 constexpr int kWinogradSizeCount = sizeof kWinogradSizes / sizeof *kWinogradSizes;
-
-// A sum's error grows with the root of its terms. This bound on that root times the gain keeps it under 1e-5.
-constexpr double kMostErrorGain = 400;
 
 // Kernels for each of kWinogradSizes.
 template <typename Kernels>
@@ -54,7 +53,7 @@ struct Transform {
 struct ImageTransforms {
   void (*sources_to_points)(const Transform&);
   void (*results_to_points)(const Transform&);
-  void (*points_to_results)(const Transform&);
+  void (*points_to_results)(const Transform&, float* canary);
 };
 
 }  // namespace blocksparse::cpu

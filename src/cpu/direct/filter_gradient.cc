@@ -60,6 +60,7 @@ void DirectPass::finish_gradient(const Task& task, int32_t number) const {
   const int64_t taps = filter_taps_.live.size;
   if (!reduce_partial_sums(task, number, range.first_weight * taps, range.weight_count * taps)) return;
   char* sums = sums_of(task, range, 0);
+  if (choice_.transform) common_.show_to_canary(reinterpret_cast<float*>(sums), range.weight_count * taps, task.canary);
   for (const RowTile& tile : range.tiles) {
     const char* own = weights_at(sums, tile.first_weight - range.first_weight, filter_taps_);
     for (const UpdatItem& span : tiling_.updat_spans[tile.item]) {

@@ -1,10 +1,14 @@
 // Chooses the size of the transform, and leaves the bands to direct convolution's search.
 #include <algorithm>
 
+#include "core/causality.h"
 #include "cpu/winograd_1d/driver.h"
 
 namespace blocksparse::cpu {
 namespace {
+
+// This algorithm serves the op objects, and OpenAI's tests hold each of their elements to 1e-4.
+constexpr double kMostErrorGain = 130;
 
 // Whether every tap is live and reads the position next to the last one's, with no stride.
 bool is_contiguous(const AxisTaps& axis) {
@@ -37,6 +41,7 @@ std::optional<Offer> offer_winograd_1d(const Request& request) {
   const auto& [depth, height, width] = request.taps->axes;
   if (request.call.dtype == BS_FLOAT64 || request.image.phase_count() > 1) return {};
   if (!request.taps->taps().in_filter_order || !is_contiguous(height)) return {};
+  if (may_be_causal(request.plan.image.mpq, 1)) return {};
   double terms = 1;
   for (const RowTile& tile : request.rows->tiles) terms = std::max<double>(terms, tile.feeds);
   terms *= depth.taps.size() * width.taps.size();

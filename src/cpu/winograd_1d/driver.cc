@@ -78,7 +78,7 @@ class Winograd1dPass final : public DirectPass {
       float* plane =
           static_cast<float*>(whole.results) + (tile.results[row] - whole.first_channel) * result_plane_size_;
       image_transforms_.points_to_results(
-          {{sums + row * length, tile.rows * length, 0}, {plane, result_row_size_, 0}, 1, length, false});
+          {{sums + row * length, tile.rows * length, 0}, {plane, result_row_size_, 0}, 1, length, false}, task.canary);
     }
   }
 

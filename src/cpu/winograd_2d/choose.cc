@@ -1,6 +1,7 @@
 // The search among sizes of patch, bands and groups of tiles.
 #include <cmath>
 
+#include "core/causality.h"
 #include "cpu/common/costs.h"
 #include "cpu/winograd_2d/driver.h"
 
@@ -9,6 +10,8 @@ namespace {
 
 constexpr int64_t kMostTaps = 512;
 constexpr int64_t kMostPatches = 1024;  // in a band
+// Behind the bound on each element in docs/cpu.md. At half of this, 3x3 layers take about a tenth longer.
+constexpr double kMostErrorGain = 400;
 // The transforms round too, so shorter sums earn no larger patch.
 constexpr double kLeastTerms = 48;
 
@@ -158,6 +161,7 @@ std::optional<Offer> offer_winograd_2d(const Request& request) {
     return {};
   // A 1x1 filter would save no products, and pay for the copies.
   if (request.image.taps() == 1 || request.image.taps() > kMostTaps) return {};
+  if (has_causal_axis(request.plan.image.mpq)) return {};
   const auto tiling = request.tiling<PatchTiling>();
   if (tiling->tiles.empty()) return {};
 

@@ -183,6 +183,7 @@ class Winograd2dPass::Step {
       pass_.kernels_.weights[*subfilter_.x.size].points_to_weights(weights);
     });
     if (is_last && pass_.reduce_partial_sums(task_, index, tile.first_weight * pass_.taps_, count)) {
+      pass_.common_.show_to_canary(pass_.weights_of(task_, tile, 0), count, task_.canary);
       pass_.move_weights(task_, index);
     }
   }
@@ -263,7 +264,7 @@ class Winograd2dPass::Step {
         const Transform::Rows points{all_points + vector * pass_.vector_step_ + run.first_patch * lanes_,
                                      subfilter_.point_step, lanes_, x.size->points() * subfilter_.point_step};
         if constexpr (kSide == Side::kResults) {
-          subfilter_.rows.points_to_results({points, buffer, run.patches, column, false});
+          subfilter_.rows.points_to_results({points, buffer, run.patches, column, false}, task_.canary);
           subfilter_.columns.points_to_results(columns);
         } else if constexpr (kSide == Side::kGradients) {
           subfilter_.columns.results_to_points(columns);

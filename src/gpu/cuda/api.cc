@@ -148,6 +148,12 @@ bs_status bs_cuda_synchronize(const bs_cuda_context* context) {
   return on_device(context, [&] { synchronize(context->stream); });
 }
 
+bs_status bs_cuda_order(const bs_cuda_context* context, void* earlier_stream, void* later_stream) {
+  return on_device(context, [&] {
+    if (!is_capturing(context->stream)) order(earlier_stream, later_stream);
+  });
+}
+
 bs_status bs_cuda_device_of(const void* memory, int32_t* device) {
   return guarded([&] {
     require(device, "device is null");

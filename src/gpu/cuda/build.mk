@@ -21,9 +21,11 @@ GENCODE := $(foreach arch,$(ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)
 
 # nvcc knows where its toolkit is, even behind a wrapper script. The runtime is static, and opens the driver on first use.
 CUDA_TOP := $(shell $(NVCC) --dryrun -c any.cu 2>&1 | sed -n 's/^.. TOP=//p' | tail -n 1)
-CUDA_INCLUDE := $(wildcard $(CUDA_TOP)/include $(CUDA_TOP)/targets/*/include)
-DEVICE_LIBRARIES := $(addprefix -L,$(wildcard $(CUDA_TOP)/lib64 $(CUDA_TOP)/lib $(CUDA_TOP)/targets/*/lib)) \
-    -lcudart_static -ldl -lrt
+# Debian's and Ubuntu's names none, since its headers and libraries lie with the system's.
+CUDA_INCLUDE := $(if $(CUDA_TOP),$(wildcard $(CUDA_TOP)/include $(CUDA_TOP)/targets/*/include),/usr/include)
+CUDA_LIBRARIES := $(if $(CUDA_TOP),$(wildcard $(CUDA_TOP)/lib64 $(CUDA_TOP)/lib $(CUDA_TOP)/targets/*/lib))
+DEVICE_LIBRARIES := $(addprefix -L,$(CUDA_LIBRARIES)) -lcudart_static -ldl -lrt
+CUDNN_NOTICE := $(if $(CUDA_INCLUDE),,built without cuDNN: the CUDA headers are not in $(CUDA_TOP); set CUDA_INCLUDE)
 
 $(DEVICE_OBJECTS): $(DEVICE_FOLDER)/%.o: src/%.cu src/gpu/cuda/build.mk
 	@mkdir -p $(@D)

@@ -19,7 +19,7 @@ bs_status bs_cudnn_explain(const bs_convolution* convolution, const bs_call* cal
     const int32_t preference = preference_of(context);
     library_version();
     try {
-      const Layout layout(*plan, problem, context.allow_tf32, preference == BS_AUTOTUNE);
+      const Layout layout(*plan, problem, {device->architecture, context.allow_tf32 != 0, preference == BS_AUTOTUNE});
       const int64_t rest_bytes =
           plan->rest ? gpu::untimed_scratch_bytes({*plan->rest, problem, *device, context.allow_tf32 != 0}) : 0;
       Selector selector(layout, rest_bytes, context.workspace_byte_limit, properties);

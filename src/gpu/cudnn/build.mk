@@ -10,7 +10,9 @@ endif
 CUDNN_SOURCES := $(call sources,src/gpu/cudnn/graph,*.cc)
 CUDNN_SOURCES := $(if $(CUDNN_HEADERS),$(filter-out %/absent.cc,$(CUDNN_SOURCES)),$(filter %/absent.cc,$(CUDNN_SOURCES)))
 CUDNN_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(CUDNN_SOURCES))
-CUDNN_FLAGS := $(if $(CUDNN_HEADERS),-isystem "$(CUDNN_HEADERS)" $(addprefix -isystem ,$(CUDA_INCLUDE)))
+# The compiler searches /usr/include anyway. Naming it would put it before the C++ headers, which must come first.
+CUDNN_FLAGS := $(if $(filter-out /usr/include,$(CUDNN_HEADERS)),-isystem "$(CUDNN_HEADERS)") \
+    $(addprefix -isystem ,$(filter-out /usr/include,$(CUDA_INCLUDE)))
 
 $(CUDNN_OBJECTS): $(BUILD)/%.o: src/%.cc src/gpu/cudnn/build.mk
 	@mkdir -p $(@D)

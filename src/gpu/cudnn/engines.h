@@ -13,7 +13,16 @@ namespace blocksparse::cudnn {
 constexpr int64_t kAlignment = 16;
 
 struct Window {
+  // cuDNN takes two or three image axes.
+  bool is_flat() const { return input_size[0] == 1 && output_size[0] == 1 && filter_size[0] == 1; }
+
   std::array<int64_t, 3> input_size, output_size, filter_size, strides, dilations, pad_before, pad_after;
+};
+
+// What decides whether an engine may run, besides the convolution itself.
+struct EngineRules {
+  int32_t architecture;  // of the GPU
+  bool allow_tf32, allow_nondeterminism;
 };
 
 // A grouped convolution on dense tensors. With channels last, the filter is [output][tap][input].
@@ -21,7 +30,7 @@ struct GroupedConvolution {
   Problem call;
   Window window;
   int64_t groups, group_inputs, group_outputs;
-  bool allow_tf32, allow_nondeterminism;
+  EngineRules rules;
 };
 
 struct Operands {

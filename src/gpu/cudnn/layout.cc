@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/arithmetic.h"
+#include "core/causality.h"
 #include "gpu/cuda/common/memory.h"
 
 namespace blocksparse::cudnn {
@@ -48,17 +49,18 @@ int64_t extended(int64_t bytes, int64_t more) {
 
 }  // namespace
 
-Layout::Layout(const bs_plan& plan, const Problem& call, bool allow_tf32, bool allow_nondeterminism) {
+Layout::Layout(const bs_plan& plan, const Problem& asked, const EngineRules& rules) {
+  Problem call = asked;
+  call.needs_plain_sums |= has_causal_axis(plan.image.mpq);
   const Window window = window_of(plan.image.mpq);
   const int64_t element = element_bytes(call.dtype);
   for (const CudnnCall& route : plan.routes->calls) {
     const Table<int32_t> blocks = plan.routes->blocks_of(route);
     const Block& block = plan.channels->fprop.blocks[blocks[0]];
-    calls.push_back(
-        {{call, window, blocks.size, block.input_count, block.output_count, allow_tf32, allow_nondeterminism},
-         add_side(plan, blocks, true),
-         add_side(plan, blocks, false),
-         filter_elements * element});
+    calls.push_back({{call, window, blocks.size, block.input_count, block.output_count, rules},
+                     add_side(plan, blocks, true),
+                     add_side(plan, blocks, false),
+                     filter_elements * element});
     add_weights(plan, blocks, call.layout == BS_CHANNELS_LAST);
   }
   rest_filter_offset = filter_elements * element;

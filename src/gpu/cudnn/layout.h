@@ -25,7 +25,7 @@ struct CallLayout {
 
 struct Layout {
   // Throws BS_UNAVAILABLE for a geometry that cuDNN cannot express.
-  Layout(const bs_plan& plan, const Problem& call, bool allow_tf32, bool allow_nondeterminism);
+  Layout(const bs_plan& plan, const Problem& call, const EngineRules& rules);
 
   std::vector<CallLayout> calls;
   std::vector<int32_t> channels;

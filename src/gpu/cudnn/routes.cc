@@ -29,7 +29,8 @@ class Routes {
     try {
       start_on_current_device();
       is_missing_ = false;
-      layout_.emplace(plan, call, context.allow_tf32, preference == BS_AUTOTUNE);
+      layout_.emplace(plan, call,
+                      EngineRules{cuda::compute_capability(), context.allow_tf32 != 0, preference == BS_AUTOTUNE});
       execution_.emplace(plan, call, context, *layout_);
       selector_.emplace(*layout_, execution_->rest_bytes(), context.workspace_byte_limit, nullptr);
       preferred_ = selector_->select(preference);
@@ -141,6 +142,7 @@ std::shared_ptr<const Routes> routes_for(const bs_plan& plan, const Problem& cal
                        cuda::current_device(),
                        reinterpret_cast<intptr_t>(context.tables.pool),
                        context.allow_tf32 != 0,
+                       call.needs_plain_sums,
                        preference_of(context),
                        context.workspace_byte_limit};
   return plan.cache.get<Routes>(key, plan, call, context);

@@ -18,6 +18,7 @@ namespace {
 struct Engine {
   int64_t workspace_bytes;
   bool is_fallback, is_unbuildable, is_nondeterministic, uses_tensor_cores, converts_inputs, reduces_precision;
+  bool uses_fft, uses_winograd;
 };
 // Hears of each run, and gives its status.
 using Watcher = cudnnStatus_t (*)(int64_t engine, void* stream);
@@ -27,6 +28,7 @@ auto& mutex = *new std::mutex;
 auto& descriptors = *new std::map<void*, std::unique_ptr<Descriptor>>;
 auto& engines = *new std::vector<Engine>{Engine{}};
 Watcher watcher = nullptr;
+size_t version = CUDNN_VERSION;
 thread_local std::string last_cause;
 
 template <typename Body>
@@ -76,6 +78,8 @@ int64_t propose(const Descriptor& heuristics, int64_t room, void** into) {
     if (engine.is_nondeterministic) notes.push_back(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
     if (engine.uses_tensor_cores) notes.push_back(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
     if (engine.converts_inputs) notes.push_back(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS);
+    if (engine.uses_fft) notes.push_back(CUDNN_NUMERICAL_NOTE_FFT);
+    if (engine.uses_winograd) notes.push_back(CUDNN_NUMERICAL_NOTE_WINOGRAD);
     if (engine.reduces_precision) notes.push_back(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION);
     Descriptor& configuration = Descriptor::at(into[count - 1]);
     require(configuration.type == CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, "the results are configurations");
@@ -112,7 +116,10 @@ int64_t stand_in_live_descriptors() {
   return descriptors.size();
 }
 
-size_t cudnnGetVersion() { return CUDNN_VERSION; }
+// Zero for that of the headers.
+void stand_in_claim_version(int64_t claimed) { version = claimed ? claimed : CUDNN_VERSION; }
+
+size_t cudnnGetVersion() { return version; }
 
 const char* cudnnGetErrorString(cudnnStatus_t) { return "a refusal of the stand-in:"; }
 

@@ -47,6 +47,12 @@ void add(const void* terms, void* sums, int64_t count) {
   }
 }
 
+void show_to_canary(const float* values, int64_t count, float* canary) {
+  Floats seen = load(canary);
+  for (int64_t i = 0; i < count; i += kFloats) seen += load_first(values + i, smaller<int64_t>(kFloats, count - i)) * 0;
+  store(canary, seen);
+}
+
 }  // namespace
 
 template <>
@@ -54,7 +60,8 @@ const CommonKernels& compiled<CommonKernels, kThisIsa>(int32_t dtype) {
   return table_for(dtype, [](auto element) {
     using Element = decltype(element);
     using Real = RealOf<Element>;
-    CommonKernels kernels{kLanes<Real>, sizeof(Real), kTileRows, prepare_epilogue<Element>, add<Real>, {}, {}};
+    CommonKernels kernels{kLanes<Real>, sizeof(Real),   kTileRows, prepare_epilogue<Element>,
+                          add<Real>,    show_to_canary, {},        {}};
     if constexpr (std::is_same_v<Real, float>) {
       kernels.pack_tile_weights = pack_tile_weights<Element>;
       kernels.unpack_tile_weights = unpack_tile_weights<Element>;

@@ -14,9 +14,15 @@ void results_to_points(const Transform& job) {
   transform<F::kResults, F::kPoints, true>(job, [](const Floats* from, Floats* to) { to_points(F::kA, from, to); });
 }
 
+// Every point is a term of the first result or of the last, so those two tell of all.
 template <typename F>
-void points_to_results(const Transform& job) {
-  transform<F::kPoints, F::kResults, true>(job, [](const Floats* from, Floats* to) { from_points(F::kA, from, to); });
+void points_to_results(const Transform& job, float* canary) {
+  Floats seen = load(canary);
+  transform<F::kPoints, F::kResults, true>(job, [&](const Floats* from, Floats* to) {
+    from_points(F::kA, from, to);
+    seen += (to[0] + to[F::kResults - 1]) * 0;
+  });
+  store(canary, seen);
 }
 
 }  // namespace

@@ -14,6 +14,9 @@ const char* architectures() { return ""; }
 int32_t device_count() { absent(); }
 int32_t current_device() { absent(); }
 void set_device(int32_t) { absent(); }
+void* current_context() { absent(); }
+void set_context(void*) { absent(); }
+int32_t compute_capability() { absent(); }
 DeviceFacts device_facts() { absent(); }
 std::string device_identity() { absent(); }
 int32_t device_of(const void*) { absent(); }
@@ -25,6 +28,7 @@ void copy_on(void*, void*, const void*, size_t) { absent(); }
 void zero_on(void*, void*, size_t) { absent(); }
 void pause_on(void*, int32_t) { absent(); }
 void synchronize(void*) { absent(); }
+void order(void*, void*) { absent(); }
 bool is_capturing(void*) { absent(); }
 float milliseconds_of(void*, const std::function<void()>&) { absent(); }
 

@@ -28,7 +28,17 @@ namespace blocksparse::cuda {
 inline void check(cudaError_t code, const char* call) {
   if (code == cudaSuccess) return;
   static_cast<void>(cudaGetLastError());  // or the next, innocent call would report it again
-  if (code == cudaErrorNoKernelImageForDevice) fail_without_code();
+  if (code == cudaErrorNoKernelImageForDevice || code == cudaErrorInvalidDeviceFunction) fail_without_code();
+  if (code == cudaErrorUnsupportedPtxVersion) {
+    fail(BS_UNAVAILABLE, "this build has only PTX for the GPU, from CUDA ", CUDART_VERSION / 1000, ".",
+         CUDART_VERSION % 1000 / 10,
+         ", which the driver is too old to compile; update the driver, or build blocksparse again on this machine");
+  }
+  if (code == cudaErrorSystemDriverMismatch) {
+    fail(BS_UNAVAILABLE,
+         "the NVIDIA driver's library does not match its kernel module; reboot if the driver was just updated, or in a "
+         "container remove the cuda-compat package");
+  }
   const bool is_absent =
       code == cudaErrorNoDevice || code == cudaErrorInsufficientDriver || code == cudaErrorStubLibrary;
   const bs_status status = is_absent                           ? BS_UNAVAILABLE

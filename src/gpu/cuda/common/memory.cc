@@ -5,13 +5,18 @@
 
 namespace blocksparse::cuda {
 
-DeviceScope::DeviceScope(int32_t device)
-    : previous_(current_device()), device_(device == BS_CURRENT_DEVICE ? previous_ : device) {
-  if (device_ != previous_) set_device(device_);
+DeviceScope::DeviceScope(int32_t device) {
+  const int32_t current = current_device();
+  if (device == BS_CURRENT_DEVICE) return;
+  previous_context_ = current_context();
+  if (previous_context_ && device == current) return;
+  set_device(device);
+  has_switched_ = true;
 }
 
+// Going back by set_device would make a context, with its hundreds of megabytes, on a device that had none.
 DeviceScope::~DeviceScope() {
-  if (device_ != previous_) guarded([&] { set_device(previous_); });
+  if (has_switched_) guarded([&] { set_context(previous_context_); });
 }
 
 namespace {

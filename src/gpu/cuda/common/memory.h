@@ -18,10 +18,9 @@ class DeviceScope {
   DeviceScope(const DeviceScope&) = delete;
   ~DeviceScope();
 
-  int32_t device() const { return device_; }
-
  private:
-  int32_t previous_, device_;
+  bool has_switched_ = false;
+  void* previous_context_ = nullptr;
 };
 
 // Both are on the current device, and null if it has no room.

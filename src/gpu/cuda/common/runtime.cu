@@ -1,3 +1,4 @@
+#include "gpu/cuda/common/driver.cuh"
 #include "gpu/cuda/common/launching.cuh"
 #include "gpu/cuda/common/runtime.h"
 
@@ -15,6 +16,15 @@ int attribute(cudaDeviceAttr name) {
   BS_CHECKED(cudaDeviceGetAttribute(&value, name, current_device()));
   return value;
 }
+
+// It may be destroyed while a stream still waits for it.
+struct Event {
+  explicit Event(unsigned flags) { BS_CHECKED(cudaEventCreateWithFlags(&handle, flags)); }
+  ~Event() {
+    guarded([&] { BS_CHECKED(cudaEventDestroy(handle)); });
+  }
+  cudaEvent_t handle;
+};
 
 __global__ void probe_kernel() {}
 
@@ -43,6 +53,18 @@ int32_t current_device() {
 
 void set_device(int32_t device) { BS_CHECKED(cudaSetDevice(device)); }
 
+void* current_context() {
+  CUcontext context;
+  BS_DRIVER(cuCtxGetCurrent, &context);
+  return context;
+}
+
+void set_context(void* context) { BS_DRIVER(cuCtxSetCurrent, static_cast<CUcontext>(context)); }
+
+int32_t compute_capability() {
+  return 10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+}
+
 DeviceFacts device_facts() {
   return {{compiled_architecture(), attribute(cudaDevAttrMultiProcessorCount),
            attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)},
@@ -57,12 +79,17 @@ std::string device_identity() {
   return join(properties.name, ", driver for CUDA ", driver);
 }
 
+// Asks the driver, since the runtime may first make a context on the current device, which need not be the memory's.
 int32_t device_of(const void* memory) {
-  cudaPointerAttributes attributes;
-  BS_CHECKED(cudaPointerGetAttributes(&attributes, memory));
-  require(attributes.type == cudaMemoryTypeDevice || attributes.type == cudaMemoryTypeManaged, "address ", memory,
-          " is not in the memory of a GPU");
-  return attributes.device;
+  device_count();  // starts the driver
+  unsigned type = 0, is_managed = 0;
+  int device = -1;
+  CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                                 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  void* values[] = {&type, &is_managed, &device};
+  BS_DRIVER(cuPointerGetAttributes, 3, names, values, reinterpret_cast<CUdeviceptr>(memory));
+  require(type == CU_MEMORYTYPE_DEVICE || is_managed, "address ", memory, " is not in the memory of a GPU");
+  return device;
 }
 
 void* allocate(size_t bytes) {
@@ -95,6 +122,12 @@ void pause_on(void* stream, int32_t microseconds) { launch({stream, {1, 1}}, pau
 
 void synchronize(void* stream) { BS_CHECKED(cudaStreamSynchronize(typed(stream))); }
 
+void order(void* earlier, void* later) {
+  const Event done(cudaEventDisableTiming);
+  BS_CHECKED(cudaEventRecord(done.handle, typed(earlier)));
+  BS_CHECKED(cudaStreamWaitEvent(typed(later), done.handle, 0));
+}
+
 bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status;
   BS_CHECKED(cudaStreamIsCapturing(typed(stream), &status));
@@ -102,13 +135,7 @@ bool is_capturing(void* stream) {
 }
 
 float milliseconds_of(void* stream, const std::function<void()>& work) {
-  struct Event {
-    Event() { BS_CHECKED(cudaEventCreate(&handle)); }
-    ~Event() {
-      guarded([&] { BS_CHECKED(cudaEventDestroy(handle)); });
-    }
-    cudaEvent_t handle;
-  } start, end;
+  const Event start(cudaEventDefault), end(cudaEventDefault);
   BS_CHECKED(cudaEventRecord(start.handle, typed(stream)));
   work();
   BS_CHECKED(cudaEventRecord(end.handle, typed(stream)));

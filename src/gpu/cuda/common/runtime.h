@@ -23,7 +23,9 @@ struct Queue {
 const char* architectures();
 int32_t device_count();
 int32_t current_device();
-void set_device(int32_t device);
+void set_device(int32_t device);  // which gives it a context, if it has none
+void* current_context();          // null for none
+void set_context(void* context);
 
 // Of the current device.
 struct DeviceFacts {
@@ -33,6 +35,7 @@ struct DeviceFacts {
   int32_t most_blocks[2];
 };
 DeviceFacts device_facts();
+int32_t compute_capability();   // 86 for sm_86, whatever this build was compiled for
 std::string device_identity();  // its model and its driver
 int32_t device_of(const void* memory);
 
@@ -44,6 +47,9 @@ void copy_on(void* stream, void* to, const void* from, size_t bytes);
 void zero_on(void* stream, void* memory, size_t bytes);
 void pause_on(void* stream, int32_t microseconds);
 void synchronize(void* stream);
+// Has the work that is queued on `later` from now on wait for what is queued on `earlier` so far. The host does not
+// wait.
+void order(void* earlier, void* later);
 // Whether the stream's work goes into a CUDA graph instead of running.
 bool is_capturing(void* stream);
 // Waits for what `work` queues on the stream.

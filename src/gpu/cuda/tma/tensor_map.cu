@@ -1,28 +1,10 @@
-// Describes a tensor and its boxes to the copy engine. Only the driver can, and the runtime finds its function.
-#include <cuda.h>
-
-#include "gpu/cuda/common/checked.cuh"
+// Describes a tensor and its boxes to the copy engine. Only the driver can.
+#include "gpu/cuda/common/driver.cuh"
 #include "gpu/cuda/tma/launch.h"
 
 namespace blocksparse::cuda::tma {
-namespace {
-
-decltype(&cuTensorMapEncodeTiled) find_encoder() {
-  void* function = nullptr;
-  cudaDriverEntryPointQueryResult status;
-#if CUDART_VERSION >= 12050
-  BS_CHECKED(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, &status));
-#else
-  BS_CHECKED(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault, &status));
-#endif
-  if (status != cudaDriverEntryPointSuccess) fail(BS_UNAVAILABLE, "the driver has no cuTensorMapEncodeTiled");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
-}  // namespace
 
 TensorMap make_tensor_map(const void* tensor, const Boxes& boxes) {
-  static const auto encode = find_encoder();
   // The driver counts the dimensions from the innermost.
   cuuint64_t sizes[kAxes + 1] = {cuuint64_t(boxes.channels)}, strides[kAxes], bytes = 2;
   cuuint32_t spans[kAxes + 1] = {cuuint32_t(boxes.box_channels)}, steps[kAxes + 1] = {1};
@@ -38,10 +20,9 @@ TensorMap make_tensor_map(const void* tensor, const Boxes& boxes) {
                                                                 : CU_TENSOR_MAP_SWIZZLE_32B;
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
   CUtensorMap map;
-  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kAxes + 1, const_cast<void*>(tensor), sizes,
-                                 strides, spans, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result != CUDA_SUCCESS) fail(BS_INTERNAL, "cuTensorMapEncodeTiled failed with error ", int(result));
+  BS_DRIVER(cuTensorMapEncodeTiled, &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kAxes + 1, const_cast<void*>(tensor), sizes,
+            strides, spans, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return __builtin_bit_cast(TensorMap, map);
 }
 

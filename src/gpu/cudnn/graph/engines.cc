@@ -1,14 +1,20 @@
 #include "gpu/cudnn/engines.h"
 
+#include <algorithm>
 #include <cstring>
 #include <deque>
 #include <optional>
 
 #include "core/error.h"
+#include "gpu/cudnn/errata.h"
 #include "gpu/cudnn/graph/operation.h"
 
 namespace blocksparse::cudnn {
 namespace {
+
+constexpr cudnnBackendNumericalNote_t kTransforms[] = {
+    CUDNN_NUMERICAL_NOTE_FFT, CUDNN_NUMERICAL_NOTE_WINOGRAD, CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4,
+    CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6, CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13};
 
 class ExecutionPlan final : public Engine {
  public:
@@ -91,9 +97,10 @@ class GraphEngines final : public Engines {
   }
 
   bool is_allowed(cudnnBackendNumericalNote_t note) const {
-    if (note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) return convolution_.allow_nondeterminism;
+    if (note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) return convolution_.rules.allow_nondeterminism;
     if (note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE)
-      return convolution_.call.dtype != BS_FLOAT32 || convolution_.allow_tf32;
+      return convolution_.call.dtype != BS_FLOAT32 || convolution_.rules.allow_tf32;
+    if (std::count(std::begin(kTransforms), std::end(kTransforms), note)) return !convolution_.call.needs_plain_sums;
     // Sums stay float32, and operands keep their type.
     return note != CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS && note != CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION;
   }
@@ -102,6 +109,7 @@ class GraphEngines final : public Engines {
     const Descriptor engine = configuration.get(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
     int64_t number = -1;
     engine.get(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, 1, &number);
+    if (is_known_faulty(convolution_, number, library_version())) return;
     std::string name = join("engine ", number);
     cudnnBackendNumericalNote_t notes[64];  // a newer library may know more than the headers do
     const int64_t count =

@@ -22,10 +22,8 @@ constexpr struct {
 #undef BS_ATTRIBUTES
 };
 
-// cuDNN takes two or three image axes.
 Numbers used_axes(const Window& window, const std::array<int64_t, 3>& values) {
-  const bool is_flat = window.input_size[0] == 1 && window.output_size[0] == 1 && window.filter_size[0] == 1;
-  return {values.begin() + is_flat, values.end()};
+  return {values.begin() + window.is_flat(), values.end()};
 }
 
 // The group count is implied: the input's channels over the filter's.

@@ -1,0 +1,53 @@
+"""The kernel as a Keras wrapper, such as `SpectralNormalization`, expects to find it."""
+
+import sys
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ._kernel_layout import KernelLayout
+
+
+def is_asked_by_its_wrapper(layer: keras.Layer) -> bool:
+    """For a property of the layer: whether its own wrapper reads it. Keras never tells a layer of its wrapper."""
+    asker = sys._getframe(2)
+    if asker.f_code.co_varnames[:1] != ("self",):
+        return False
+    owner = asker.f_locals.get("self")
+    return isinstance(owner, keras.layers.Wrapper) and getattr(owner, "layer", None) is layer
+
+
+class DenseView:
+    """Reads and assigns a flat kernel in Keras's layout. What is assigned outside the blocks is dropped."""
+
+    def __init__(self, flat: keras.Variable, layout: KernelLayout) -> None:
+        self._flat, self._layout = flat, layout
+        self.shape, self.ndim, self.dtype = tf.TensorShape(layout.dense_shape), len(layout.dense_shape), flat.dtype
+
+    @property
+    def value(self) -> tf.Tensor:
+        return self._layout.to_dense(tf.convert_to_tensor(self._flat))
+
+    def assign(self, value: Any) -> None:
+        self._flat.assign(self._layout.to_flat(tf.ensure_shape(tf.cast(value, self.dtype), self.shape)))
+
+    def assign_add(self, value: Any) -> None:
+        self.assign(self.value + value)
+
+    def assign_sub(self, value: Any) -> None:
+        self.assign(self.value - value)
+
+    def numpy(self) -> Any:
+        return self.value.numpy()
+
+    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
+        return tf.convert_to_tensor(self.value, dtype)
+
+
+def _on_value(operator: str) -> Any:
+    return lambda view, *others: getattr(view.value, operator)(*others)
+
+
+for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "pow", "neg", "abs", "getitem"):
+    setattr(DenseView, f"__{_name}__", _on_value(f"__{_name}__"))

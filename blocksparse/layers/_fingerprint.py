@@ -1,0 +1,42 @@
+"""Ties saved weights to their channel map. A flat kernel of the right length fits any map, rightly or not."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from ..lut import ChannelMap
+
+KEY = "channel_map_fingerprint"  # beside the weights, in a weight file or a checkpoint
+_VERSION = 1
+
+
+def fingerprint(kernel_map: ChannelMap, kernel_size: int | Sequence[int]) -> bytes:
+    """A version, and a hash of all that gives each weight its place. Release 0.1.0 saved none."""
+    sizes = np.atleast_1d(kernel_size)
+    sizes = sizes[:1] if np.ptp(sizes) == 0 else sizes  # 3 and (3, 3) are the same
+    digest = hashlib.sha256()
+    for numbers in (sizes, *kernel_map._inputs, *kernel_map._outputs):
+        digest.update(np.append(np.size(numbers), numbers).astype("<i4").tobytes())
+    return f"{_VERSION}:{digest.hexdigest()}".encode()
+
+
+def check(saved: bytes, own: bytes, layer_name: str) -> None:
+    if not saved.startswith(f"{_VERSION}:".encode()):
+        raise ValueError(f"the weights of layer {layer_name!r} are damaged, or of a later release; upgrade blocksparse")
+    if saved != own:
+        raise ValueError(_mismatch(layer_name))
+
+
+def check_tensor(saved: tf.Tensor, own: bytes, layer_name: str) -> tf.Operation | None:
+    """For a checkpoint, which may be restored by a graph."""
+    with tf.device("CPU:0"):
+        return tf.debugging.Assert(tf.equal(saved, own), [_mismatch(layer_name)])
+
+
+def _mismatch(layer_name: str) -> str:
+    return (
+        f"the saved weights of layer {layer_name!r} belong to another channel map or kernel size. Load them into a "
+        "model with the same blocks: sparsify chooses them by the dense weights, and a .keras file holds both"
+    )

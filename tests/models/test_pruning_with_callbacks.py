@@ -1,0 +1,130 @@
+"""Keras's own callbacks neither undo nor bypass pruning, in whichever order they are listed."""
+
+import pickle
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import callbacks
+from keras import layers as stock
+
+from blocksparse import GradualPruning
+from tests.models.helpers import data
+from tests.models.test_gradual_pruning import compiled, density, fit
+
+either_order = pytest.mark.parametrize("order", [1, -1], ids=["pruner first", "pruner last"])
+
+
+def small(optimizer="adam"):
+    return compiled(stock.Conv1D(32, 1), optimizer=optimizer)
+
+
+class Worsening(callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        logs["score"] = epoch
+
+
+@either_order
+@pytest.mark.parametrize("has_own_history", [False, True])
+def test_early_stopping_that_restores_denser_weights_is_reported(order, has_own_history):
+    def run(**options):
+        stopping = callbacks.EarlyStopping("score", mode="min", patience=9, restore_best_weights=True, **options)
+        pair = [GradualPruning(0.25, 4), stopping][::order]
+        fit(model := small(), Worsening(), *pair, *[callbacks.History()] * has_own_history, epochs=4)
+        pickle.dumps(vars(model.history).get("on_train_end"))  # nothing of ours stays on it
+        return density(model.layers[0])
+
+    with pytest.warns(UserWarning, match="restored weights.*start_from_epoch=2") as caught:
+        assert run() > 0.25
+    assert len(caught) == 1
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert run(start_from_epoch=2) == 0.25
+
+
+@either_order
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_a_checkpoint_between_steps_holds_pruned_weights_and_averages(tmp_path, order, steps_per_execution):
+    model = small()
+    model.compile(keras.optimizers.Adam(use_ema=True), "mse", steps_per_execution=steps_per_execution)
+    saving = callbacks.ModelCheckpoint(tmp_path / "{epoch}-{batch}.weights.h5", save_weights_only=True, save_freq=2)
+    fit(model, *[GradualPruning(0.25, 4, end_epoch=1), saving][::order], epochs=2)
+    names = sorted(path.name for path in tmp_path.iterdir())
+    assert len(names) == 4
+    for name, wanted in zip(names, (0.25 + 0.75 / 8, 0.25, 0.25, 0.25), strict=True):
+        model.load_weights(tmp_path / name)
+        assert density(model.layers[0]) == wanted
+        model.optimizer.finalize_variable_values(model.trainable_weights)
+        assert density(model.layers[0]) == wanted
+
+
+@either_order
+@pytest.mark.parametrize("has_length", [True, False])
+def test_validation_on_averaged_weights_sees_them_pruned(order, has_length):
+    model, seen = small(keras.optimizers.Adam(use_ema=True)), []
+
+    class Watch(callbacks.Callback):
+        def on_test_batch_end(self, batch, logs=None):
+            seen.append(density(model.layers[0]))
+
+    images = data(model, batch=8)
+    batches = tf.data.Dataset.from_tensor_slices((images, images)).batch(4)
+    batches = batches if has_length else batches.filter(lambda *_: True)
+    pair = [GradualPruning(0.25, 4, end_epoch=1), callbacks.SwapEMAWeights(swap_on_epoch=True)][::order]
+    model.fit(batches, epochs=2, verbose=0, shuffle=False, validation_data=(images, images), callbacks=[*pair, Watch()])
+    assert seen == [0.25, 0.25] and density(model.layers[0]) == 0.25
+
+
+class CrashError(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("order", "initial_epoch", "crash_epoch", "scope"),
+    [(1, 0, 1, "layer"), (-1, 0, 3, "model"), (1, 0, 5, "layer"), (-1, 2, 4, "layer"), (1, 0, 8, "layer")],
+)
+def test_a_run_that_resumes_from_a_backup_keeps_its_schedule(tmp_path, order, initial_epoch, crash_epoch, scope):
+    def run(seen, folder, crashes=False):
+        model = small()
+
+        def note(epoch, logs):
+            if crashes and epoch == crash_epoch:
+                raise CrashError
+            seen.append(density(model.layers[0]))
+
+        pair = [GradualPruning(0.25, 4, scope=scope), callbacks.BackupAndRestore(tmp_path / folder)][::order]
+        fit(model, callbacks.LambdaCallback(on_epoch_end=note), *pair, epochs=9, initial_epoch=initial_epoch)
+
+    whole, broken = [], []
+    run(whole, "whole")
+    with pytest.raises(CrashError):
+        run(broken, "broken", crashes=True)
+    run(broken, "broken")
+    assert broken == whole and whole[-1] == 0.25
+
+
+def test_a_fit_that_fails_leaves_nothing_on_the_model():
+    def crash(batch, logs):
+        raise CrashError
+
+    model = small()
+    with pytest.raises(CrashError):
+        fit(model, callbacks.LambdaCallback(on_train_batch_end=crash), GradualPruning(0.25, 4, end_epoch=0))
+    assert density(model.layers[0]) == 0.25
+    fit(model, epochs=1)
+    assert density(model.layers[0]) == 1
+
+
+def test_a_loop_of_the_users_own():
+    model = small()
+    hooks = callbacks.CallbackList([GradualPruning(0.25, 4)], model=model, epochs=3, steps=1)
+    hooks.on_train_begin()
+    for epoch in range(3):
+        hooks.on_epoch_begin(epoch)
+        hooks.on_train_batch_begin(0)
+        model.layers[0].kernel.assign_add(np.full((1, 32, 32), 1e-3))
+        hooks.on_train_batch_end(0)
+        hooks.on_epoch_end(epoch)
+    hooks.on_train_end()
+    assert density(model.layers[0]) == 0.25 and model.train_function is None
