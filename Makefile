@@ -25,7 +25,7 @@ export PYTHONPATH := $(CURDIR)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: all demo bench gpu-check gpu-stage gpu-floors test lint format test-python test-native test-cuda test-large shim clean
-.PHONY: demo-pruning demo-resnet test-cudnn test-install ci test-builds sanitized early-objects early-sanitized cpu-only oldest-gpu
+.PHONY: test-oldest-keras demo-pruning demo-resnet test-cudnn test-install ci test-builds sanitized early-objects early-sanitized cpu-only oldest-gpu
 # Targets take turns, and each uses every core. Only those of test-builds run side by side.
 ifndef SHARE_JOBS
 .NOTPARALLEL:
@@ -59,7 +59,7 @@ gpu-floors: all
 	$(BIN)/python -m benchmarks.gpu.floors
 
 test: WERROR := -Werror
-test: test-builds test-native $(if $(HAS_NVCC),test-cuda) test-python
+test: test-builds test-native $(if $(HAS_NVCC),test-cuda) test-python test-oldest-keras
 	$(if $(HAS_NVCC),,@echo "blocksparse: skipped test-cuda, which needs nvcc 12 or 13")
 
 # `make test` with nothing left out: it needs nvcc, installs PyTorch, and lets no test skip. Tests of the CUDA code run
@@ -115,6 +115,18 @@ format: $(VENV)/has-test
 test-python: all $(VENV)/has-test
 	$(BIN)/pytest -q $(IN_PARALLEL) $(SKIP_OPTIONS) $(PYTHON_OPTIONS) \
 	    --doctest-modules --doctest-glob='*.md' tests blocksparse README.md docs
+
+# The tests that lean most on Keras's own ways, on the oldest release that setup.py allows.
+OLDEST_KERAS := $(shell sed -n 's/.*"keras>=\([0-9.]*\)".*/\1/p' setup.py)
+KERAS_TESTS := tests/models tests/tensorflow/test_keras_models.py tests/tensorflow/test_like_conv2d.py \
+    tests/tensorflow/test_weight_files.py
+test-oldest-keras: all $(VENV)/has-test | build/keras-$(OLDEST_KERAS)
+	PYTHONPATH="$(CURDIR):$(CURDIR)/build/keras-$(OLDEST_KERAS)" $(BIN)/pytest -q $(IN_PARALLEL) $(SKIP_OPTIONS) \
+	    --disable-warnings $(KERAS_TESTS)
+
+build/keras-%: | $(VENV)/has-test
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $@.part keras==$*
+	mv $@.part $@
 
 # The core's tests again, under ASan and UBSan. Those of Winograd's error would take minutes, and cover no other code.
 test-native: sanitized build/magic_test

@@ -16,7 +16,7 @@ CAUSAL_LAYERS = {
     "rows": (Window((3, 3), padding=[(2, 0), (1, 1)]), (16, 14), 0),
     "columns": (Window((3, 3), padding=[(1, 1), (2, 0)]), (14, 16), 1),
     "behind a transposed layer": (Window((4, 3), (2, 1), padding=[(0, 2), (1, 1)]), (32, 14), 0),
-    "video": (Window((3, 3, 3), padding=[(2, 0), (1, 1), (1, 1)]), (6, 8, 8), 0),
+    "video": (Window((3, 3, 3), padding=[(2, 0), (1, 1), (1, 1)]), (10, 8, 8), 0),
 }
 
 

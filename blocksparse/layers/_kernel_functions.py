@@ -4,6 +4,7 @@ Those that treat every weight alike skip the dense kernel, which can be far larg
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -45,13 +46,32 @@ def flat_initializer(initializer: Any, layout: KernelLayout) -> Initializer:
 def flat_regularizer(regularizer: KernelFunction | None, layout: KernelLayout) -> KernelFunction | None:
     if regularizer is None or (type(regularizer) in _ELEMENTWISE_REGULARIZERS and not layout.repeats_pairs):
         return regularizer
-    return lambda flat: regularizer(layout.to_dense(flat))
+    return _DenseRegularizer(regularizer, layout)
 
 
 def flat_constraint(constraint: KernelFunction | None, layout: KernelLayout) -> KernelFunction | None:
     if constraint is None or (type(constraint) is keras.constraints.NonNeg and not layout.repeats_pairs):
         return constraint
-    return lambda flat: layout.to_flat(constraint(layout.to_dense(flat)))
+    return _DenseConstraint(constraint, layout)
+
+
+# Older releases of Keras take no plain function for a variable.
+@dataclass
+class _DenseRegularizer(keras.Regularizer):
+    regularizer: KernelFunction
+    layout: KernelLayout
+
+    def __call__(self, flat: tf.Tensor) -> tf.Tensor:
+        return self.regularizer(self.layout.to_dense(flat))
+
+
+@dataclass
+class _DenseConstraint(keras.constraints.Constraint):
+    constraint: KernelFunction
+    layout: KernelLayout
+
+    def __call__(self, flat: tf.Tensor) -> tf.Tensor:
+        return self.layout.to_flat(self.constraint(self.layout.to_dense(flat)))
 
 
 def _is_elementwise(initializer: Any) -> bool:

@@ -63,7 +63,7 @@ class GradualPruning(keras.callbacks.Callback):
         self.progress = 0.0
         self._schedule: Schedule | None = None
         self._epochs_done = 0  # over all calls of `fit`
-        self._train_function: Any = None  # the model's own, while ours stands in for it
+        self._set_aside: list[Any] = []  # the model's own train_function, while ours stands in for it
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._is_ready = self._is_before_history = False
@@ -76,7 +76,7 @@ class GradualPruning(keras.callbacks.Callback):
         """Makes pruning part of the coming step, so that every callback finds it done, wherever it is listed."""
         if not self._is_ready:  # only now, since other callbacks restore and swap weights as an epoch begins
             self._get_ready()
-        self._train_function = step = self.model.train_function
+        self._set_aside.append(step := self.model.train_function)
 
         def step_and_prune(*arguments: Any) -> Any:
             self._restore_train_function()
@@ -91,7 +91,7 @@ class GradualPruning(keras.callbacks.Callback):
         self.model.train_function = step_and_prune
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._train_function is not None or not self._is_ready:  # a loop of the user's own took the step
+        if self._set_aside or not self._is_ready:  # a loop of the user's own took the step
             self._restore_train_function()
             self._advance_to_end_of(batch)
 
@@ -116,8 +116,8 @@ class GradualPruning(keras.callbacks.Callback):
         return None
 
     def _restore_train_function(self) -> None:
-        if self._train_function is not None:
-            self.model.train_function, self._train_function = self._train_function, None
+        while self._set_aside:
+            self.model.train_function = self._set_aside.pop()
 
     def _check_result(self) -> None:
         if not self._is_ready or self._schedule is None:

@@ -30,9 +30,11 @@ def copy_whole(value: Any) -> Any:
 
 def copy_without_state(layer: Any) -> Any:
     """A layer with no variables has nothing to keep apart, so it need not rely on its configuration."""
+    if not isinstance(layer, keras.Layer):  # an operation, whose configuration may leave out arguments
+        return _shallow_copy(layer)
     if type(layer) is keras.layers.TimeDistributed:
         return distributed_like(layer, copy_without_state(layer.layer), layer.name)
-    is_stateless = not getattr(layer, "variables", ())
+    is_stateless = not layer.variables
     if is_stateless and (not _is_stock(layer) or isinstance(layer, keras.layers.Lambda) or hasattr(layer, "adapt")):
         return _shallow_copy(layer)
     try:
@@ -48,18 +50,16 @@ def copy_without_state(layer: Any) -> Any:
 
 def from_own_config(layer: Any, **changes: Any) -> Any:
     """A new layer like this one. Its custom objects are at hand, so they need not be registered for saving."""
-    if not isinstance(layer, keras.Layer):
-        return type(layer).from_config(layer.get_config())
     with keras.saving.custom_object_scope(_custom_objects(layer)):
         if not _is_stock(layer):
             return type(layer).from_config(layer.get_config() | changes)
-        # A stock layer takes such objects as they are, even those that have no configuration, as a lambda.
+        # A stock layer takes its functions as they are. A lambda has no configuration, and a name may mean another.
         bare = _shallow_copy(layer)
         for name, value in vars(layer).items():
-            if _is_custom_argument(name, value):
+            if _is_function_argument(name, value):
                 vars(bare)[name] = keras.activations.linear if name.endswith("activation") else None
         config = bare.get_config()
-        own = {name: value for name in config if _is_custom_argument(name, value := getattr(layer, name, None))}
+        own = {name: value for name in config if _is_function_argument(name, value := getattr(layer, name, None))}
         return type(layer).from_config(config | own | changes)
 
 
@@ -102,9 +102,9 @@ def _definition_of(value: Any) -> Any:
     return value if inspect.isfunction(value) else type(value)
 
 
-def _is_custom_argument(name: str, value: Any) -> bool:
+def _is_function_argument(name: str, value: Any) -> bool:
     is_function = name.endswith(("activation", "initializer", "regularizer", "constraint")) and callable(value)
-    return is_function and not isinstance(value, keras.Layer) and not _is_stock(value)
+    return is_function and not isinstance(value, keras.Layer)
 
 
 def _custom_objects(layer: keras.Layer) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 
+#include "core/causality.h"
+
 namespace blocksparse {
 namespace {
 
@@ -102,8 +104,10 @@ CheckedCall::CheckedCall(const bs_convolution* convolution, const bs_call* given
   for_each_input(call, check_known);
   check_known("the result", call.result);
   require_range("algorithm", call.algorithm, BS_ANY_ALGORITHM, BS_DIRECT);
-  problem = {call.pass, call.source.dtype, layout_of(call), call.source.shape[0], call.algorithm == BS_DIRECT};
+  const int32_t layout = layout_of(call);
   plan = convolution->plan_for(measured.input_size);
+  const bool needs_plain_sums = call.algorithm == BS_DIRECT || may_be_causal(plan->image.mpq);
+  problem = {call.pass, call.source.dtype, layout, call.source.shape[0], needs_plain_sums};
 }
 
 void CheckedCall::check_addresses() const {

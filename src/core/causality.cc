@@ -3,8 +3,9 @@
 #include <algorithm>
 
 namespace blocksparse {
+namespace {
 
-bool may_be_causal(const ImageGrid& forward, int axis) {
+bool may_be_time(const ImageGrid& forward, int axis) {
   const AxisRow& row = forward.axes[axis];
   const int64_t step = row.source_step;
   int64_t lowest = INT64_MAX, highest = INT64_MIN;  // output i reads the inputs i * step + lowest to i * step + highest
@@ -21,6 +22,12 @@ bool may_be_causal(const ImageGrid& forward, int axis) {
   const bool reads_only_the_future = !pads_start && row.result_size * step + lowest >= row.source_size;
   const bool is_sequence = forward.taps() == row.filter_size;
   return reads_only_the_past || reads_only_the_future || (is_sequence && !(pads_start && pads_end));
+}
+
+}  // namespace
+
+bool may_be_causal(const ImageGrid& forward) {
+  return may_be_time(forward, 0) || may_be_time(forward, 1) || may_be_time(forward, 2);
 }
 
 }  // namespace blocksparse

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from blocksparse.core import current_isa
 from tests.cases import check_pass
+from tests.oracle import answer
 
 # Each setting, and how `explain` names the algorithm.
 ALGORITHMS = {
@@ -30,6 +32,26 @@ def forcing(name):
 
 def has_dot_products():
     return current_isa() == "avx512" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+
+
+def acausal_padding(rng, window):
+    """Random padding that leaves a layer its transforms, as a causal layer has none."""
+    is_sequence, padding = sum(span > 1 for span in window.dilated_size) == 1, []
+    for span, stride in zip(window.dilated_size, window.strides, strict=True):
+        if span > 2 and (is_sequence or stride >= span - 1 or rng.random() < 0.7):
+            padding.append((rng.integers(1, span - 1), stride + rng.integers(3)))
+        else:
+            padding.append((-rng.integers(2), 0))
+    return padding
+
+
+def assert_accurate(plan, pass_name, rng, batch):
+    """On random data, as docs/cpu.md promises."""
+    arrays = [rng.standard_normal(shape, np.float32) for shape in plan.shapes(pass_name, batch, True)[:2]]
+    arrays[0] = np.maximum(arrays[0], 0)  # as after a ReLU
+    want = answer(plan.plan, pass_name, *arrays)
+    error = np.abs(plan.run(pass_name, *arrays) - want) / np.sqrt(np.mean(want**2))
+    assert np.sqrt(np.mean(error**2)) < 5e-6 and error.max() < 1e-4
 
 
 def check(plan, pass_name, rng, dtype="float32", batch=2, channels_last=True, threads=3, **options):

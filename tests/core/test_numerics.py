@@ -28,8 +28,8 @@ def test_the_future_never_reaches_the_past(name, channels_last):
 
 @pytest.mark.parametrize(
     ("filter_size", "padding", "image_size"),
-    [(3, "same", 128), ((3, 3), "valid", (16, 16)), ((3, 3), [(1, 1), (2, 0)], (28, 28))],
-    ids=["a centred sequence", "an image without padding", "the other axis"],
+    [(3, "same", 128), ((3, 3), "valid", (16, 16))],
+    ids=["a centred sequence", "an image without padding"],
 )
 def test_what_cannot_be_time_keeps_its_transform(filter_size, padding, image_size):
     plan = CorePlan(make_plan(ChannelMap.grouped(64, 64, 1), filter_size, image_size, padding))

@@ -6,8 +6,7 @@ import pytest
 from blocksparse.core import CorePlan
 from blocksparse.lut import ChannelMap, Plan, Window
 from tests.cases import PASSES, make_plan, random_epilogue
-from tests.core.algorithms import LANES, check, forcing
-from tests.oracle import answer
+from tests.core.algorithms import LANES, acausal_padding, assert_accurate, check, forcing
 
 pytestmark = forcing("winograd-2d")
 
@@ -29,8 +28,10 @@ def test_random_layers(isa, seed):
     channel_map = random_tiles(rng, channels, block) if seed % 4 else ChannelMap.banded(*channels, block)
     rank = 1 if seed % 5 == 0 else 2
     strides, dilations = (rng.integers(1, 3, rank), 1) if seed % 2 else (1, rng.integers(1, 4, rank))
-    filter_size = rng.choice([3, 4, 5] if seed % 2 and min(strides) == 2 else [2, 3, 3, 5], rank)
-    padding = ["same", "valid", "half", rng.integers(-1, 5, (rank, 2))][rng.integers(4)]
+    filter_size = rng.choice(
+        [3, 4, 5] if seed % 2 and min(strides) == 2 else [3, 5] if rank == 1 else [2, 3, 3, 5], rank
+    )
+    padding = acausal_padding(rng, Window(filter_size, strides, dilations))
     geometry = Window(filter_size, strides, dilations, padding).on(rng.integers(15, 400 if rank == 1 else 24, rank))
     plan, batch = CorePlan(Plan(channel_map, geometry)), int(rng.integers(1, 4))
     for pass_name in PASSES:
@@ -48,7 +49,7 @@ def test_folded_tiles(isa, seed):
     mask = np.triu(rng.random((tiles, tiles)) < 0.4) | np.eye(tiles, dtype=bool)
     mask[seed % tiles] = mask[:, seed % tiles] = False
     channel_map = ChannelMap.from_mask(mask, half)
-    plan = CorePlan(make_plan(channel_map, (3, 3), rng.integers(4, 20, 2), strides=1 + seed % 2))
+    plan = CorePlan(make_plan(channel_map, (3, 3), rng.integers(4, 20, 2), "half", strides=1 + seed % 2))
     assert "folded" in explained(plan, "fprop")
     for pass_name in PASSES:
         check(plan, pass_name, rng, fused=True)
@@ -73,21 +74,18 @@ def test_images_that_are_smaller_than_a_patch_or_longer_than_a_run_of_patches(is
         (80, 5, 20, 4),
     ],
 )
-def test_the_relative_error_is_under_1e_5_on_long_sums(channels, filter_size, image_size, batch):
+def test_the_error_on_long_sums(channels, filter_size, image_size, batch):
     rng = np.random.default_rng(0)
     plan = CorePlan(make_plan(ChannelMap.grouped(channels, 32, 1), (filter_size,) * 2, (image_size,) * 2))
     for pass_name in PASSES:
         assert "2-D Winograd" in explained(plan, pass_name, batch)
-        arrays = [rng.standard_normal(shape, np.float32) for shape in plan.shapes(pass_name, batch, True)[:2]]
-        arrays[0] = np.maximum(arrays[0], 0)  # as after a ReLU
-        want = answer(plan.plan, pass_name, *arrays)
-        assert np.linalg.norm(plan.run(pass_name, *arrays) - want) < 1e-5 * np.linalg.norm(want)
+        assert_accurate(plan, pass_name, rng, batch)
 
 
 @pytest.mark.parametrize("strides", [1, 2])
 @pytest.mark.parametrize("pass_name", PASSES)
 def test_results_repeat_bit_for_bit_on_any_number_of_threads(pass_name, strides):
-    plan = CorePlan(make_plan(ChannelMap.random(96, 96, 16, 0.5), (3, 3), (28, 28), strides=strides))
+    plan = CorePlan(make_plan(ChannelMap.random(96, 96, 16, 0.5), (3, 3), (28, 28), "half", strides=strides))
     assert "2-D Winograd" in explained(plan, pass_name, batch=3)
     rng = np.random.default_rng(0)
     arrays = [rng.standard_normal(shape, np.float32) for shape in plan.shapes(pass_name, 3, True)[:2]]

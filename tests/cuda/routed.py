@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
-from blocksparse.core import last_cudnn_report
+from blocksparse.core import cudnn_version, last_cudnn_report
 from blocksparse.core._c_api import Allocator
 from blocksparse.core._cudnn import context_with
-from blocksparse.lut import ChannelMap, CudnnRule, Plan, Window
+from blocksparse.lut import Axis, ChannelMap, CudnnRule, Plan, Window
 from tests.cases import check_pass
 from tests.cuda.adapter import TF32_TERM_ERROR, GpuPlan, Memory
 from tests.cuda.shim import Shim
@@ -38,6 +38,15 @@ def cudnn_tolerance(dtype, allow_tf32):
     is_real = not Shim.is_loaded()
     error = (_TRANSFORM_ERROR if is_real else _PARTIAL_ERROR)[dtype]
     return {"term_error": error + TF32_TERM_ERROR * (allow_tf32 and dtype == "float32"), "is_normwise": is_real}
+
+
+def expected_calls(plan, dtype, channels_last):
+    """Some releases of cuDNN get volumes in half precision wrong, and must not see them."""
+    is_volume = plan.geometry.axes[0] != Axis()
+    is_faulty = (
+        is_volume and dtype in ("float16", "bfloat16") and not channels_last and 90800 <= cudnn_version() < 91500
+    )
+    return 0 if is_faulty else len(plan.routing.calls)
 
 
 def routed(channel_map=MIXED, filter_size=(3, 2), image_size=(5, 6), padding="half", rule=FROM_4_CHANNELS, **window):

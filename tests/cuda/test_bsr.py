@@ -142,7 +142,8 @@ def test_the_tables_of_a_released_model_run_on_the_tensor_cores(kernel):
         listed = tables["ck_lut"].ravel().tolist()
         blocks = [(listed[at:][:c], listed[at + c :][:k]) for at, c, k, _ in tables["block_lut"].tolist()]
         plan = make_plan(ChannelMap(blocks, *tables["sizes"][0, :2].tolist()), 3, 7)
-        assert as_released(plan).channel_bytes == part  # so the next tests see what that release would have saved
+        # So the next tests see what that release would have saved.
+        np.testing.assert_equal(deserialize(as_released(plan).channel_bytes, LAYOUTS), tables)
         released = copy.copy(plan)
         released.channel_bytes = part
         for pass_name in PASSES:

@@ -12,7 +12,7 @@ from blocksparse.lut import ChannelMap, CudnnRule, Plan
 from tests import edge_cases
 from tests.cases import DTYPES, PASSES, random_geometry, random_map
 from tests.cuda.adapter import Memory
-from tests.cuda.routed import EVERY_BLOCK, RoutedPlan, ScratchPool, routed
+from tests.cuda.routed import EVERY_BLOCK, RoutedPlan, ScratchPool, expected_calls, routed
 from tests.cuda.shim import Shim
 from tests.cuda.test_huge_tensors import zeros
 from tests.oracle import answer
@@ -43,7 +43,7 @@ def test_a_routed_layer(name, dtype, channels_last):
     for pass_name in PASSES:
         for fused in {False, pass_name != "updat"}:
             report = plan.report(pass_name, dtype, 2, channels_last, fused)
-            assert report.calls == len(plan.plan.routing.calls), report.text
+            assert report.calls == expected_calls(plan.plan, dtype, channels_last), report.text
 
 
 @each_layout

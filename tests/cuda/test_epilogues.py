@@ -8,7 +8,7 @@ import pytest
 from blocksparse.lut import ChannelMap, CudnnRule, Plan, Window
 from tests.cases import DTYPES, GAPPED_MAPS, PASSES, Epilogue, make_plan, pruned_map, random_epilogue
 from tests.cuda.adapter import GpuPlan, on_kernels
-from tests.cuda.routed import MIXED, RoutedPlan, routed
+from tests.cuda.routed import MIXED, RoutedPlan, expected_calls, routed
 from tests.edge_cases import dense
 from tests.oracle import ACTIVATIONS, assert_close
 
@@ -123,5 +123,5 @@ def test_pruned_layers_through_cudnn(cudnn):
             dtype, channels_last = FORMATS[len(mixed) % len(FORMATS)]
             for pass_name in PASSES:
                 report = RoutedPlan(layer).report(pass_name, dtype, 1, channels_last, random_epilogue(rng))
-                assert report.calls == len(layer.routing.calls)
+                assert report.calls == expected_calls(layer, dtype, channels_last)
             mixed.append(sum(map(len, layer.routing.calls)) < len(layer.channel_map))

@@ -82,4 +82,4 @@ def test_half_precision_volumes_stay_off_the_releases_that_get_them_wrong(
 ):
     stand_in.claim_version(version)
     plan = RoutedPlan(routed(GROUPS, (3, 3, 3), (3, 3, 3)))
-    assert [plan.report(name, dtype, 1, channels_last).cudnn_calls for name in PASSES] == [calls] * 3
+    assert [plan.report(name, dtype, 1, channels_last).calls for name in PASSES] == [calls] * 3

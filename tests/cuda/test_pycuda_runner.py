@@ -79,7 +79,7 @@ def test_the_events_hold_one_call_each(shim, driver):
 def test_the_chosen_device_is_used(shim, driver, no_leaks, monkeypatch):
     shim.set(devices=2)
     allocate, devices = driver.mem_alloc, set()
-    monkeypatch.setattr(driver, "mem_alloc", lambda size: devices.add(driver.contexts[-1]) or allocate(size))
+    monkeypatch.setattr(driver, "mem_alloc", lambda size: devices.add(driver.contexts[-1].ordinal) or allocate(size))
     result = Runner(PLAN, device=1).run("fprop", *inputs("fprop"))
     np.testing.assert_array_equal(result, answer(PLAN, "fprop", *inputs("fprop")))
     assert devices == {1}

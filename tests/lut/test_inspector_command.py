@@ -177,5 +177,5 @@ def test_a_model(tmp_path):
     assert "[first]" in text and "50.0% of the pairs" in text
     assert "needs TensorFlow" in lut("summary", path, status=2)
     path.write_bytes(path.read_bytes()[:100])
-    with pytest.raises(ValueError, match=r"model\.keras: Keras cannot open it"):
+    with pytest.raises(ValueError, match=r"model\.keras: the file is damaged or cut short"):
         inspector.load(path)

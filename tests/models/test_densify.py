@@ -66,7 +66,7 @@ def test_bad_batch_norms(norm, message):
 
 
 def test_a_layer_inside_a_custom_one_is_refused():
-    wrapped = keras.layers.TimeDistributed(BlocksparseConv(ChannelMap.depthwise(2), 1, name="inner"))
+    wrapped = keras.layers.SpectralNormalization(BlocksparseConv(ChannelMap.depthwise(2), 1, name="inner"))
     with pytest.raises(ValueError, match="'inner' cannot be replaced"):
         densify(stack((3, 4, 2), wrapped))
 

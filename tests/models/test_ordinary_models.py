@@ -54,7 +54,7 @@ def test_objects_that_are_not_registered():
         def __call__(self, shape, dtype=None):
             return keras.ops.full(shape, 0.5, dtype)
 
-    class Penalty:
+    class Penalty(keras.Regularizer):  # which has no configuration
         def __call__(self, weights):
             return keras.ops.sum(weights**2)
 
@@ -65,6 +65,11 @@ def test_objects_that_are_not_registered():
         def call(self, inputs):
             return inputs * self.gain
 
+        def compute_output_shape(self, shape):
+            return shape
+
+    with keras.saving.custom_object_scope({"wave": wave, "Half": Half}):  # this wrapper copies its layer
+        recurrent = stock.Bidirectional(stock.GRU(4, activation=wave, kernel_initializer=Half()))
     model = stack(
         (6, 8),
         stock.Conv1D(8, 3, groups=2, activation=wave, kernel_initializer=Half(), kernel_regularizer=Penalty()),
@@ -74,7 +79,7 @@ def test_objects_that_are_not_registered():
         stock.Dense(8, activation=relu),
         stock.TimeDistributed(Gain()),
         stock.TimeDistributed(stock.Dense(8, activation=lambda x: wave(x) - 1)),
-        stock.Bidirectional(stock.GRU(4, activation=wave, kernel_initializer=Half())),
+        recurrent,
     )
     sparse = sparsify(model, verbose=False)
     for other in (sparse, sparsify(sparse, verbose=False, fuse=True), densify(sparse)):

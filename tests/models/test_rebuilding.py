@@ -38,7 +38,7 @@ def tangled():
 
 def test_nested_models_shared_layers_ops_and_custom_layers():
     model = tangled()
-    config, weights = model.get_layer("inner").get_config(), model.get_weights()
+    config = model.get_layer("inner").get_config()
     sparse, report = sparsify(model, verbose=False, return_report=True)
     dense, images = densify(sparse), {"left": data(model), "right": data(model, seed=2)}
 
@@ -46,10 +46,11 @@ def test_nested_models_shared_layers_ops_and_custom_layers():
     assert sparse.count_params() == model.count_params()
     assert sparse.get_layer("shared") is sparse.get_layer("inner").get_layer("shared")
     assert {row.name: row.flops_before for row in report.layers}["shared"] == 3 * 2 * (9 * 8 * 16) * 36
-    for copy in (sparse, dense):
-        assert copy.name == "tangled" and copy(images).keys() == {"image", "mean"}
-        for training in (False, True):
+    for training in (False, True):
+        for copy in (sparse, dense):
+            assert copy.name == "tangled" and copy(images).keys() == {"image", "mean"}
             assert_same_results(copy, model, images, training=training)
+    weights = model.get_weights()  # the oldest Keras lets training=True override the chain's own mode
     randomised(sparse, seed=5), randomised(dense, seed=6)
     assert model.get_layer("inner").get_config() == config
     for now, before in zip(model.get_weights(), weights, strict=True):

@@ -177,8 +177,7 @@ def test_each_skip_has_its_reason():
         Scaled(64, 1, name="subclass"),
         stock.Conv2D(64, 1, lora_rank=2, name="lora"),
         sparse_already,
-        stock.Reshape((1, 5, 5, 64)),
-        stock.TimeDistributed(stock.Conv2D(64, 1, name="wrapped")),
+        stock.SpectralNormalization(stock.Conv2D(64, 1, name="wrapped")),
     )
     exclude = ["by_name", model.get_layer("by_layer"), "head"]
     sparse, report = sparsify(model, 0.25, exclude=exclude, verbose=False, return_report=True)

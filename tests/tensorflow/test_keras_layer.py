@@ -1,5 +1,6 @@
 """`layers.BlocksparseConv` against Keras's own layers: values, weights, configuration and saving."""
 
+import inspect
 import json
 
 import keras
@@ -141,7 +142,11 @@ def test_variance_scaling_uses_each_channels_real_fans(initializer, variances):
     [
         keras.initializers.Orthogonal(seed=1),
         keras.initializers.Constant(normal(2, 3, 6, 6)),
-        keras.initializers.HeNormal(seed=1, input_axes=[2], output_axes=[3]),
+        *(
+            [keras.initializers.HeNormal(seed=1, input_axes=[2], output_axes=[3])]
+            if "input_axes" in inspect.signature(keras.initializers.HeNormal).parameters  # not in the oldest Keras
+            else []
+        ),
         lambda shape, dtype: tf.reshape(tf.range(np.prod(shape), dtype=dtype), shape),
     ],
 )
@@ -167,7 +172,12 @@ def test_constraints_act_on_the_keras_layout(constraint):
     assert_all_close([layer.dense_kernel()], [expected], 1e-6)
 
 
-@pytest.mark.parametrize("regularizer", [keras.regularizers.L2(0.5), lambda kernel: tf.reduce_sum(kernel[0, 1] ** 2)])
+class OneTap(keras.Regularizer):
+    def __call__(self, kernel):
+        return tf.reduce_sum(kernel[0, 1] ** 2)
+
+
+@pytest.mark.parametrize("regularizer", [keras.regularizers.L2(0.5), OneTap()])
 def test_regularizers_give_the_losses_of_the_keras_layer(regularizer):
     options = {"kernel_regularizer": regularizer, "bias_regularizer": "l1", "activity_regularizer": "l2"}
     ours, theirs = built(bias_initializer="ones", **options), keras.layers.Conv2D(6, (2, 3), **options)

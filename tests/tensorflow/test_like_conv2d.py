@@ -227,5 +227,6 @@ def test_an_eager_layers_tables_are_freed_with_it():
         fields = mallinfo().fields
         return fields[4] + fields[7]  # mapped and on the heap
 
-    start = bytes_in_use_after([0])
-    assert bytes_in_use_after(range(1, 7)) - start < 6 * 200_000
+    start = bytes_in_use_after(range(2))
+    # TensorFlow keeps its own record of each kernel, whatever the size of the map. The tables alone are over 1 MB.
+    assert bytes_in_use_after(range(2, 12)) - start < 10 * 900_000

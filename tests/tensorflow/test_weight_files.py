@@ -74,7 +74,8 @@ def test_a_saved_model_that_holds_the_layer_itself(tmp_path):
     module.layer = model_of().layers[0]
     module.serve = tf.function(lambda images: module.layer(images), input_signature=[tf.TensorSpec(IMAGES.shape)])
     tf.saved_model.save(module, tmp_path)
-    np.testing.assert_array_equal(tf.saved_model.load(tmp_path).serve(IMAGES), module.serve(IMAGES))
+    loaded = tf.saved_model.load(tmp_path)
+    np.testing.assert_array_equal(loaded.serve(IMAGES), module.serve(IMAGES))
 
 
 @pytest.mark.parametrize("kind", [layers.BlocksparseConv, layers.BlocksparseConvTranspose])

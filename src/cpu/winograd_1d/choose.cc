@@ -1,7 +1,6 @@
 // Chooses the size of the transform, and leaves the bands to direct convolution's search.
 #include <algorithm>
 
-#include "core/causality.h"
 #include "cpu/winograd_1d/driver.h"
 
 namespace blocksparse::cpu {
@@ -41,7 +40,6 @@ std::optional<Offer> offer_winograd_1d(const Request& request) {
   const auto& [depth, height, width] = request.taps->axes;
   if (request.call.dtype == BS_FLOAT64 || request.image.phase_count() > 1) return {};
   if (!request.taps->taps().in_filter_order || !is_contiguous(height)) return {};
-  if (may_be_causal(request.plan.image.mpq, 1)) return {};
   double terms = 1;
   for (const RowTile& tile : request.rows->tiles) terms = std::max<double>(terms, tile.feeds);
   terms *= depth.taps.size() * width.taps.size();

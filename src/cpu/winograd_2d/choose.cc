@@ -1,7 +1,6 @@
 // The search among sizes of patch, bands and groups of tiles.
 #include <cmath>
 
-#include "core/causality.h"
 #include "cpu/common/costs.h"
 #include "cpu/winograd_2d/driver.h"
 
@@ -161,7 +160,6 @@ std::optional<Offer> offer_winograd_2d(const Request& request) {
     return {};
   // A 1x1 filter would save no products, and pay for the copies.
   if (request.image.taps() == 1 || request.image.taps() > kMostTaps) return {};
-  if (has_causal_axis(request.plan.image.mpq)) return {};
   const auto tiling = request.tiling<PatchTiling>();
   if (tiling->tiles.empty()) return {};
 

@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "core/arithmetic.h"
-#include "core/causality.h"
 #include "gpu/cuda/common/memory.h"
 
 namespace blocksparse::cudnn {
@@ -49,9 +48,7 @@ int64_t extended(int64_t bytes, int64_t more) {
 
 }  // namespace
 
-Layout::Layout(const bs_plan& plan, const Problem& asked, const EngineRules& rules) {
-  Problem call = asked;
-  call.needs_plain_sums |= has_causal_axis(plan.image.mpq);
+Layout::Layout(const bs_plan& plan, const Problem& call, const EngineRules& rules) {
   const Window window = window_of(plan.image.mpq);
   const int64_t element = element_bytes(call.dtype);
   for (const CudnnCall& route : plan.routes->calls) {

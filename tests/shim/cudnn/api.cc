@@ -28,7 +28,8 @@ auto& mutex = *new std::mutex;
 auto& descriptors = *new std::map<void*, std::unique_ptr<Descriptor>>;
 auto& engines = *new std::vector<Engine>{Engine{}};
 Watcher watcher = nullptr;
-size_t version = CUDNN_VERSION;
+constexpr size_t kUsualVersion = 92900;
+size_t version = kUsualVersion;
 thread_local std::string last_cause;
 
 template <typename Body>
@@ -116,8 +117,8 @@ int64_t stand_in_live_descriptors() {
   return descriptors.size();
 }
 
-// Zero for that of the headers.
-void stand_in_claim_version(int64_t claimed) { version = claimed ? claimed : CUDNN_VERSION; }
+// Zero for the usual one.
+void stand_in_claim_version(int64_t claimed) { version = claimed ? claimed : kUsualVersion; }
 
 size_t cudnnGetVersion() { return version; }
 
