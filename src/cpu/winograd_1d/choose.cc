@@ -47,7 +47,8 @@ std::optional<Offer> offer_winograd_1d(const Request& request) {
   std::shared_ptr<const BandSearch> best;
   const WinogradSize* best_size = nullptr;
   for (const WinogradSize& size : kWinogradSizes) {
-    if (size.taps != height.row.filter_size || size.error_gain * std::sqrt(terms) > kMostErrorGain) continue;
+    const double gain = size.error_gain(request.call.pass == BS_UPDAT);
+    if (size.taps != height.row.filter_size || gain * std::sqrt(terms) > kMostErrorGain) continue;
     const auto search = std::make_shared<const BandSearch>(request, ImageAxes{depth, in_runs(height, size), width},
                                                            HeightTransform{size.results, size.points()});
     if (search->is_found() && (!best || search->elapsed_cycles() < best->elapsed_cycles()))

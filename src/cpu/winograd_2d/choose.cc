@@ -27,7 +27,8 @@ struct Candidate {
 
 // An axis's parts together, for one length of band.
 struct AxisLoad {
-  AxisLoad(const PatchAxis& axis, int64_t band_length) : length(band_length), bands(ceil_div(axis.positions, length)) {
+  AxisLoad(const PatchAxis& axis, int64_t band_length, bool is_updat)
+      : length(band_length), bands(ceil_div(axis.positions, length)) {
     for (const AxisPart& part : axis.parts) {
       const WinogradSize& size = *part.size;
       const double patches = axis.patches_in(part, std::min(length, axis.positions));
@@ -35,7 +36,7 @@ struct AxisLoad {
       places += size.points() * double(axis.patches_in(part, axis.positions));
       most_places = std::max(most_places, size.points() * patches);
       most_patches = std::max(most_patches, patches);
-      if (size.error_gain >= gain) gain = size.error_gain, main_patches = patches;
+      if (size.error_gain(is_updat) >= gain) gain = size.error_gain(is_updat), main_patches = patches;
     }
   }
 
@@ -62,7 +63,7 @@ class Search {
     std::vector<AxisLoad> loads[2];
     for (int i = 0; i < 2; ++i) {
       for (int64_t units : part_lengths(axes[i]->units(), 1, kMostPatches)) {
-        loads[i].emplace_back(*axes[i], units * axes[i]->unit());
+        loads[i].emplace_back(*axes[i], units * axes[i]->unit(), call_.pass == BS_UPDAT);
       }
     }
     for (int64_t samples : part_lengths(call_.batch, 1, kMostPatches)) {
@@ -141,8 +142,8 @@ PatchChoice fit_to_threads(const Search& search, const std::array<PatchAxis, 2>&
   const auto& [y, x] = axes;
   Candidate best;
   if (request.call.pass == BS_UPDAT) {
-    search.try_groupings({&y, &x}, nominal.samples, {y, nominal.lengths[0]}, {x, nominal.lengths[1]}, request.threads,
-                         best);
+    search.try_groupings({&y, &x}, nominal.samples, {y, nominal.lengths[0], true}, {x, nominal.lengths[1], true},
+                         request.threads, best);
   } else {
     search.try_bands({&y, &x}, request.threads, best);
   }
