@@ -46,7 +46,7 @@ demo-resnet: all $(VENV)/has-hub
 
 bench: all $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.models)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.models && $(BIN)/python -m benchmarks.pytorch)
 
 # These two use no .venv, since a machine with a GPU may have no network (docs/gpu.md).
 gpu-check:
@@ -62,9 +62,8 @@ test: WERROR := -Werror
 test: test-builds test-native $(if $(HAS_NVCC),test-cuda) test-python test-oldest-keras
 	$(if $(HAS_NVCC),,@echo "blocksparse: skipped test-cuda, which needs nvcc 12 or 13")
 
-# `make test` with nothing left out: it needs nvcc, installs PyTorch, and lets no test skip. Tests of the CUDA code run
+# `make test` with nothing left out: it needs nvcc, and lets no test skip. Tests of the CUDA code run
 # on the shim, and those that need a real GPU are left to gpu-check.
-ci: MORE_TOOLS := $(VENV)/has-bench
 ci: SKIP_OPTIONS := --forbid-skips
 ci: PYTHON_OPTIONS := -m 'not large and not real_cudnn and not real_gpu and not gpu_or_shim'
 ci: test test-cuda
@@ -72,14 +71,13 @@ ci: test test-cuda
 # The linters and all that the tests need, as one pool of jobs, so that no core waits for pip or for a link.
 test-builds: $(BIN)/python
 	$(MAKE) --no-print-directory -j$(JOBS) --output-sync=line SHARE_JOBS=1 WERROR=-Werror \
-	    $(VENV)/has-runtime $(MORE_TOOLS) early-objects early-sanitized all sanitized lint build/magic_test \
+	    $(VENV)/has-runtime early-objects early-sanitized all sanitized lint build/magic_test \
 	    $(if $(HAS_NVCC),build/fragments_test oldest-gpu cpu-only)
 
 ifdef SHARE_JOBS
 # One pip at a time, and one make at a time for each object.
 $(VENV)/has-runtime: | $(VENV)/has-test
 $(VENV)/has-cuda-test: | $(VENV)/has-runtime
-$(VENV)/has-bench: | $(VENV)/has-cuda-test
 all oldest-gpu: early-objects
 sanitized: early-sanitized
 cpu-only: all
@@ -112,7 +110,7 @@ format: $(VENV)/has-test
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_SOURCES)
 
-test-python: all $(VENV)/has-test
+test-python: $(VENV)/has-test all
 	$(BIN)/pytest -q $(IN_PARALLEL) $(SKIP_OPTIONS) $(PYTHON_OPTIONS) \
 	    --doctest-modules --doctest-glob='*.md' tests blocksparse README.md docs
 

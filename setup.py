@@ -5,10 +5,14 @@ import re
 import subprocess
 import sys
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from setuptools import Distribution, setup
 from setuptools.command.build_ext import build_ext
+
+sys.path.insert(0, str(Path(__file__).parent / "src"))
+from build_backend import TENSORFLOW, WANTS_TENSORFLOW
 
 
 class BuildNative(build_ext):
@@ -20,7 +24,14 @@ class BuildNative(build_ext):
             f"BUILD={os.path.relpath(self.build_temp)}",
             f"OUT={os.path.relpath(out)}",
         ]
-        subprocess.run(["make", f"-j{len(os.sched_getaffinity(0))}", "-f", "src/Makefile", *settings], check=True)
+        if WANTS_TENSORFLOW and not find_spec("tensorflow"):
+            sys.exit(
+                "blocksparse is built against TensorFlow: install it first, or leave out --no-build-isolation, or set "
+                "BLOCKSPARSE_TENSORFLOW=0 to do without"
+            )
+        targets = ["core", *["tensorflow"] * WANTS_TENSORFLOW, *["jax"] * bool(find_spec("jaxlib"))]
+        jobs = f"-j{len(os.sched_getaffinity(0))}"
+        subprocess.run(["make", jobs, "-f", "src/Makefile", *targets, *settings], check=True)
 
 
 class NativeDistribution(Distribution):
@@ -43,7 +54,7 @@ def tensorflow_requirement() -> str:
             major, minor = installed.version.split(".")[:2]
             extra = "[and-cuda]" if name == "tensorflow" and builds_cuda_code() else ""
             return f"{name}{extra}=={major}.{minor}.*"
-    sys.exit("blocksparse is built against TensorFlow: install it first, or leave out --no-build-isolation")
+    return TENSORFLOW  # for the source distribution, which builds nothing
 
 
 def packages(folder: str, name: str) -> list[str]:
@@ -57,5 +68,12 @@ setup(
     package_dir={"blocksparse.lut": "lut"},
     distclass=NativeDistribution,
     cmdclass={"build_ext": BuildNative},
-    install_requires=["numpy>=2", "keras>=3.12", "matplotlib", "rich", "wrapt", tensorflow_requirement()],
+    install_requires=[
+        "numpy>=2",
+        "keras>=3.12",
+        "matplotlib",
+        "rich",
+        "wrapt",
+        *([tensorflow_requirement()] if WANTS_TENSORFLOW else []),
+    ],
 )

@@ -1,4 +1,4 @@
-"""Block-sparse convolution for TensorFlow: pay only for the channels that you connect.
+"""Block-sparse convolution for TensorFlow, PyTorch and JAX: pay only for the channels that you connect.
 
 >>> import numpy as np
 >>> from blocksparse import ChannelMap, layers

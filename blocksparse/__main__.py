@@ -38,6 +38,8 @@ def _facts() -> Iterator[tuple[str, str]]:
     yield "Python", platform.python_version()
     yield "NumPy", _version("numpy")
     yield "TensorFlow", _version("tensorflow", "tensorflow-cpu")
+    yield "PyTorch", _version("torch")
+    yield "JAX", _version("jax")
     yield "Keras", _version("keras")
     yield "Instruction set", f"{core.current_isa()}, of {' '.join(core.available_isas())}"
     yield "CUDA", _cuda()

@@ -113,6 +113,11 @@ class Window:
         axes = map(Axis, image_size, output_size, self.filter_size, self.strides, self.dilations, before)
         return Geometry((*[Axis()] * (3 - self.rank), *axes), self.rank)
 
+    def transposed_length(self, axis: int, length: Any) -> Any:
+        """The shortest input axis with this many outputs, from a number or a tensor. The padding must be numbers."""
+        sides: Any = self.padding[axis]
+        return (length - 1) * self.strides[axis] + (self.dilated_size[axis] - sum(sides))
+
     def padding_on(self, image_size: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
         """(before, after) for each axis."""
         if self.padding != "same":

@@ -1,4 +1,4 @@
-# The native build, for `make` and `pip` alike. Run from the project's root: make -f src/Makefile [core|tensorflow]
+# The native build, for `make` and `pip` alike. Run from the project's root: make -f src/Makefile [core|tensorflow|jax]
 
 PYTHON ?= python3
 BUILD ?= build/native
@@ -34,7 +34,9 @@ CORE_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(CORE_SOURCES))
 KERNEL_OBJECTS := $(foreach isa,$(ISAS),$(patsubst src/%.cc,$(BUILD)/$(isa)/%.o,$(KERNEL_SOURCES)))
 
 .PHONY: all core objects print-device-code objects-changed
-all: core tensorflow
+# The core serves PyTorch as it is. Each other framework that is installed gets its glue.
+GLUES ?= $(shell $(PYTHON) -c "import importlib.util as u; print(*(glue for glue, module in [('tensorflow',) * 2, ('jax', 'jaxlib')] if u.find_spec(module)))")
+all: core $(GLUES)
 print-device-code:
 	@echo 'device code: $(DEVICE_BUILD)'
 
@@ -74,4 +76,5 @@ $(CORE_LIBRARY): $(LINKED_OBJECTS) $(OBJECT_LIST) src/core/exports.map
 	    -Wl,-soname,$(@F),--version-script=src/core/exports.map,--exclude-libs,ALL $(if $(SANITIZE),,-z defs)
 
 include src/tensorflow/build.mk
+include src/xla/build.mk
 -include $(LINKED_OBJECTS:.o=.d)

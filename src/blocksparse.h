@@ -63,6 +63,9 @@ typedef struct {
   int32_t count; /* 0 or 1 leaves all the work to the calling thread */
   void* pool;
   void (*submit)(void* pool, void (*task)(void* argument), void* argument);
+  /* In place of `submit`, for an OpenMP runtime, whose GOMP_parallel this is: runs the task on `count` threads, the
+   * calling one among them, and waits for all. */
+  void (*fork_join)(void (*task)(void* argument), void* argument, unsigned count, unsigned flags);
 } bs_threads;
 
 /* A `submit` for callers that have no pool. It starts a thread for each task. */

@@ -97,7 +97,7 @@ LAYER = layers.BlocksparseConv(ONE, 1)
 LAYER(IMAGE)
 
 def raw(**changes):
-    return dataclasses.replace(LAYER._any_size, **changes)
+    return dataclasses.replace(LAYER._op.any_size, **changes)
 """
 TENSORFLOW_CASES = {
     "BlocksparseConv(ONE, (3, 3), (2**30, 2**30))": "positions",

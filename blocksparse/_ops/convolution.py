@@ -1,17 +1,15 @@
-"""One convolution as the attributes that all the ops share. src/tensorflow/ops.cc describes them."""
+"""A convolution's passes as TensorFlow ops."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import record  # there is no public way to ask whether a tape is watching
 
-from ..core._cudnn_options import DEFAULT_PREFERENCE, DEFAULT_WORKSPACE_BYTE_LIMIT
-from ..lut import Axis, ChannelMap, CudnnRule, Plan, Window, channel_bytes, route, route_bytes
+from ..core._spec import Spec
 from . import loans
 from .epilogue import GRADIENTS_BY_OUTPUT, Epilogue
 from .library import raw_ops, warn_of_an_unused_gpu
@@ -46,76 +44,7 @@ def as_kernel_for(images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     return kernel if is_taken else tf.cast(kernel, images.dtype)
 
 
-@dataclass(frozen=True, repr=False)
-class Convolution:
-    channel_tables: bytes
-    image_tables: bytes
-    filter_size: Sequence[int]
-    strides: Sequence[int]
-    dilations: Sequence[int]
-    padding: str
-    explicit_paddings: Sequence[int]
-    data_format: str
-    route_tables: bytes
-    cudnn_prefer: str
-    workspace_byte_limit: int
-    algorithm: str = "auto"
-
-    @classmethod
-    def for_plan(
-        cls,
-        plan: Plan,
-        data_format: str,
-        cudnn_prefer: str = DEFAULT_PREFERENCE,
-        workspace_byte_limit: int = DEFAULT_WORKSPACE_BYTE_LIMIT,
-        algorithm: str = "auto",
-    ) -> "Convolution":
-        """Runs on the plan's tables, and so on its image size alone."""
-        axes = plan.geometry.axes
-        return cls(
-            channel_tables=plan.channel_bytes,
-            image_tables=plan.image_bytes,
-            filter_size=[axis.filter_size for axis in axes],
-            strides=[axis.stride for axis in axes],
-            dilations=[axis.dilation for axis in axes],
-            padding="EXPLICIT",
-            explicit_paddings=[side for axis in axes for side in (axis.pad_before, _pad_after(axis))],
-            data_format=data_format,
-            route_tables=plan.route_bytes,
-            cudnn_prefer=cudnn_prefer,
-            workspace_byte_limit=workspace_byte_limit,
-            algorithm=algorithm,
-        )
-
-    @classmethod
-    def for_any_size(
-        cls,
-        channel_map: ChannelMap,
-        window: Window,
-        data_format: str,
-        cudnn_prefer: str = DEFAULT_PREFERENCE,
-        workspace_byte_limit: int = DEFAULT_WORKSPACE_BYTE_LIMIT,
-        cudnn_rule: CudnnRule | None = None,
-        algorithm: str = "auto",
-    ) -> "Convolution":
-        """Leaves the image tables to the core, which derives them for each size that it meets."""
-        unused = 3 - window.rank
-        pairs = () if window.padding == "same" else ((0, 0),) * unused + window.padding
-        return cls(
-            channel_tables=channel_bytes(channel_map),
-            image_tables=b"",
-            filter_size=[1] * unused + list(window.filter_size),
-            strides=[1] * unused + list(window.strides),
-            dilations=[1] * unused + list(window.dilations),
-            padding="EXPLICIT" if pairs else "SAME",
-            explicit_paddings=[side for pair in pairs for side in pair],
-            data_format=data_format,
-            route_tables=route_bytes(channel_map, route(channel_map, math.prod(window.filter_size), cudnn_rule)),
-            cudnn_prefer=cudnn_prefer,
-            workspace_byte_limit=workspace_byte_limit,
-            algorithm=algorithm,
-        )
-
+class Convolution(Spec):
     @classmethod
     def of(cls, op: tf.Operation) -> "Convolution":
         """Read from the op itself, since one loaded from a SavedModel has no Python object behind it."""
@@ -123,13 +52,6 @@ class Convolution:
         texts = {name: tf.compat.as_str(attributes[name]) for name in _TEXTS}
         tables: dict[str, Any] = {name: loans.tables_of(attributes[name]) for name in _TABLES}
         return cls(**attributes | texts | tables)
-
-    def attributes(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
-    @property
-    def channels_last(self) -> bool:
-        return self.data_format == "channels_last"
 
     def fprop(
         self, inputs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None = None, activation: str = "linear"
@@ -174,12 +96,6 @@ class Convolution:
             return self._run(raw_ops.blocksparse_fused_fprop, source, kernel, **arguments)
         return self._run(raw_ops.blocksparse_fused_bprop, source, kernel, image_size, **arguments)
 
-    def on_one_position(self) -> "Convolution":
-        """The same channel map with one tap, for channels-last images of shape (1, 1, channels)."""
-        ones = [1, 1, 1]
-        unrouted = replace(self, image_tables=b"", route_tables=b"", data_format="channels_last")
-        return replace(unrouted, filter_size=ones, strides=ones, dilations=ones, padding="SAME", explicit_paddings=[])
-
     @cached_property
     def _eager_attributes(self) -> dict[str, Any]:
         return self.attributes() | {name: loans.lend(getattr(self, name)) for name in _TABLES}
@@ -195,12 +111,6 @@ class Convolution:
 
 def _is_watched(values: Sequence[Any]) -> bool:
     return bool(record.should_record_backprop([value for value in values if isinstance(value, tf.Tensor)]))
-
-
-def _pad_after(axis: Axis) -> int:
-    """The padding that ends the image at the last output's last tap, which also expresses a given output size."""
-    last_tap = (axis.output_size - 1) * axis.stride + (axis.filter_size - 1) * axis.dilation - axis.pad_before
-    return last_tap + 1 - axis.input_size
 
 
 def _listed(bias: tf.Tensor | None) -> list[tf.Tensor]:

@@ -1,11 +1,12 @@
-"""What an op does to its sums: `activation(batch_norm(scale * sum + bias) + residual)`."""
+"""The epilogue as an op's inputs and attributes, and its activations as stock ops."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+
+from ..core import _epilogue
 
 # The kernels' activations as stock ops, each a function of the values and the slope below zero.
 ACTIVATIONS: dict[str, Callable[[tf.Tensor, float], tf.Tensor]] = {
@@ -27,19 +28,8 @@ GRADIENTS_BY_OUTPUT: dict[str, Callable[[tf.Tensor, tf.Tensor, float], tf.Tensor
     "leaky_relu": lambda gradient, y, slope: tf.raw_ops.LeakyReluGrad(gradients=gradient, features=y, alpha=slope),
 }
 
-DEFAULT_SLOPE = 0.2  # that of Keras's and TensorFlow's `leaky_relu`
 
-
-@dataclass(frozen=True, eq=False)
-class Epilogue:
-    """`vectors` holds any of scale, bias, gamma, beta, mean and variance, in any floating dtypes."""
-
-    vectors: Mapping[str, tf.Tensor] = field(default_factory=dict)
-    residual: tf.Tensor | None = None
-    activation: str = "linear"
-    negative_slope: float = DEFAULT_SLOPE
-    epsilon: float = 0.0
-
+class Epilogue(_epilogue.Epilogue):
     @classmethod
     def of(cls, op: tf.Operation, tensors: Sequence[tf.Tensor], is_fused: bool) -> "Epilogue":
         """Read from an op, with `tensors` for its last inputs. An op that is not fused has at most a bias and ReLU."""
@@ -50,10 +40,6 @@ class Epilogue:
         vectors = dict(zip(map(tf.compat.as_str, op.get_attr("vector_names")), tensors[residuals:], strict=True))
         residual = tensors[0] if residuals else None
         return cls(vectors, residual, activation, op.get_attr("negative_slope"), float(op.get_attr("epsilon")))
-
-    @property
-    def residuals(self) -> list[tf.Tensor]:
-        return [] if self.residual is None else [self.residual]
 
     def arguments(self) -> dict[str, Any]:
         """The inputs and attributes of a fused op."""

@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from .. import _reference
 from .._ops import HOST, Convolution, as_images, as_kernel_for
-from .._ops.epilogue import DEFAULT_SLOPE
 from .._reference import rounded_like
 from ..core import _cudnn_options
 from ..core._algorithms import read_algorithm
+from ..core._epilogue import DEFAULT_SLOPE
 from ..lut import ChannelMap, CudnnRule, Plan, Window
 from ..lut.channel_tables import norm_lut
 from ..lut.integers import Ints, integer, integers

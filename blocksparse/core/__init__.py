@@ -1,4 +1,4 @@
-"""The three passes without TensorFlow: NumPy arrays run on the CPU, and those with `__cuda_array_interface__` on a GPU.
+"""The three passes without a framework, on NumPy's arrays, or any with DLPack or `__cuda_array_interface__`.
 
 >>> import numpy as np
 >>> from blocksparse.lut import ChannelMap, Plan, Window

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from ._algorithms import ALGORITHMS, read_algorithm
+from ._epilogue import ACTIVATION_NAMES
 
 CORE_LIBRARY = Path(__file__).parents[1] / "_native" / "libblocksparse_core.so"
 
 PASSES = ("fprop", "bprop", "updat")
 DTYPES = ("float32", "float16", "bfloat16", "float64")
-ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", "silu", "hard_silu", "gelu")
+ACTIVATIONS = (None, *ACTIVATION_NAMES[1:])
 VECTORS = ("scale", "bias", "gamma", "beta", "mean", "variance")
 CPU, CUDA = 0, 1
 MAX_RANK = 8
@@ -27,7 +28,7 @@ Submit = CFUNCTYPE(None, c_void_p, Task, c_void_p)
 
 
 class Threads(Structure):
-    _fields_ = (("count", c_int32), ("pool", c_void_p), ("submit", Submit))
+    _fields_ = (("count", c_int32), ("pool", c_void_p), ("submit", Submit), ("fork_join", c_void_p))
 
 
 class CudaDescription(Structure):

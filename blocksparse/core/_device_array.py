@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..lut.integers import integer
+from . import _dlpack
 from ._c_api import CudaContext, core
 from ._cuda import device_ordinal
 from ._views import LEGACY_STREAM
@@ -30,7 +31,7 @@ class DeviceMemory:
 
 
 class DeviceArray:
-    """A dense array on a GPU, on the default stream. Other libraries take it through `__cuda_array_interface__`.
+    """A dense array on a GPU, on the default stream. Other libraries take it by DLPack or the array interface.
 
     >>> DeviceArray.from_numpy(np.arange(3.0)).numpy()  # doctest: +SKIP
     array([0., 1., 2.])
@@ -80,6 +81,19 @@ class DeviceArray:
             "strides": None,
             "stream": LEGACY_STREAM,
         }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack.CUDA, self.device
+
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        """The reader's `stream` is made to wait for the default one, unless it is -1."""
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a DeviceArray lends only its own memory; numpy() gives a copy on the host")
+        if stream not in (None, -1, LEGACY_STREAM):
+            core().bs_cuda_order(CudaContext(stream=stream, device=self.device), 0, stream)
+        return _dlpack.lend(self, self._memory.address, self._shape, self._dtype, self.device, max_version)
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self._shape}, dtype={self._dtype.name}, device={self.device})"

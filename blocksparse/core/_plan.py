@@ -181,10 +181,10 @@ class CorePlan:
         arguments = self._check(call, source, operand, optional, prepared)
         if arguments.views["source"].on_gpu:
             if threads is not None:
-                raise ValueError("threads is for NumPy arrays, but these are on a GPU")
+                raise ValueError("threads is for arrays on the host, but these are on a GPU")
             return BoundPass(self, arguments, context, stream)()
         if stream is not None:
-            raise ValueError("stream is for arrays on a GPU, but these are NumPy arrays")
+            raise ValueError("stream is for arrays on a GPU, but these are on the host")
         return self._run_on_cpu(arguments, threads)
 
     def bind(
@@ -222,7 +222,7 @@ class CorePlan:
         call.activation, call.slope = _activation(relu, activation), float(negative_slope)
         arguments = self._check(call, source, operand, optional, prepared)
         if not arguments.views["source"].on_gpu:
-            raise ValueError("bind is for arrays on a GPU, but these are NumPy arrays; use run")
+            raise ValueError("bind is for arrays on a GPU, but these are on the host; use run")
         return BoundPass(self, arguments, context, stream)
 
     def _describe(self, pass_name: str, dtype: Any, channels_last: bool, batch: int, algorithm: str = "auto") -> Call:

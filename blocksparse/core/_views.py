@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..lut.integers import integer
+from . import _dlpack
 
 # The array interface keeps 0 from naming a stream, so it has 1 for the one that the runtime calls 0.
 LEGACY_STREAM = 1
@@ -21,6 +22,7 @@ class View(NamedTuple):
     read_only: bool
     on_gpu: bool
     stream: int | None = None
+    loan: Any = None  # keeps the memory of an array that came by DLPack
 
     @property
     def nbytes(self) -> int:
@@ -38,8 +40,12 @@ def view_of(name: str, array: Any) -> View:
         strides = array.strides
     elif (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
         view, strides = _device_view(name, interface), interface.get("strides")
+    elif hasattr(array, "__dlpack__"):
+        view, strides = _borrowed_view(_dlpack.borrow(name, array))
     else:
-        raise TypeError(f"{name} must be a NumPy array or have __cuda_array_interface__, got {type(array).__name__}")
+        raise TypeError(
+            f"{name} must be a NumPy array or have __cuda_array_interface__ or __dlpack__, got {type(array).__name__}"
+        )
     if not view.dtype.isnative:
         raise ValueError(f"{name} must have this machine's byte order, got {view.dtype.str}")
     if strides is not None and not _is_dense(view, strides):
@@ -50,6 +56,13 @@ def view_of(name: str, array: Any) -> View:
 def stream_handle(name: str, stream: Any) -> int:
     handle = integer(name, stream, 0, 2**64 - 1)
     return 0 if handle == LEGACY_STREAM else handle
+
+
+def _borrowed_view(array: _dlpack.Borrowed) -> tuple[View, Any]:
+    dtype = _dtype({"typestr": "<V2" if array.dtype == "bfloat16" else array.dtype})
+    address, stream = array.address if math.prod(array.shape) else 0, 0 if array.on_gpu else None
+    strides = array.strides and tuple(stride * dtype.itemsize for stride in array.strides)
+    return View(address, array.shape, dtype, array.read_only, array.on_gpu, stream, array.capsule), strides
 
 
 def _device_view(name: str, interface: Mapping[str, Any]) -> View:

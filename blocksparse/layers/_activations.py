@@ -5,20 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from .._ops import Epilogue
-from .._ops.epilogue import ACTIVATIONS
+from ..core._epilogue import ACTIVATION_NAMES, Epilogue
 
 
-def fuse(epilogue: Epilogue, activation: Any, dtype: tf.DType) -> Epilogue | None:
+def fuse(epilogue: Epilogue, activation: Any, dtype: str) -> Epilogue | None:
     """The epilogue ending in the activation, or None if that has to run after the op."""
     kind = type(activation)
     if not isinstance(activation, keras.Layer):
-        name = next((name for name in ACTIVATIONS if activation is getattr(keras.activations, name)), None)
+        name = next((name for name in ACTIVATION_NAMES if activation is getattr(keras.activations, name)), None)
         return None if name is None else replace(epilogue, activation=name)
     # Calling the layer would also convert its input, or add a loss.
-    if activation.compute_dtype != dtype.name or activation.activity_regularizer is not None:
+    if activation.compute_dtype != dtype or activation.activity_regularizer is not None:
         return None
     if kind is keras.layers.Activation:
         return fuse(epilogue, activation.activation, dtype)

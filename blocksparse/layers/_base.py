@@ -6,21 +6,22 @@ from dataclasses import asdict
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from .._ops import Convolution, Epilogue, as_images, as_kernel_for
-from .._ops.library import has_an_unused_gpu
 from ..core import _cudnn_options
 from ..core._algorithms import read_algorithm
-from ..lut import ChannelMap, CudnnRule, Plan, Window
+from ..core._epilogue import Epilogue
+from ..lut import ChannelMap, CudnnRule, Window
 from ..lut.integers import integers, is_sequence
 from ..lut.routing import read_rule
 from . import _activations, _batch_norm
+from ._backends import BACKENDS, LayerOp, Shape, op_class
+from ._backends._common import dtype_of
 from ._flat_kernel import FlatKernelLayer, read_uncast
 from ._kernel_functions import flat_constraint, flat_initializer, flat_regularizer
 from ._kernel_layout import KernelLayout
 
-Shape = tuple[int | None, ...]
+# Importing it registers the ops, which an exported model needs. On another back end, making a layer is the error.
+_OP = op_class() if keras.config.backend() in BACKENDS else LayerOp
 
 
 # Once a layer is built, the first give its weights their meaning, and the second are part of its op.
@@ -29,10 +30,13 @@ _IN_THE_OP = (
     *("strides", "dilation_rate", "padding", "output_padding"),
     *("algorithm", "cudnn_prefer", "workspace_byte_limit", "cudnn_rule"),
 )
+_ROUNDED = (("float32", "float16"), ("float32", "bfloat16"))
 
 
 class BaseConv(FlatKernelLayer):
-    """A subclass supplies `_kernel_map`, `_output_size` and `_convolve`."""
+    """A subclass supplies `_kernel_map` and `_output_size`."""
+
+    _is_transposed = False
 
     def __init__(
         self,
@@ -61,11 +65,7 @@ class BaseConv(FlatKernelLayer):
         lora_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
-        if (backend := keras.config.backend()) != "tensorflow":
-            raise RuntimeError(
-                f"blocksparse's layers are TensorFlow ops, but Keras is using its {backend!r} back end. Set "
-                "KERAS_BACKEND=tensorflow in the environment before Keras is imported."
-            )
+        supports_jit = op_class().supports_jit()
         super().__init__(lora_rank, lora_alpha, activity_regularizer=activity_regularizer, **kwargs)
         self.channel_map = ChannelMap.of(channel_map)
         self.kernel_size = _number_or_tuple("kernel_size", kernel_size)
@@ -87,8 +87,8 @@ class BaseConv(FlatKernelLayer):
         # None is saved as it is, so that a model follows later releases' thresholds.
         self.cudnn_rule = None if cudnn_rule is None else read_rule(cudnn_rule)
         self.algorithm = read_algorithm(algorithm)
-        if has_an_unused_gpu():
-            self.supports_jit = False  # or `fit` would compile the whole step for that GPU
+        if not supports_jit:
+            self.supports_jit = False
 
         # The rank comes with the input, but arguments that fit no rank can fail now.
         self._window_in(self._implied_rank())
@@ -99,7 +99,7 @@ class BaseConv(FlatKernelLayer):
         return self.channel_map.out_channels
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_built = "_any_size" in vars(self)
+        is_built = "_op" in vars(self)
         if is_built and name in _FIXED and value != getattr(self, name):
             raise AttributeError(
                 f"layer {self.name!r} is built, and its weights belong to its {name}. Make a new layer, and give it "
@@ -137,29 +137,29 @@ class BaseConv(FlatKernelLayer):
         if self.lora_rank:
             self.enable_lora(self.lora_rank, self.lora_alpha)
 
-    @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: tf.Tensor, training: bool | None = None, *, residual: tf.Tensor | None = None) -> tf.Tensor:
+    @_OP.left_as_python
+    def call(self, inputs: Any, training: bool | None = None, *, residual: Any = None) -> Any:
         """`activation(batch_norm(convolution(inputs) + bias) + residual)`."""
-        images = as_images("inputs", inputs)
-        if images.shape.rank is None:
-            images = tf.ensure_shape(images, [None] * (self.rank + 2))
-        residual = None if residual is None else as_images("residual", residual)
+        images = self._op.as_images("inputs", inputs, self.rank + 2)
+        residual = None if residual is None else self._op.as_images("residual", residual, self.rank + 2)
         self._check_residual(images, residual)
-        kernel = as_kernel_for(images, self._read_kernel())
+        kernel, dtype = self._read_kernel(), dtype_of(images)
+        # The op rounds float32 to half precision itself, and only once if it prepares the weights.
+        if dtype_of(kernel) != dtype and (dtype_of(kernel), dtype) not in _ROUNDED:
+            kernel = keras.ops.cast(kernel, dtype)
         vectors, epsilon = {} if self.bias is None else {"bias": read_uncast(self.bias)}, 0.0
 
         if self.batch_norm is not None:
             if training and self.batch_norm.trainable:  # the batch's own statistics need all the sums first
                 sums = self._convolve(images, kernel, Epilogue(vectors))
-                normalised = tf.cast(self.batch_norm(sums, training=True), images.dtype)
-                # Unlike `+`, this never broadcasts.
-                return self.activation(normalised if residual is None else tf.add_n([normalised, residual]))
+                normalised = keras.ops.cast(self.batch_norm(sums, training=True), dtype)
+                return self.activation(normalised if residual is None else self._op.add_alike(normalised, residual))
             vectors |= {name: read_uncast(weight) for name, weight in _batch_norm.weights(self.batch_norm).items()}
             epsilon = self.batch_norm.epsilon
 
         linear = Epilogue(vectors, residual, epsilon=epsilon)
         prepare = not (training is True and self.trainable) and not self.lora_enabled
-        if whole := _activations.fuse(linear, self.activation, images.dtype):
+        if whole := _activations.fuse(linear, self.activation, dtype):
             return self._convolve(images, kernel, whole, prepare)
         return self.activation(self._convolve(images, kernel, linear, prepare))
 
@@ -168,9 +168,11 @@ class BaseConv(FlatKernelLayer):
 
         def call(*args: Any, **kwargs: Any) -> Any:
             given = inspect.signature(self.call).bind(*args, **kwargs).arguments
-            tensors = {name: value for name, value in given.items() if tf.is_tensor(value) and name != "training"}
+            tensors = {
+                name: value for name, value in given.items() if keras.ops.is_tensor(value) and name != "training"
+            }
 
-            def positional(*values: tf.Tensor) -> Any:
+            def positional(*values: Any) -> Any:
                 return layer_call(**given | dict(zip(tensors, values, strict=True)))
 
             return super(BaseConv, self).rematerialized_call(positional, *tensors.values())(*tensors.values())
@@ -231,14 +233,11 @@ class BaseConv(FlatKernelLayer):
 
     def _describe_op(self) -> None:
         self._window = self._kernel_window(self.rank)
-        self._any_size = Convolution.for_any_size(
-            self._kernel_layout.channel_map,
-            self._window,
-            self.data_format,
-            self.cudnn_prefer,
-            self.workspace_byte_limit,
-            self.cudnn_rule,
-            self.algorithm,
+        options = {
+            name: getattr(self, name) for name in ("cudnn_rule", "cudnn_prefer", "workspace_byte_limit", "algorithm")
+        }
+        self._op = op_class()(
+            self._kernel_layout.channel_map, self._window, self._is_transposed, self.data_format, **options
         )
 
     def _kernel_window(self, rank: int) -> Window:
@@ -248,31 +247,24 @@ class BaseConv(FlatKernelLayer):
     def _output_size(self, window: Window, image_size: Shape) -> Shape:
         raise NotImplementedError
 
-    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor, epilogue: Epilogue, prepare: bool = False) -> tf.Tensor:
-        raise NotImplementedError
+    def _convolve(self, images: Any, kernel: Any, epilogue: Epilogue, prepare: bool = False) -> Any:
+        size = self._image_size(tuple(images.shape))
+        return self._op(
+            images, kernel, epilogue, self._output_size(self._window, size) if self._is_transposed else size, prepare
+        )
 
     def _check_residual(self, inputs: Any, residual: Any) -> None:
-        """For tensors of TensorFlow or of Keras. The op checks the sizes that are not known yet."""
+        """For real tensors or Keras's symbolic ones. The op checks the sizes that are not known yet."""
         if residual is None:
             return
         if not hasattr(residual, "shape"):
             raise ValueError(f"residual must be one tensor, got {residual!r}")
         shape = self.compute_output_shape(tuple(inputs.shape))
-        if not tf.TensorShape(shape).is_compatible_with(residual.shape):
+        sizes = zip(shape, residual.shape, strict=False)
+        if len(shape) != len(residual.shape) or any(None not in pair and pair[0] != pair[1] for pair in sizes):
             raise ValueError(f"residual must have the output's shape, {shape}, got {residual.shape}")
         if residual.dtype != inputs.dtype:
             raise ValueError(f"residual must have the inputs' dtype, {inputs.dtype!r}, got {residual.dtype!r}")
-
-    def _convolution_for(self, images: tf.Tensor, size: Shape) -> Convolution:
-        """For a call on `images`, where `_kernel_window` slides over an image of `size`."""
-        # To an eager call every size is a run-time size: TensorFlow never frees an eager kernel, so tables in its
-        # attributes would cost a kernel for each size met, where the core's derived plans are bounded.
-        if not tf.is_symbolic_tensor(images) or None in size:
-            return self._any_size
-        plan = Plan(self._kernel_layout.channel_map, self._window.on(size), self.cudnn_rule)
-        return Convolution.for_plan(
-            plan, self.data_format, self.cudnn_prefer, self.workspace_byte_limit, self.algorithm
-        )
 
     def _image_size(self, shape: Shape) -> Shape:
         return shape[1:-1] if self.data_format == "channels_last" else shape[2:]

@@ -1,11 +1,10 @@
 """The block-sparse convolution layer."""
 
 import keras
-import tensorflow as tf
 
-from .._ops import Epilogue
 from ..lut import ChannelMap, Window
-from ._base import BaseConv, Shape
+from ._backends import Shape
+from ._base import BaseConv
 
 
 @keras.saving.register_keras_serializable(package="blocksparse")
@@ -41,7 +40,7 @@ class BlocksparseConv(BaseConv):
         kernel: The blocks' weights alone, flat: block after block, each `(outputs, inputs, *kernel_size)`.
 
     >>> layer = BlocksparseConv(ChannelMap.grouped(32, 64, groups=4), 3, strides=2, padding="same", activation="relu")
-    >>> tuple(layer(tf.zeros([8, 28, 28, 32])).shape), layer.count_params()
+    >>> tuple(layer(keras.ops.zeros([8, 28, 28, 32])).shape), layer.count_params()
     ((8, 14, 14, 64), 4672)
     """
 
@@ -52,10 +51,6 @@ class BlocksparseConv(BaseConv):
         if None not in image_size:
             return window.on(image_size).output_size
         return tuple(None if size is None else _axis_size(window, axis, size) for axis, size in enumerate(image_size))
-
-    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor, epilogue: Epilogue, prepare: bool = False) -> tf.Tensor:
-        convolution = self._convolution_for(images, self._image_size(tuple(images.shape.as_list())))
-        return convolution.fused(images, kernel, epilogue, prepare=prepare)
 
 
 def _axis_size(window: Window, axis: int, size: int) -> int:

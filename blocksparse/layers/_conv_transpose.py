@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from .._ops import HOST, Epilogue
 from ..lut import ChannelMap, Window
 from ..lut.integers import integers, is_sequence
 from ..lut.limits import MAX_INDEX
-from ._base import BaseConv, Shape
+from ._backends import Shape
+from ._base import BaseConv
 
 
 @keras.saving.register_keras_serializable(package="blocksparse")
@@ -32,9 +31,11 @@ class BlocksparseConvTranspose(BaseConv):
         kernel: The blocks' weights alone, flat: block after block, each `(inputs, outputs, *kernel_size)`.
 
     >>> layer = BlocksparseConvTranspose(ChannelMap.grouped(64, 32, groups=4), 4, strides=2, padding="same")
-    >>> tuple(layer(tf.zeros([8, 14, 14, 64])).shape), layer.count_params()
+    >>> tuple(layer(keras.ops.zeros([8, 14, 14, 64])).shape), layer.count_params()
     ((8, 28, 28, 32), 8224)
     """
+
+    _is_transposed = True
 
     def __init__(
         self,
@@ -81,26 +82,15 @@ class BlocksparseConvTranspose(BaseConv):
         return Window(window.filter_size, window.strides, window.dilations, cuts)
 
     def _output_size(self, window: Window, image_size: Shape) -> Shape:
-        sizes = tuple(None if size is None else _grown(window, axis, size) for axis, size in enumerate(image_size))
+        sizes = tuple(
+            None if size is None else window.transposed_length(axis, size) for axis, size in enumerate(image_size)
+        )
         if 0 in image_size or not all(size is None or 1 <= size <= MAX_INDEX for size in sizes):
             raise ValueError(
                 f"an image of size {image_size} with strides {self.strides} and padding {self.padding!r} gives an "
                 f"output of size {sizes}, but each axis of both must have 1 to {MAX_INDEX} positions"
             )
         return sizes
-
-    def _convolve(self, images: tf.Tensor, kernel: tf.Tensor, epilogue: Epilogue, prepare: bool = False) -> tf.Tensor:
-        size = self._output_size(self._window, self._image_size(tuple(images.shape.as_list())))
-        return self._convolution_for(images, size).fused(images, kernel, epilogue, self._filled(size, images), prepare)
-
-    def _filled(self, size: Shape, images: tf.Tensor) -> tf.Tensor:
-        """The output's size as a tensor. Its known axes stay constants, which shape inference can read."""
-        shape = tf.shape(images, tf.int64) if None in size else None
-        with tf.device(HOST):
-            if shape is None:
-                return tf.constant(size, tf.int64)
-            given = self._image_size(tuple(tf.unstack(shape)))
-            return tf.stack([known or _grown(self._window, axis, given[axis]) for axis, known in enumerate(size)])
 
 
 def _cuts(padding: Any, span: int, stride: int, output_padding: int | None) -> tuple[int, int]:
@@ -117,9 +107,3 @@ def _cuts(padding: Any, span: int, stride: int, output_padding: int | None) -> t
     total = span - (stride if output_padding is None else span % 2 + output_padding)
     before = max(total, 0) // 2
     return before, total - before
-
-
-def _grown(window: Window, axis: int, size: Any) -> Any:
-    """The output's size on one axis, from a number or a tensor."""
-    cuts: Any = window.padding[axis]
-    return (size - 1) * window.strides[axis] + (window.dilated_size[axis] - sum(cuts))

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from ._kernel_layout import KernelLayout
 
@@ -23,14 +23,16 @@ class DenseView:
 
     def __init__(self, flat: keras.Variable, layout: KernelLayout) -> None:
         self._flat, self._layout = flat, layout
-        self.shape, self.ndim, self.dtype = tf.TensorShape(layout.dense_shape), len(layout.dense_shape), flat.dtype
+        self.shape, self.ndim, self.dtype = layout.dense_shape, len(layout.dense_shape), flat.dtype
 
     @property
-    def value(self) -> tf.Tensor:
-        return self._layout.to_dense(tf.convert_to_tensor(self._flat))
+    def value(self) -> Any:
+        return self._layout.to_dense(ops.convert_to_tensor(self._flat))
 
     def assign(self, value: Any) -> None:
-        self._flat.assign(self._layout.to_flat(tf.ensure_shape(tf.cast(value, self.dtype), self.shape)))
+        if tuple(value.shape) != self.shape:
+            raise ValueError(f"the kernel must have shape {self.shape}, got {tuple(value.shape)}")
+        self._flat.assign(self._layout.to_flat(ops.cast(value, self.dtype)))
 
     def assign_add(self, value: Any) -> None:
         self.assign(self.value + value)
@@ -39,10 +41,18 @@ class DenseView:
         self.assign(self.value - value)
 
     def numpy(self) -> Any:
-        return self.value.numpy()
+        return ops.convert_to_numpy(self.value)
 
-    def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
-        return tf.convert_to_tensor(self.value, dtype)
+    # How NumPy, which serves PyTorch too, JAX and TensorFlow each ask for the value.
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return self.numpy().astype(dtype or self.dtype)
+
+    def __jax_array__(self) -> Any:
+        return self.value
+
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Any:
+        return ops.convert_to_tensor(self.value, dtype)
 
 
 def _on_value(operator: str) -> Any:

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from ..lut import ChannelMap
 
@@ -29,8 +29,17 @@ def check(saved: bytes, own: bytes, layer_name: str) -> None:
         raise ValueError(_mismatch(layer_name))
 
 
-def check_tensor(saved: tf.Tensor, own: bytes, layer_name: str) -> tf.Operation | None:
-    """For a checkpoint, which may be restored by a graph."""
+def as_tensor(own: bytes) -> Any:
+    """For TensorFlow's checkpoints, which may be saved and restored by a graph."""
+    import tensorflow as tf
+
+    with tf.device("CPU:0"):
+        return tf.constant(own)
+
+
+def check_tensor(saved: Any, own: bytes, layer_name: str) -> Any:
+    import tensorflow as tf
+
     with tf.device("CPU:0"):
         return tf.debugging.Assert(tf.equal(saved, own), [_mismatch(layer_name)])
 

@@ -4,11 +4,12 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from ..lut import ChannelMap
 from ..lut.integers import integer
 from . import _fingerprint
+from ._backends import op_class
 from ._dense_view import DenseView, is_asked_by_its_wrapper
 from ._kernel_layout import KernelLayout
 
@@ -51,7 +52,7 @@ class FlatKernelLayer(keras.layers.Layer):
             )
         self.__dict__["kernel"] = value  # checkpoints know it by this name
 
-    def dense_kernel(self) -> tf.Tensor:
+    def dense_kernel(self) -> Any:
         """The equivalent kernel in Keras's layout: zero outside the blocks, and their sum where they overlap.
 
         >>> from blocksparse.layers import BlocksparseConv
@@ -60,7 +61,7 @@ class FlatKernelLayer(keras.layers.Layer):
         >>> layer.dense_kernel().numpy().tolist()
         [[[1.0, 0.0], [0.0, 1.0]]]
         """
-        return self._built_layout().to_dense(tf.convert_to_tensor(self.kernel))
+        return self._built_layout().to_dense(ops.convert_to_tensor(self.kernel))
 
     def set_dense_kernel(self, kernel: Any, drop: bool = False) -> None:
         """Takes the weights from a kernel in Keras's layout. Blocks that hold the same pair share it equally.
@@ -75,7 +76,7 @@ class FlatKernelLayer(keras.layers.Layer):
         [1.0, 4.0]
         """
         layout = self._built_layout()
-        dense = np.asarray(kernel)
+        dense = ops.convert_to_numpy(kernel) if ops.is_tensor(kernel) else np.asarray(kernel)
         if dense.shape != layout.dense_shape:
             raise ValueError(f"kernel must have shape {layout.dense_shape}, got {dense.shape}")
         if not drop and len(outside := layout.pairs_outside(dense)):
@@ -83,7 +84,7 @@ class FlatKernelLayer(keras.layers.Layer):
                 f"kernel must be zero outside the blocks, but {len(outside)} channel pairs are not, the first at "
                 f"kernel[..., {outside[0, 0]}, {outside[0, 1]}]; pass drop=True to discard them"
             )
-        self._assign_kernel(layout.to_flat(tf.cast(dense, self._stored_kernel.dtype)))
+        self._assign_kernel(layout.to_flat(ops.cast(dense, self._stored_kernel.dtype)))
 
     def enable_lora(
         self,
@@ -137,11 +138,10 @@ class FlatKernelLayer(keras.layers.Layer):
             (self._assign_kernel if weight is self._stored_kernel else weight.assign)(store[str(number)])
 
     # How tf.train.Checkpoint saves and restores an object's own state. It restores none from a file that has none.
-    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
-        with tf.device("CPU:0"):
-            return {_fingerprint.KEY: tf.constant(self._fingerprint)}
+    def _serialize_to_tensors(self) -> dict[str, Any]:
+        return {_fingerprint.KEY: _fingerprint.as_tensor(self._fingerprint)}
 
-    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> tf.Operation | None:
+    def _restore_from_tensors(self, restored_tensors: dict[str, Any]) -> Any:
         return _fingerprint.check_tensor(restored_tensors[_fingerprint.KEY], self._fingerprint, self.name)
 
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
@@ -159,17 +159,17 @@ class FlatKernelLayer(keras.layers.Layer):
     def _stored_kernel(self) -> Any:
         return vars(self).get("kernel")
 
-    def _read_kernel(self) -> tf.Tensor:
+    def _read_kernel(self) -> Any:
         kernel = read_uncast(self._stored_kernel)
         if not self.lora_enabled:
             return kernel
         update = self._kernel_layout.product_to_flat(read_uncast(self.lora_kernel_a), read_uncast(self.lora_kernel_b))
-        return kernel + tf.cast(update * (self.lora_alpha / self.lora_rank), kernel.dtype)  # type: ignore[operator]
+        return kernel + ops.cast(update * (self.lora_alpha / self.lora_rank), kernel.dtype)  # type: ignore[operator]
 
     def _assign_kernel(self, flat: Any) -> None:
         self._stored_kernel.assign(flat)
         if self.lora_enabled:
-            self.lora_kernel_b.assign(tf.zeros_like(self.lora_kernel_b))
+            self.lora_kernel_b.assign(ops.zeros_like(self.lora_kernel_b))
 
     def _saved_weights(self) -> list[keras.Variable]:
         """In the order of release 0.1.0, which is Keras's: also those that a subclass adds, but none of LoRA's."""
@@ -184,7 +184,7 @@ class FlatKernelLayer(keras.layers.Layer):
         return self._kernel_layout
 
 
-def read_uncast(weight: keras.Variable) -> tf.Tensor:
+def read_uncast(weight: keras.Variable) -> Any:
     """In the dtype that it is stored in. The op finds prepared weights by their buffers, and a cast makes a new one."""
     with AutocastScope(None):
-        return tf.convert_to_tensor(weight)
+        return op_class().read(weight)

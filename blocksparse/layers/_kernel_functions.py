@@ -9,12 +9,12 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 from ._kernel_layout import KernelLayout
 
-Initializer = Callable[..., tf.Tensor]
-KernelFunction = Callable[[tf.Tensor], tf.Tensor]
+Initializer = Callable[..., Any]
+KernelFunction = Callable[[Any], Any]
 
 _ELEMENTWISE_INITIALIZERS = (
     keras.initializers.Zeros,
@@ -27,15 +27,15 @@ _ELEMENTWISE_REGULARIZERS = (keras.regularizers.L1, keras.regularizers.L2, keras
 
 
 def flat_initializer(initializer: Any, layout: KernelLayout) -> Initializer:
-    def on_dense(shape: tuple[int], dtype: str) -> tf.Tensor:
-        return layout.to_flat(tf.cast(initializer(layout.dense_shape, dtype=dtype), dtype))
+    def on_dense(shape: tuple[int], dtype: str) -> Any:
+        return layout.to_flat(ops.cast(initializer(layout.dense_shape, dtype=dtype), dtype))
 
-    def on_real_fans(shape: tuple[int], dtype: str) -> tf.Tensor:
+    def on_real_fans(shape: tuple[int], dtype: str) -> Any:
         # Keras takes a vector's length for both its fans, so the draw only needs scaling to the real ones.
         drawn = initializer(shape, dtype="float64" if dtype == "float64" else "float32")
         scale = np.sqrt(layout.size / _fans(layout, initializer.mode))
-        by_pair = tf.reshape(drawn, [-1, layout.taps]) * tf.cast(scale[:, None], drawn.dtype)
-        return tf.cast(tf.reshape(by_pair, shape), dtype)
+        by_pair = ops.reshape(drawn, [-1, layout.taps]) * ops.convert_to_tensor(scale[:, None], drawn.dtype)
+        return ops.cast(ops.reshape(by_pair, shape), dtype)
 
     if _is_elementwise(initializer):
         elementwise: Initializer = initializer
@@ -61,7 +61,7 @@ class _DenseRegularizer(keras.Regularizer):
     regularizer: KernelFunction
     layout: KernelLayout
 
-    def __call__(self, flat: tf.Tensor) -> tf.Tensor:
+    def __call__(self, flat: Any) -> Any:
         return self.regularizer(self.layout.to_dense(flat))
 
 
@@ -70,7 +70,7 @@ class _DenseConstraint(keras.constraints.Constraint):
     constraint: KernelFunction
     layout: KernelLayout
 
-    def __call__(self, flat: tf.Tensor) -> tf.Tensor:
+    def __call__(self, flat: Any) -> Any:
         return self.layout.to_flat(self.constraint(self.layout.to_dense(flat)))
 
 

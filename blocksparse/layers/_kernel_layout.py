@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
+from keras import ops
 from numpy.typing import NDArray
 
 from ..lut import ChannelMap
@@ -30,22 +30,22 @@ class KernelLayout:
         """Whether several blocks hold the same (input, output) pair."""
         return bool(self._holders.max() > 1)
 
-    def to_dense(self, flat: tf.Tensor) -> tf.Tensor:
+    def to_dense(self, flat: Any) -> Any:
         """Zero outside the blocks, and the sum where blocks hold the same pair."""
-        by_pair = tf.reshape(flat, [-1, self.taps])
-        by_cell = tf.math.unsorted_segment_sum(by_pair, self._cells, np.int64(math.prod(self.dense_shape[-2:])))
-        return tf.reshape(tf.transpose(by_cell), self.dense_shape)
+        by_pair = ops.reshape(flat, [-1, self.taps])
+        by_cell = ops.segment_sum(by_pair, self._cells, math.prod(self.dense_shape[-2:]))
+        return ops.reshape(ops.transpose(by_cell), self.dense_shape)
 
-    def to_flat(self, dense: tf.Tensor) -> tf.Tensor:
+    def to_flat(self, dense: Any) -> Any:
         """Drops what lies outside the blocks, and shares a pair equally among the blocks that hold it."""
-        return self._shared(tf.transpose(tf.gather(tf.reshape(dense, [self.taps, -1]), self._cells, axis=1)))
+        return self._shared(ops.transpose(ops.take(ops.reshape(dense, [self.taps, -1]), self._cells, axis=1)))
 
-    def product_to_flat(self, left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    def product_to_flat(self, left: Any, right: Any) -> Any:
         """`to_flat(left @ right)`, without the dense kernel, which can be far larger than the layer."""
         inputs, outputs = self.channel_map.pair_channels()
-        by_input = tf.transpose(tf.reshape(left, [self.taps, *left.shape[-2:]]), [1, 0, 2])
+        by_input = ops.transpose(ops.reshape(left, [self.taps, *left.shape[-2:]]), [1, 0, 2])
         return self._shared(
-            tf.reduce_sum(tf.gather(by_input, inputs) * tf.gather(tf.transpose(right), outputs)[:, None], -1)
+            ops.sum(ops.take(by_input, inputs, axis=0) * ops.take(ops.transpose(right), outputs, axis=0)[:, None], -1)
         )
 
     def pairs_outside(self, dense: NDArray[Any]) -> Ints:
@@ -54,10 +54,10 @@ class KernelLayout:
         used[self._cells] = False
         return np.argwhere(used.reshape(self.dense_shape[-2:]))
 
-    def _shared(self, by_pair: tf.Tensor) -> tf.Tensor:
+    def _shared(self, by_pair: Any) -> Any:
         if self.repeats_pairs:
-            by_pair /= tf.cast(self._holders[:, None], by_pair.dtype)
-        return tf.reshape(by_pair, [-1])
+            by_pair = by_pair / ops.convert_to_tensor(self._holders[:, None].astype(float), by_pair.dtype)
+        return ops.reshape(by_pair, [-1])
 
     @cached_property
     def _cells(self) -> Ints:

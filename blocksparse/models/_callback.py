@@ -2,11 +2,13 @@
 
 import math
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import keras
-import tensorflow as tf
 
+from ..layers._backends import op_class
 from ..lut.integers import integer
 from ..pruning import GradualMasks, Pruning, Schedule
 from ._graph import Graph
@@ -76,19 +78,24 @@ class GradualPruning(keras.callbacks.Callback):
         """Makes pruning part of the coming step, so that every callback finds it done, wherever it is listed."""
         if not self._is_ready:  # only now, since other callbacks restore and swap weights as an epoch begins
             self._get_ready()
-        self._set_aside.append(step := self.model.train_function)
+        model = self._trained
+        self._set_aside.append(step := model.train_function)
 
         def step_and_prune(*arguments: Any) -> Any:
             self._restore_train_function()
+            prune = partial(self._advance_to_end_of, batch + model.steps_per_execution - 1)
+            if keras.config.backend() == "jax":
+                logs, state = step(*arguments)
+                return logs, _on_state(prune, model, state)
             try:
                 logs = step(*arguments)
-            except (StopIteration, tf.errors.OutOfRangeError):  # the end of an epoch of unknown length
+            except StopIteration:  # the end of an epoch of unknown length
                 self._advance(self._epochs_done + 1)
                 raise
-            self._advance_to_end_of(batch + self.model.steps_per_execution - 1)
+            prune()
             return logs
 
-        self.model.train_function = step_and_prune
+        model.train_function = step_and_prune
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._set_aside or not self._is_ready:  # a loop of the user's own took the step
@@ -117,13 +124,14 @@ class GradualPruning(keras.callbacks.Callback):
 
     def _restore_train_function(self) -> None:
         while self._set_aside:
-            self.model.train_function = self._set_aside.pop()
+            self._trained.train_function = self._set_aside.pop()
 
     def _check_result(self) -> None:
         if not self._is_ready or self._schedule is None:
             return
         remedy = f"Give EarlyStopping start_from_epoch={max(math.ceil(self._schedule.end) - 1, 0)}"
-        if any(kernel.numpy()[..., ~mask.numpy()].any() for kernel, mask in self._masks.values()):
+        pairs = zip(self._kernels, map(keras.ops.convert_to_numpy, self._masks), strict=True)
+        if any(kernel.numpy()[..., ~mask].any() for kernel, mask in pairs):
             _warn(
                 "another callback has restored weights from before the last pruning, so the model is denser than the "
                 f"target. {remedy}, or lower end_epoch"
@@ -156,7 +164,8 @@ class GradualPruning(keras.callbacks.Callback):
 
     def _get_ready(self) -> None:
         """Takes the model as it is now: layers may have been unfrozen, and blocks that are zero stay so."""
-        model = self.model
+        # On JAX, reading `self.model` moves the weights out of the training loop, which a step must not do.
+        self._trained = model = self.model
         if not model.built:
             raise ValueError(f"model {model.name!r} has no input shape yet: begin it with keras.Input")
         # Nothing is rebuilt, so a Functional subclass with a training step of its own will do.
@@ -174,11 +183,9 @@ class GradualPruning(keras.callbacks.Callback):
             )
         self._layers = [layer for layer in trainable if found[layer] is None]
         self._kept = GradualMasks(self._pruning, list(map(read_kernel, self._layers)))
-        self._masks = {
-            index: (kernel_of(self._layers[index]), tf.Variable(self._mask_of(index), trainable=False))
-            for index in self._kept.masks
-        }
-        self._apply_masks = tf.function(self._zero_pruned_blocks, autograph=False)
+        self._kernels = [kernel_of(self._layers[index]) for index in self._kept.masks]
+        self._masks = self._masks_as_tensors()
+        self._apply_masks = op_class().as_one_call(self._zero_pruned_blocks)
         self._is_ready, self.progress = True, 0.0
         self._schedule = self._schedule or self._first_schedule()
         if self._epochs_done > self._schedule.start:
@@ -192,9 +199,9 @@ class GradualPruning(keras.callbacks.Callback):
         if not self._is_ready:
             self._get_ready()
         assert self._schedule is not None
-        self._apply_masks()
+        self._apply_masks(self._masks)
         if self._update_masks(self._schedule.progress(epochs_done)):
-            self._apply_masks()
+            self._apply_masks(self._masks)
 
     def _update_masks(self, due: float) -> bool:
         """Returns whether an update was due."""
@@ -204,17 +211,31 @@ class GradualPruning(keras.callbacks.Callback):
         if self.progress == 0 and self._kept.gains_nothing and not self._fused:
             _warn("no trainable layer would gain; sparsify's report at the same density and block has the reasons")
         self.progress = due
-        for index, (_, mask) in self._masks.items():
-            mask.assign(self._mask_of(index))
+        self._masks = self._masks_as_tensors()
         return True
 
-    def _mask_of(self, index: int) -> Any:
-        return in_layout_of(self._layers[index], self._kept.masks[index])
+    def _masks_as_tensors(self) -> list[Any]:
+        masks = (in_layout_of(self._layers[index], mask) for index, mask in self._kept.masks.items())
+        return list(map(keras.ops.convert_to_tensor, masks))
 
-    def _zero_pruned_blocks(self) -> None:
-        for kernel, mask in self._masks.values():
-            for variable in (kernel, *_averages_of(kernel, self.model.optimizer)):
-                _zero_outside(variable, mask)
+    def _zero_pruned_blocks(self, masks: list[Any]) -> None:
+        for kernel, mask in zip(self._kernels, masks, strict=True):
+            for variable in (kernel, *_averages_of(kernel, self._trained.optimizer)):
+                variable.assign(keras.ops.where(mask, variable.value, keras.ops.zeros((), variable.dtype)))
+
+
+def _on_state(update: Callable[[], None], model: keras.Model, state: tuple[list[Any], ...]) -> tuple[list[Any], ...]:
+    """On JAX a step takes and returns the variables' values, and the variables themselves are empty meanwhile."""
+    groups = (
+        model.trainable_variables,
+        model.non_trainable_variables,
+        model.optimizer.variables,
+        model.metrics_variables,
+    )
+    pairs = [list(zip(variables, values, strict=True)) for variables, values in zip(groups, state, strict=True)]
+    with keras.StatelessScope([pair for group in pairs for pair in group]) as scope:
+        update()
+    return tuple([scope.get_current_value(variable) for variable, _ in group] for group in pairs)
 
 
 def _averages_of(weight: keras.Variable, optimizer: Any) -> list[keras.Variable]:
@@ -226,10 +247,6 @@ def _averages_of(weight: keras.Variable, optimizer: Any) -> list[keras.Variable]
         return []
     pairs = zip(optimizer._trainable_variables, optimizer._model_variables_moving_average, strict=True)
     return [average for own, average in pairs if own is weight and average is not None]
-
-
-def _zero_outside(variable: keras.Variable, mask: tf.Variable) -> None:
-    variable.assign(tf.where(mask, tf.convert_to_tensor(variable), tf.zeros((), variable.dtype)))
 
 
 def _warn(message: str) -> None:

@@ -7,9 +7,8 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-_PLAIN_DATA = (type(None), bool, int, float, complex, str, bytes, np.ndarray, np.generic, tf.Tensor)
+_PLAIN_DATA = (type(None), bool, int, float, complex, str, bytes, np.ndarray, np.generic)
 
 
 def layers_within(layer: keras.Layer) -> list[keras.Layer]:
@@ -83,10 +82,13 @@ def copy_state(layer: keras.Layer, copy: keras.Layer) -> None:
     for part, copied_part in zip(*parts, strict=True):
         store: dict[str, Any] = {}
         part.save_own_variables(store)
-        copied_part.load_own_variables(store)
+        # On JAX two variables would share a buffer, which either model's next step frees.
+        copied_part.load_own_variables(
+            {key: value.numpy() if isinstance(value, keras.Variable) else value for key, value in store.items()}
+        )
         copied_part._trainable = part.trainable
         for variable, copied_variable in zip(_loose_variables(part), _loose_variables(copied_part), strict=True):
-            copied_variable.assign(variable)
+            copied_variable.assign(variable.numpy())
         if not _is_stock(part):
             vars(copied_part).update(_plain_attributes(part))
     for weight, copied_weight in zip(layer.weights, copy.weights, strict=True):
@@ -132,8 +134,15 @@ def _plain_attributes(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
     for name, value in vars(layer).items():
         if name in _attributes_of_any_layer() or name.startswith("_self_"):  # TensorFlow's tracking
             continue
-        if (leaves := keras.tree.flatten(value)) and all(isinstance(leaf, _PLAIN_DATA) for leaf in leaves):
+        if (leaves := keras.tree.flatten(value)) and all(map(_is_plain_data, leaves)):
             yield name, value
+
+
+def _is_plain_data(value: Any) -> bool:
+    is_constant = (
+        keras.ops.is_tensor(value) and not hasattr(value, "assign") and not getattr(value, "requires_grad", False)
+    )
+    return isinstance(value, _PLAIN_DATA) or is_constant
 
 
 @cache

@@ -75,7 +75,7 @@ def _stock_layers(layer: keras.Layer, names: Counter[str], ends_apart: bool) -> 
 
 
 def _plain(layer: keras.Layer, ending: dict[str, Any]) -> list[keras.Layer]:
-    window, kernel = layer._window, layer.dense_kernel().numpy()
+    window, kernel = layer._window, keras.ops.convert_to_numpy(layer.dense_kernel())
     dilations, padding, borders = window.dilations, layer.padding, []
     if max(window.strides) > 1 or layer.rank == 3:  # where TensorFlow's CPU kernels take no dilation
         kernel, dilations = _dilated(kernel, window), (1,) * layer.rank
@@ -104,7 +104,7 @@ def _plain(layer: keras.Layer, ending: dict[str, Any]) -> list[keras.Layer]:
 
 def _transposed(layer: keras.Layer, ending: dict[str, Any]) -> list[keras.Layer]:
     window = layer._window
-    kernel, kind = _dilated(layer.dense_kernel().numpy(), window), TRANSPOSED[layer.rank - 1]
+    kernel, kind = _dilated(keras.ops.convert_to_numpy(layer.dense_kernel()), window), TRANSPOSED[layer.rank - 1]
     arguments = {"filters": layer.filters, "strides": window.strides, **ending}
     if layer.padding in ("valid", "same") and layer.output_padding is None:
         return [_built(kind, layer, kernel, padding=layer.padding, **arguments)]

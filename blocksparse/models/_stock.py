@@ -52,7 +52,7 @@ def assign_weights(layer: keras.Layer, kernel: NDArray[Any], source: keras.Layer
         getattr(source, "lora_enabled", False) and source.trainable
     )
     if source.use_bias:
-        layer.bias.assign(source.bias)
+        layer.bias.assign(source.bias.numpy())
         layer.bias.trainable = source.bias.trainable
 
 
@@ -113,7 +113,7 @@ def extended_copy(layer: keras.Layer, padding: Any, epilogue: Epilogue) -> keras
     copy = from_own_config(layer, padding=padding or layer.padding, batch_norm=norm, activation=epilogue.activation)
     copy.build(any_shape(layer, layer.channel_map.in_channels))
     for weight, copied in zip(layer.weights, copy.weights, strict=False):  # a batch norm's come last
-        copied.assign(weight)
+        copied.assign(weight.numpy())
         copied.trainable = weight.trainable
     return copy
 

@@ -55,7 +55,9 @@ def _read_model(path: Path, image_size: Any) -> Source:
     try:
         from ...models._inspection import read_model
     except ImportError as problem:
-        raise ValueError(f"opening a model needs TensorFlow and the compiled ops: {problem}") from problem
+        raise ValueError(
+            f"opening a model needs TensorFlow, or another back end of Keras, and the compiled ops: {problem}"
+        ) from problem
     plans, reach = read_model(path, image_size)
     return Source(plans, True, reach)
 

@@ -1,6 +1,7 @@
 #include "core/weights.h"
 
 #include "core/arithmetic.h"
+#include "cpu/common/parallel.h"
 
 namespace blocksparse {
 namespace {
@@ -112,6 +113,20 @@ uint64_t hash_bytes(uint64_t seed, const char* bytes, size_t size) {
   return mix(mix(chains[0], chains[1]), mix(chains[2], chains[3]));
 }
 
+// In pieces of a fixed size, so that the number of threads does not change it.
+uint64_t hash_tensor(uint64_t seed, const bs_tensor& tensor, const bs_threads& threads) {
+  constexpr int64_t kPieceBytes = 64 << 10;
+  const int64_t bytes = bytes_of(tensor), pieces = bytes / kPieceBytes + 1;
+  const int workers = std::clamp<int64_t>(pieces / 2, 1, threads.submit ? std::max(threads.count, 1) : 1);
+  std::atomic<uint64_t> sum{0};
+  cpu::run_tasks(&threads, workers, pieces, [&](int, int64_t piece) {
+    const int64_t start = piece * kPieceBytes;
+    sum += hash_bytes(mix(seed, piece), static_cast<const char*>(tensor.data) + start,
+                      std::min(kPieceBytes, bytes - start));
+  });
+  return sum;
+}
+
 }  // namespace
 
 size_t Weights::scratch_bytes(const CheckedCall& checked) { return Conversion(checked).bytes(); }
@@ -146,8 +161,7 @@ uint64_t hash_weights(const CheckedCall& checked) {
   checked.check_weight_addresses();
   uint64_t hash = 0;
   const auto add = [&](const bs_tensor& tensor) {
-    hash = tensor.given ? hash_bytes(hash + tensor.dtype, static_cast<const char*>(tensor.data), bytes_of(tensor))
-                        : mix(hash, 0);
+    hash = tensor.given ? hash_tensor(hash + tensor.dtype, tensor, call.threads) : mix(hash, 0);
   };
   add(call.operand);
   for (const bs_tensor& vector : call.vectors) add(vector);

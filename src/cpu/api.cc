@@ -29,7 +29,7 @@ class CpuBackend final : public Backend {
 
   void run(const bs_plan& plan, const Problem& problem, const Tensors& given) const override {
     const bs_threads& threads = call_.threads;
-    require(threads.count <= 1 || threads.submit, "threads has no submit function");
+    require(threads.count <= 1 || threads.submit || threads.fork_join, "threads has no submit function");
     const auto pass = pass_for(plan, problem, threads);
     if (!pass) {
       if (problem.pass == BS_UPDAT) std::memset(given.result, 0, plan.weight_count() * element_bytes(problem.dtype));

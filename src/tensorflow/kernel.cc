@@ -40,7 +40,7 @@ absl::Status UseCpu(OpKernelContext* context, bs_call& call) {
   };
   // tf.data lowers the limit on the threads that run its functions, and 0 there means none besides the caller.
   const int count = std::max(1, std::min(threads->num_threads, tensorflow::GetPerThreadMaxParallelism()));
-  call.threads = {count, threads->workers, submit};
+  call.threads = {count, threads->workers, submit, nullptr};
   return absl::OkStatus();
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdio>
 #include <memory>
 #include <mutex>
 
@@ -13,7 +14,7 @@ namespace {
 
 namespace ffi = ::xla::ffi;
 
-Framework framework;
+Framework framework{nullptr, nullptr, [](const char* message) { std::fprintf(stderr, "%s\n", message); }};
 
 ffi::Error error_of(bs_status status) {
   using Code = ffi::ErrorCode;
@@ -41,8 +42,6 @@ struct CallSite {
     return prepared;
   }
 
-  static inline ffi::TypeId id = {};
-
   bs_convolution* convolution = nullptr;
   bs_call call{};  // without tensors, threads or stream
   int32_t vectors = 0;
@@ -53,6 +52,13 @@ struct CallSite {
   std::mutex mutex;
   std::shared_ptr<bs_prepared> prepared;
   uint64_t prepared_hash = 0;
+};
+
+// JAX's GPU plug-in is a second XLA, which numbers its types by itself.
+template <bool kOnGpu>
+struct SiteOn : CallSite {
+  static inline ffi::TypeId id = {};
+  static inline XLA_FFI_TypeInfo type = ffi::MakeTypeInfo<SiteOn>();
 };
 
 // Gives a zero for an attribute that is missing or of another type, and remembers its name.
@@ -81,7 +87,8 @@ struct AttributeReader {
   const char* wrong = nullptr;
 };
 
-ffi::ErrorOr<std::unique_ptr<CallSite>> instantiate(ffi::Dictionary attributes) {
+template <bool kOnGpu>
+ffi::ErrorOr<std::unique_ptr<SiteOn<kOnGpu>>> instantiate(ffi::Dictionary attributes) {
   AttributeReader read{attributes};
   bs_window window{};
   read.numbers("filter_size", window.filter_size, 3);
@@ -93,7 +100,7 @@ ffi::ErrorOr<std::unique_ptr<CallSite>> instantiate(ffi::Dictionary attributes) 
   const bs_convolution_spec spec = {read.bytes("channel_tables"), read.bytes("image_tables"),
                                     read.bytes("route_tables"), &window};
 
-  auto site = std::make_unique<CallSite>();
+  auto site = std::make_unique<SiteOn<kOnGpu>>();
   bs_call& call = site->call;
   call.struct_size = sizeof call;
   call.pass = read.get<int32_t>("pass");
@@ -104,6 +111,8 @@ ffi::ErrorOr<std::unique_ptr<CallSite>> instantiate(ffi::Dictionary attributes) 
   call.slope = read.get<double>("slope");
   call.cuda.cudnn_prefer = read.get<int32_t>("cudnn_prefer");
   call.cuda.workspace_byte_limit = read.get<int64_t>("workspace_byte_limit");
+  call.cuda.allow_tf32 = !framework.allows_tf32 && read.get<bool>("allow_tf32");
+  call.cuda.deterministic = !framework.requires_determinism && read.get<bool>("deterministic");
   site->vectors = read.get<int32_t>("vectors");
   site->prepares = read.get<bool>("prepare");
   if (read.wrong) {
@@ -161,7 +170,7 @@ ffi::Error execute_on_cpu(ffi::RemainingArgs operands, ffi::Result<ffi::AnyBuffe
   const auto submit = [](void* own, void (*task)(void*), void* argument) {
     static_cast<ffi::ThreadPool*>(own)->Schedule([task, argument] { task(argument); });
   };
-  call.threads = {static_cast<int32_t>(std::max<int64_t>(pool.num_threads(), 1)), &pool, submit};
+  call.threads = {static_cast<int32_t>(std::max<int64_t>(pool.num_threads(), 1)), &pool, submit, nullptr};
 
   std::shared_ptr<bs_prepared> prepared;
   if (site->prepares) {
@@ -204,30 +213,43 @@ ffi::Error execute_on_gpu(ffi::RemainingArgs operands, ffi::Result<ffi::AnyBuffe
   call.cuda.stream = stream;
   call.cuda.device = BS_CURRENT_DEVICE;
   call.cuda.scratch = optional.as_allocator();
-  call.cuda.allow_tf32 = framework.allows_tf32();
-  call.cuda.deterministic = framework.requires_determinism();
+  if (framework.allows_tf32) call.cuda.allow_tf32 = framework.allows_tf32();
+  if (framework.requires_determinism) call.cuda.deterministic = framework.requires_determinism();
   return error_of(bs_run(site->convolution, &call));
 }
 
-auto bind_call() { return ffi::Ffi::Bind().RemainingArgs().Ret<ffi::AnyBuffer>().Ctx<ffi::State<CallSite>>(); }
+template <bool kOnGpu>
+auto bind_call() {
+  return ffi::Ffi::Bind().RemainingArgs().Ret<ffi::AnyBuffer>().Ctx<ffi::State<SiteOn<kOnGpu>>>();
+}
 
-XLA_FFI_DEFINE_HANDLER(kInstantiate, instantiate, ffi::Ffi::BindInstantiate().Attrs());
-XLA_FFI_DEFINE_HANDLER(kExecuteOnCpu, execute_on_cpu, bind_call().Ctx<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kInstantiateOnCpu, instantiate<false>, ffi::Ffi::BindInstantiate().Attrs());
+XLA_FFI_DEFINE_HANDLER(kInstantiateOnGpu, instantiate<true>, ffi::Ffi::BindInstantiate().Attrs());
+XLA_FFI_DEFINE_HANDLER(kExecuteOnCpu, execute_on_cpu, bind_call<false>().Ctx<ffi::ThreadPool>());
 // Not marked as fit for CUDA graphs: a first call uploads tables, and scratch moves between calls.
 XLA_FFI_DEFINE_HANDLER(kExecuteOnGpu, execute_on_gpu,
-                       bind_call().Ctx<ffi::PlatformStream<void*>>().Ctx<ffi::ScratchAllocator>());
+                       bind_call<true>().Ctx<ffi::PlatformStream<void*>>().Ctx<ffi::ScratchAllocator>());
+
+const struct Platform {
+  const char* name;
+  ffi::TypeId* type_id;
+  XLA_FFI_TypeInfo* type;
+  XLA_FFI_Handler *instantiate, *execute;
+} kPlatforms[] = {{"Host", &SiteOn<false>::id, &SiteOn<false>::type, kInstantiateOnCpu, kExecuteOnCpu},
+                  {"CUDA", &SiteOn<true>::id, &SiteOn<true>::type, kInstantiateOnGpu, kExecuteOnGpu}};
 
 }  // namespace
 
 std::string register_handlers(const XLA_FFI_Api* api, const Framework& given) {
   framework = given;
-  static constexpr XLA_FFI_TypeInfo kType = ffi::MakeTypeInfo<CallSite>();
-  XLA_FFI_Error* error = ffi::Ffi::RegisterTypeId(api, kTarget, &CallSite::id, &kType);
-  for (const auto& [platform, execute] : {std::pair("Host", kExecuteOnCpu), std::pair("CUDA", kExecuteOnGpu)}) {
+  XLA_FFI_Error* error = nullptr;
+  for (const Platform& platform : kPlatforms) {
     XLA_FFI_Handler_Bundle handlers{};
-    handlers.instantiate = kInstantiate;
-    handlers.execute = execute;
-    if (!error) error = ffi::Ffi::RegisterStaticHandler(api, kTarget, platform, handlers);
+    handlers.instantiate = platform.instantiate;
+    handlers.execute = platform.execute;
+    const std::string type_name = std::string(kTarget) + platform.name;
+    if (!error) error = ffi::Ffi::RegisterTypeId(api, type_name, platform.type_id, platform.type);
+    if (!error) error = ffi::Ffi::RegisterStaticHandler(api, kTarget, platform.name, handlers);
   }
   if (!error) return {};
   const std::string message = ffi::internal::GetErrorMessage(api, error);
@@ -236,3 +258,11 @@ std::string register_handlers(const XLA_FFI_Api* api, const Framework& given) {
 }
 
 }  // namespace blocksparse::xla_ffi
+
+void bs_xla_handlers(int32_t on_gpu, void* addresses[4]) {
+  const auto& platform = blocksparse::xla_ffi::kPlatforms[on_gpu != 0];
+  addresses[0] = platform.type_id;
+  addresses[1] = platform.type;
+  addresses[2] = reinterpret_cast<void*>(platform.instantiate);
+  addresses[3] = reinterpret_cast<void*>(platform.execute);
+}

@@ -4,14 +4,18 @@
 // row-major order. Its attributes hold no address, so they mean the same in any process:
 //   channel_tables, image_tables, route_tables    strings, as in bs_convolution_spec
 //   filter_size, strides, dilations, padding      arrays of i64, as in bs_window; no padding stands for "SAME"
-//   pass, axes, activation, cudnn_prefer          i32, as in bs_call
+//   pass, axes, activation, algorithm             i32, as in bs_call
+//   cudnn_prefer                                  i32
 //   epsilon, slope                                f64
 //   workspace_byte_limit                          i64
 //   vectors                                       i32, with bit n set if there is a vector n
+//   allow_tf32, deterministic                     bool, unless the framework decides for the whole process
 //   prepare                                       bool: whether the weights are likely to come again
 #pragma once
 
 #include <string>
+
+#include "blocksparse.h"
 
 struct XLA_FFI_Api;
 
@@ -30,3 +34,7 @@ struct Framework {
 std::string register_handlers(const XLA_FFI_Api* api, const Framework& framework);
 
 }  // namespace blocksparse::xla_ffi
+
+// For a framework that registers them itself, as JAX does: the addresses of the type id and the type info of a call's
+// state, and then of the handlers that instantiate and execute it.
+extern "C" BS_API void bs_xla_handlers(int32_t on_gpu, void* addresses[4]);

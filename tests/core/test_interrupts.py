@@ -1,5 +1,6 @@
 """Python drops an exception that is raised in a callback from C, so a Ctrl-C must never find itself in one."""
 
+import gc
 import signal
 
 import numpy as np
@@ -22,6 +23,7 @@ def test_every_interrupt_of_a_run_on_two_threads_arrives():
         raise KeyboardInterrupt
 
     before = signal.signal(signal.SIGALRM, interrupt)
+    gc.disable()  # JAX, if another test has loaded it, runs Python during a collection, where exceptions are lost
     try:
         for _ in range(60):
             handled.clear()
@@ -30,4 +32,5 @@ def test_every_interrupt_of_a_run_on_two_threads_arrives():
                 while not handled:
                     plan.run("fprop", *arrays, threads=2)
     finally:
+        gc.enable()
         signal.signal(signal.SIGALRM, before)

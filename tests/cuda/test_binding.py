@@ -61,6 +61,21 @@ def test_gpu_arrays_give_a_gpu_array(gpu, dtype):
     np.testing.assert_array_equal(result.numpy().astype(np.float64), WANTED)
 
 
+def lent(array, versioned):
+    """Another library's array, which speaks DLPack alone: version 1, or that before it."""
+    export = array.__dlpack__ if versioned else lambda stream: array.__dlpack__(stream=stream)
+    return SimpleNamespace(__dlpack__=export, __dlpack_device__=array.__dlpack_device__)
+
+
+@pytest.mark.parametrize("versioned", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_dlpack_there_and_back(gpu, dtype, versioned):
+    given = IMAGES, WEIGHTS, np.full_like(IMAGES, np.nan)
+    images, weights, out = (DeviceArray.from_numpy(array.astype(DTYPES[dtype])) for array in given)
+    CorePlan(PLAN).run("fprop", lent(images, versioned), lent(weights, versioned), out=lent(out, versioned))
+    np.testing.assert_array_equal(out.numpy().astype(np.float64), WANTED)
+
+
 def test_dense_strides_and_read_only_inputs_are_taken(arrays):
     images, weights, out = arrays
     start = images.__cuda_array_interface__["data"][0]

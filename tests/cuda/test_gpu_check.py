@@ -17,6 +17,7 @@ from tools.gpu_check.step import Check, FailedError, Step
 ONE_TEST = "test_gpu_arrays_give_a_gpu_array and float64"
 CUDNN_TESTS = "(each_preference_allocates and fastest or a_full_gpu) and fprop"
 TMA_TEST = "strips_and_boxes and dead and fprop"
+FRONT_ENDS = ["torch", "jax", "keras"]  # the shim cannot stand in for their GPU
 TINY_CROSSOVER = "--crossover=--widths 4 8 --channels 16 --batch 1 --size 3 --repeats 1"
 
 
@@ -56,8 +57,9 @@ def test_a_whole_run(machine, capsys):
     (machine.folder / "staged" / "pycuda").mkdir(parents=True)
     benchmark = "--benchmark=--device=tests.cuda.host_device --batch=1 --layers shuffle --dtypes bfloat16"
     tests = f"({ONE_TEST}) or ({CUDNN_TESTS}) or ({TMA_TEST}) or test_the_example and TestOn or own_stream"
-    status, verdicts = machine.check(benchmark, TINY_CROSSOVER, tests=tests)
-    assert verdicts == {step.name: "passed" for step in steps.STEPS} | {"tensorflow": "skipped"}, machine.summary
+    wanted = {step.name: "passed" for step in steps.STEPS if step.name not in FRONT_ENDS} | {"tensorflow": "skipped"}
+    status, verdicts = machine.check(benchmark, TINY_CROSSOVER, "--steps", *wanted, tests=tests)
+    assert verdicts == wanted, machine.summary
     assert status == 0
     assert " core " in machine.calls("make")[0] and " CUDA_ARCHS=90 " in machine.calls("make")[0]
     assert [call.split()[1] for call in machine.calls("compute-sanitizer")] == ["memcheck", "racecheck"]
@@ -140,6 +142,20 @@ def test_the_op_is_built_and_tested_where_tensorflow_sees_a_gpu(machine, monkeyp
     assert machine.check("--steps", "tensorflow")[1]["tensorflow"] == ["skipped", "passed"][gpus]
     assert [call.split()[3] for call in machine.calls("make")] == ["core", "tensorflow"][: 1 + gpus]
     assert [(steps.ROOT / path).is_file() for path in tested] == [True] * gpus
+
+
+def test_the_front_ends_are_tested_on_the_gpu_with_the_staged_keras(machine, monkeypatch):
+    (machine.folder / "staged" / "keras").mkdir(parents=True)
+    monkeypatch.setattr(steps, "is_installed", lambda module: module != "keras")
+    runs = []
+    monkeypatch.setattr(
+        steps, "run_tests", lambda _, path, *__, environment, may_skip: str(runs.append((path, environment)))
+    )
+    status, verdicts = machine.check("--steps", "keras")
+    assert (status, list(verdicts)[2:]) == (0, FRONT_ENDS)
+    assert [call.split()[3] for call in machine.calls("make")] == ["core", "jax"]
+    assert all((steps.ROOT / path).is_file() and own["BLOCKSPARSE_TEST_DEVICE"] == "cuda" for path, own in runs)
+    assert runs[2][1]["PYTHONPATH"].endswith("staged")
 
 
 def test_a_late_command_is_ended_with_its_children(tmp_path):

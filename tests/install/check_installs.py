@@ -103,6 +103,16 @@ def test_a_wheel_beside_tensorflow_and_then_tensorflow_cpu(environment, reposito
     environment.assert_works()
 
 
+def test_without_tensorflow(environment, repository, monkeypatch):
+    monkeypatch.setitem(VARIABLES, "BLOCKSPARSE_TENSORFLOW", "0")
+    environment._borrowed.unlink()
+    environment.install(f"{repository}[jax]")
+    assert "No module named 'tensorflow'" in environment.python("-c", "import tensorflow", status=1)
+    environment.python("-m", "blocksparse")
+    monkeypatch.setitem(VARIABLES, "KERAS_BACKEND", "jax")
+    environment.python("-c", TRAIN)
+
+
 def test_the_sdist(environment, repository):
     environment.build_and_install(built("sdist", repository))
     environment.assert_works()

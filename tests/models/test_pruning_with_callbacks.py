@@ -50,7 +50,8 @@ def test_a_checkpoint_between_steps_holds_pruned_weights_and_averages(tmp_path, 
     model.compile(keras.optimizers.Adam(use_ema=True), "mse", steps_per_execution=steps_per_execution)
     saving = callbacks.ModelCheckpoint(tmp_path / "{epoch}-{batch}.weights.h5", save_weights_only=True, save_freq=2)
     fit(model, *[GradualPruning(0.25, 4, end_epoch=1), saving][::order], epochs=2)
-    assert len(paths := list(tmp_path.iterdir())) >= 3
+    paths = list(tmp_path.iterdir())
+    assert len(paths) >= 3
     for path in paths:
         wanted = 0.25 + 0.75 / 8 * path.name.startswith("1-2.")
         model.load_weights(path)

@@ -57,7 +57,7 @@ def test_an_op_object(caplog):
 def test_an_op_without_the_attributes_gets_the_layers_defaults():
     layer = layers.BlocksparseConv(MIXED, 3)
     layer.build((None, None, 24))
-    older = {name: value for name, value in layer._any_size.attributes().items() if name not in ATTRIBUTES}
+    older = {name: value for name, value in layer._op.any_size.attributes().items() if name not in ATTRIBUTES}
     spec = tf.TensorSpec((1, 5, 24))
     got = attributes_in(lambda images: raw_ops.blocksparse_fprop(images, layer.kernel.value, [], **older), spec)
     assert got == attributes_in(layer, spec) == {(name, (b"", b"fastest", 512 * 2**20)) for name in CHOSEN}

@@ -93,6 +93,6 @@ def test_one_trace_serves_every_batch_and_image_size():
 
 @pytest.mark.parametrize("kind", [BlocksparseConv, BlocksparseConvTranspose])
 def test_another_back_end_is_told_what_to_do(kind, monkeypatch):
-    monkeypatch.setattr(keras.config, "backend", lambda: "jax")
-    with pytest.raises(RuntimeError, match=r"its 'jax' back end. Set KERAS_BACKEND=tensorflow"):
+    monkeypatch.setattr(keras.config, "backend", lambda: "numpy")
+    with pytest.raises(RuntimeError, match=r"its 'numpy' back end. Set KERAS_BACKEND"):
         kind(RAGGED, 3)

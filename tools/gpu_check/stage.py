@@ -13,6 +13,7 @@ from pathlib import Path
 from . import ROOT, STAGED, STAGED_CUDNN_HEADERS, staged_packages
 
 _PYCUDA = "pycuda==2026.1"
+_KERAS = "keras absl-py h5py namex optree rich markdown-it-py mdurl"
 _CUDNN = "nvidia-cudnn-cu12==9.*"
 _IN_TENSORFLOW = "tensorflow/include/third_party/gpus/cudnn/include"
 
@@ -60,7 +61,15 @@ def stage_cudnn_headers(python: str, version: str) -> None:
         shutil.copytree(found, STAGED_CUDNN_HEADERS, ignore=shutil.ignore_patterns("__*"))
 
 
-STAGES = [stage_cudnn_headers, stage_pycuda]
+def stage_keras(python: str, version: str) -> None:
+    """With what it imports, but for NumPy and `ml_dtypes`, which must stay the machine's own."""
+    options = "--quiet", "--no-deps", "--no-compile", "--upgrade", "--target", staged_packages(version)
+    with tempfile.TemporaryDirectory() as name:
+        _run(python, "-m", "venv", name)
+        _run(f"{name}/bin/python", "-m", "pip", "install", *options, *_KERAS.split())
+
+
+STAGES = [stage_cudnn_headers, stage_pycuda, stage_keras]  # PyCUDA's empties the folder of packages
 
 
 def _cudnn_headers(python: str, *folders: Path) -> str:

@@ -12,6 +12,7 @@ from .step import PYTHON, Check, FailedError, SkippedError, Step, is_installed
 from .testing import in_parallel, run_tests
 
 _PYCUDA_TESTS = "tests/cuda/test_pycuda_runner.py"
+_FRONT_ENDS_ON_GPU = {"BLOCKSPARSE_TEST_DEVICE": "cuda"}
 _TMA_TESTS = "tests/cuda/test_tma.py"
 # For the benchmark to start Python and PyTorch, and to finish the layer that it is on.
 _BENCHMARK_MARGIN_SECONDS = 30
@@ -78,12 +79,7 @@ def sanitize(tool: str, check: Check) -> str:
 
 
 def check_pycuda(check: Check) -> str:
-    staged = staged_packages(f"{sys.version_info.major}.{sys.version_info.minor}")
-    environment = {}
-    if not is_installed("pycuda"):
-        if not (staged / "pycuda").is_dir():
-            raise SkippedError(f"PyCUDA is neither installed nor in {staged}; `make gpu-stage` puts it there")
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(staged)]))
+    environment = _reaching("pycuda")
     return run_tests(check, f"{_PYCUDA_TESTS}::TestOnAnyDriver", environment=environment, may_skip=False)
 
 
@@ -95,6 +91,31 @@ def check_tensorflow(check: Check) -> str:
         raise SkippedError("TensorFlow sees no GPU; tensorflow[and-cuda] has the libraries that it needs")
     _make(check, "tensorflow")
     return run_tests(check, "tests/tensorflow/test_gpu.py", may_skip=False)
+
+
+def check_front_end(framework: str, check: Check) -> str:
+    if not is_installed(framework):
+        raise SkippedError(f"{framework} is not installed")
+    if framework == "jax":
+        _make(check, "jax")
+    tests = f"tests/frontends/test_{framework}.py", f"tests/frontends/test_alike.py::TestOn{framework.title()}"
+    return run_tests(check, *tests, *in_parallel(), environment=_FRONT_ENDS_ON_GPU, may_skip=False)
+
+
+def check_keras(check: Check) -> str:
+    """Prunes and trains a small network on JAX and on PyTorch, to a known accuracy."""
+    environment = _FRONT_ENDS_ON_GPU | _reaching("keras")
+    return run_tests(check, "tests/frontends/test_keras.py", environment=environment, may_skip=False)
+
+
+def _reaching(package: str) -> dict[str, str]:
+    """The environment in which a package can be imported."""
+    if is_installed(package):
+        return {}
+    staged = staged_packages(f"{sys.version_info.major}.{sys.version_info.minor}")
+    if not (staged / package).is_dir():
+        raise SkippedError(f"{package} is neither installed nor in {staged}; `make gpu-stage` puts it there")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(staged)]))}
 
 
 def benchmark(check: Check) -> str:
@@ -139,5 +160,8 @@ STEPS = [
     Step("racecheck", partial(sanitize, "racecheck"), 0.15, needs=("build",)),
     Step("pycuda", check_pycuda, 0.08, needs=("build",)),
     Step("tensorflow", check_tensorflow, 0.35, needs=("build",)),
+    Step("torch", partial(check_front_end, "torch"), 0.25, needs=("build",)),
+    Step("jax", partial(check_front_end, "jax"), 0.25, needs=("build",)),
+    Step("keras", check_keras, 0.25, needs=("torch", "jax")),
     Step("benchmark", benchmark, 1, needs=("build",)),
 ]

@@ -48,10 +48,24 @@ void help(void* argument) {
   (*team)->work();
 }
 
+// Always on the whole pool, since OpenMP ends the threads that a smaller team leaves out.
+void fork_and_join(const bs_threads& threads, int workers, Team& team) {
+  struct Fork {
+    Team& team;
+    std::atomic<int> free_places;
+  } fork{team, {workers}};
+  const auto join = [](void* argument) {
+    Fork& own = *static_cast<Fork*>(argument);
+    if (own.free_places-- > 0) own.team.work();
+  };
+  threads.fork_join(join, &fork, threads.count, 0);
+}
+
 }  // namespace
 
 void run_tasks(const bs_threads* threads, int workers, int64_t tasks, const std::function<void(int, int64_t)>& body) {
   const auto team = std::make_shared<Team>(tasks, body);
+  if (workers > 1 && threads->fork_join) return fork_and_join(*threads, workers, *team);
   for (int helper = 1; helper < workers; ++helper) {
     auto* reference = new (std::nothrow) std::shared_ptr<Team>(team);
     if (reference) threads->submit(threads->pool, help, reference);

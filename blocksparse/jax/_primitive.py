@@ -1,0 +1,124 @@
+"""A pass as one JAX primitive. It is linear in both its tensors, so each derivative is a pass again."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax._src.dispatch import prim_requires_devices_during_lowering
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from ..core._c_api import VECTORS
+from ..core._convolution import CoreConvolution, TensorType
+from ..core._epilogue import Epilogue
+from ..core._spec import Spec
+from ._custom_call import Pass, custom_call
+
+_pass_p = Primitive("blocksparse_convolution")
+_core_convolution = lru_cache(32)(CoreConvolution)
+
+
+def convolve(
+    spec: Spec,
+    pass_name: str,
+    source: Any,
+    operand: Any,
+    image_size: Sequence[int] = (),
+    epilogue: Epilogue | None = None,
+    prepare: bool = True,
+) -> jax.Array:
+    """`image_size` is that of the result of bprop. With an epilogue, the caller must supply the derivative."""
+    epilogue = epilogue or Epilogue()
+    vectors = {name: epilogue.vectors[name] for name in VECTORS if name in epilogue.vectors}
+    tensors = (
+        {"source": source, "operand": operand} | dict(zip(["residual"], epilogue.residuals, strict=False)) | vectors
+    )
+    numbers = epilogue.activation, float(epilogue.negative_slope), float(epilogue.epsilon)
+    own = Pass(spec, pass_name, tuple(image_size), tuple(tensors), *numbers, prepare)
+    return _bind(own, *tensors.values())
+
+
+def _bind(own: Pass, *tensors: Any) -> jax.Array:
+    # In a shard_map, weights that all devices share must be marked as each one's own, so that their gradients add up.
+    varying = [jax.typeof(tensor).manual_axis_type.varying for tensor in tensors]
+    missing = [tuple(frozenset().union(*varying) - axes) for axes in varying]
+    marked = (jax.lax.pcast(t, axes, to="varying") if axes else t for t, axes in zip(tensors, missing, strict=True))
+    result: jax.Array = _pass_p.bind(*marked, own=own)
+    return result
+
+
+def _result_type(*tensors: Any, own: Pass) -> Any:
+    types = {name: TensorType(t.dtype.name, t.shape) for name, t in zip(own.tensor_names, tensors, strict=True)}
+    _, shape = _core_convolution(own.spec).describe(own.name, types, own.image_size)
+    sharding = tensors[0].sharding
+    batch = () if own.name == "updat" else sharding.spec[:1]
+    spec = jax.P(*batch, *[None] * (len(shape) - len(batch)))
+    return tensors[0].update(shape=shape, weak_type=False, sharding=sharding.update(spec=spec))
+
+
+@partial(jax.jit, static_argnames="own")
+def _run_eagerly(*tensors: Any, own: Pass) -> Any:
+    return _pass_p.bind(*tensors, own=own)
+
+
+def _evaluate(*tensors: Any, own: Pass) -> Any:
+    with jax.disable_jit(False):
+        return _run_eagerly(*tensors, own=own)
+
+
+def _lower(context: Any, *values: Any, own: Pass) -> Any:
+    call = partial(custom_call, own, context.avals_out[0].shape)
+    return mlir.lower_fun(call, multiple_results=False)(context, *values)
+
+
+def _push_forward(primals: Sequence[Any], tangents: Sequence[Any], own: Pass) -> tuple[Any, Any]:
+    assert len(primals) == 2 and own.activation == "linear", "an epilogue brings its own derivative"
+    own = replace(own, prepare=False)  # weights that are trained will not come again
+    (source, operand), (of_source, of_operand) = primals, tangents
+    pairs = (of_source, operand), (source, of_operand)
+    first, *second = (_bind(own, *pair) for pair in pairs if not any(isinstance(part, ad.Zero) for part in pair))
+    return _bind(own, *primals), sum(second, first)
+
+
+def _transpose(cotangent: Any, source: Any, operand: Any, own: Pass) -> list[Any]:
+    """The three tensors of a convolution are each a pass on the other two."""
+    roles = {"fprop": "xwy", "bprop": "ywx", "updat": "xyw"}[own.name]
+    known = dict(zip(roles, (source, operand, ad.instantiate_zeros(cotangent)), strict=True))
+    is_of_source = ad.is_undefined_primal(source)
+    unknown = roles[not is_of_source]
+    name, first, second = {"y": ("fprop", "x", "w"), "x": ("bprop", "y", "w"), "w": ("updat", "x", "y")}[unknown]
+    shape = known[unknown].aval.shape
+    image_size = (shape[1:-1] if own.spec.channels_last else shape[2:]) if name == "bprop" else ()
+    gradient = _bind(replace(own, name=name, image_size=image_size, prepare=False), known[first], known[second])
+    return [gradient, None] if is_of_source else [None, gradient]
+
+
+def _map(tensors: Sequence[Any], axes: Sequence[int | None], own: Pass) -> tuple[Any, int]:
+    """The mapped axis of images folds into the batch. Mapped weights, and the filter gradient, need a loop."""
+    mapped = {
+        index: jnp.moveaxis(t, axis, 0)
+        for index, (t, axis) in enumerate(zip(tensors, axes, strict=True))
+        if axis is not None
+    }
+    images = {own.tensor_names.index(name) for name in ("source", "residual") if name in own.tensor_names}
+    if own.name == "updat" or mapped.keys() != images:
+
+        def one(slices: dict[int, Any]) -> jax.Array:
+            return _bind(replace(own, prepare=False), *(dict(enumerate(tensors)) | slices).values())
+
+        return jax.lax.map(one, mapped), 0
+    folded = {index: jax.lax.collapse(tensor, 0, 2) for index, tensor in mapped.items()}
+    result = _bind(own, *(dict(enumerate(tensors)) | folded).values())
+    return result.reshape(*mapped[0].shape[:2], *result.shape[1:]), 0
+
+
+_pass_p.def_impl(_evaluate)
+_pass_p.def_abstract_eval(_result_type)
+mlir.register_lowering(_pass_p, _lower)
+prim_requires_devices_during_lowering.add(_pass_p)  # as custom_partitioning does; JAX has no public way
+ad.primitive_jvps[_pass_p] = _push_forward
+ad.primitive_transposes[_pass_p] = _transpose
+batching.primitive_batchers[_pass_p] = _map

@@ -1,0 +1,93 @@
+"""What a layer asks of a back end."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+from keras import ops
+
+from ...core._epilogue import Epilogue
+from ...core._spec import Spec
+from ...lut import ChannelMap, CudnnRule, Window
+
+Shape = tuple[int | None, ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class LayerOp:
+    """The convolution of `window` over `kernel_map`, or its transpose. `options` are those of `Spec.for_any_size`."""
+
+    def __init__(
+        self,
+        kernel_map: ChannelMap,
+        window: Window,
+        is_transposed: bool,
+        data_format: str,
+        cudnn_rule: CudnnRule | None,
+        **options: Any,
+    ) -> None:
+        self.kernel_map, self.window, self.is_transposed = kernel_map, window, is_transposed
+        self.channels_last, self.cudnn_rule, self.options = data_format == "channels_last", cudnn_rule, options
+        self.start(data_format)
+
+    def start(self, data_format: str) -> None:
+        raise NotImplementedError
+
+    def spec_for_any_size(self, data_format: str) -> Spec:
+        return Spec.for_any_size(self.kernel_map, self.window, data_format, cudnn_rule=self.cudnn_rule, **self.options)
+
+    def __call__(self, images: Any, kernel: Any, epilogue: Epilogue, size: Shape, prepare: bool) -> Any:
+        """`size` is that of the image that the window slides over. `prepare` says that the weights may come again."""
+        raise NotImplementedError
+
+    # The rest is the same for every op. Only TensorFlow differs from these.
+
+    @staticmethod
+    def supports_jit() -> bool:
+        return True
+
+    @staticmethod
+    def read(weight: Any) -> Any:
+        return ops.convert_to_tensor(weight)
+
+    @staticmethod
+    def as_images(name: str, value: Any, rank: int) -> Any:
+        tensor = ops.convert_to_tensor(value)
+        if (dtype := dtype_of(tensor)) not in ("float32", "float16", "bfloat16", "float64"):
+            raise ValueError(f"{name} must be float32, float16, bfloat16 or float64, got {dtype}")
+        return tensor
+
+    @staticmethod
+    def add_alike(first: Any, second: Any) -> Any:
+        """Of tensors whose known sizes agree. It must not broadcast the others."""
+        return first + second
+
+    @staticmethod
+    def left_as_python(function: Function) -> Function:
+        return function
+
+    @staticmethod
+    def as_one_call(function: Function) -> Function:
+        """For many small updates of variables."""
+        return function
+
+
+def dtype_of(tensor: Any) -> str:
+    return str(keras.backend.standardize_dtype(tensor.dtype))
+
+
+def finish(sums: Any, epilogue: Epilogue, channels_last: bool) -> Any:
+    """The epilogue as stock ops, for a framework to differentiate."""
+    wide = "float64" if dtype_of(sums) == "float64" else "float32"
+    shape = (-1,) if channels_last else (-1, *[1] * (len(sums.shape) - 2))
+    vectors = {name: ops.reshape(ops.cast(vector, wide), shape) for name, vector in epilogue.vectors.items()}
+    values = ops.cast(sums, wide)
+    if "bias" in vectors:
+        values = values + vectors["bias"]
+    if "variance" in vectors:
+        gain = vectors.get("gamma", 1) * (vectors["variance"] + epilogue.epsilon) ** -0.5
+        values = (values - vectors["mean"]) * gain + vectors.get("beta", 0)
+    for residual in epilogue.residuals:
+        values = values + ops.cast(residual, wide)
+    slope = [epilogue.negative_slope] * (epilogue.activation == "leaky_relu")
+    return ops.cast(getattr(keras.activations, epilogue.activation)(values, *slope), dtype_of(sums))

@@ -1,0 +1,64 @@
+"""The layers on TensorFlow, whose graphs may leave sizes unknown until they run."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from ... import _ops
+from ..._ops.library import has_an_unused_gpu
+from ...core._epilogue import Epilogue
+from ...lut import Plan
+from ._common import Function, LayerOp, Shape
+
+
+class Op(LayerOp):
+    def start(self, data_format: str) -> None:
+        self.any_size = _ops.Convolution(**self.spec_for_any_size(data_format).attributes())
+
+    def __call__(self, images: Any, kernel: Any, epilogue: Epilogue, size: Shape, prepare: bool) -> Any:
+        # To an eager call every size is a run-time size: TensorFlow never frees an eager kernel, so tables for each
+        # size would cost a kernel each, where the core's derived plans are bounded.
+        convolution = self.any_size
+        if tf.is_symbolic_tensor(images) and None not in size:
+            plan = Plan(self.kernel_map, self.window.on(size), self.cudnn_rule)
+            convolution = _ops.Convolution.for_plan(plan, convolution.data_format, **self.options)
+        image_size = self._filled(size, images) if self.is_transposed else None
+        return convolution.fused(images, kernel, _ops.Epilogue(**vars(epilogue)), image_size, prepare)
+
+    def _filled(self, size: Shape, images: tf.Tensor) -> tf.Tensor:
+        """The output's size as a tensor. Its known axes stay constants, which shape inference can read."""
+        shape = tf.shape(images, tf.int64) if None in size else None
+        with tf.device(_ops.HOST):
+            if shape is None:
+                return tf.constant(size, tf.int64)
+            given = tf.unstack(shape)[1 if self.channels_last else 2 :]
+            return tf.stack(
+                [known or self.window.transposed_length(axis, given[axis]) for axis, known in enumerate(size)]
+            )
+
+    @staticmethod
+    def supports_jit() -> bool:
+        return not has_an_unused_gpu()  # or `fit` would compile the whole step for that GPU
+
+    @staticmethod
+    def read(weight: Any) -> Any:
+        return tf.convert_to_tensor(weight)  # Keras would hand back the variable
+
+    @staticmethod
+    def as_images(name: str, value: Any, rank: int) -> Any:
+        tensor = _ops.as_images(name, value)
+        return tf.ensure_shape(tensor, [None] * rank) if tensor.shape.rank is None else tensor
+
+    @staticmethod
+    def add_alike(first: Any, second: Any) -> Any:
+        return tf.add_n([first, second])
+
+    @staticmethod
+    def left_as_python(function: Function) -> Function:
+        plain: Function = tf.autograph.experimental.do_not_convert(function)
+        return plain
+
+    @staticmethod
+    def as_one_call(function: Function) -> Function:
+        traced: Function = tf.function(function, autograph=False)
+        return traced

@@ -1,0 +1,24 @@
+"""The layers on PyTorch, whose ops list the channels first. Moving an axis there and back copies nothing."""
+
+from dataclasses import replace
+from typing import Any
+
+from ...core._epilogue import Epilogue
+from ...torch import _ops
+from ...torch._runner import runner_for
+from ._common import LayerOp, finish
+
+
+class Op(LayerOp):
+    def start(self, data_format: str) -> None:
+        self._runner = runner_for(self.spec_for_any_size("channels_first"))
+
+    def __call__(self, images: Any, kernel: Any, epilogue: Epilogue, size: Any, prepare: bool) -> Any:
+        axis, key = -1 if self.channels_last else 1, self._runner.key
+        images, image_size = images.movedim(axis, 1), list(size) if self.is_transposed else []
+        epilogue = replace(epilogue, residual=None if epilogue.residual is None else epilogue.residual.movedim(axis, 1))
+        if not _ops.needs_derivatives(images, kernel, epilogue.residual, *epilogue.vectors.values()):
+            return _ops.infer(key, images, kernel, epilogue, image_size).movedim(1, axis)
+        vectors = dict(epilogue.vectors)
+        sums = _ops.convolve(key, images, kernel, vectors.pop("bias", None), image_size)
+        return finish(sums, replace(epilogue, vectors=vectors), channels_last=False).movedim(1, axis)

@@ -1,0 +1,155 @@
+"""The custom ops. A pass is linear in both its tensors, so each derivative is one of the three passes again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core._c_api import VECTORS
+from ..core._epilogue import ACTIVATION_NAMES, Epilogue
+from ._runner import in_format, is_channels_last, runner_at
+
+# `image_size` is that of the result of bprop, and otherwise empty. `key` names a runner.
+_library = torch.library.Library("blocksparse", "DEF")
+_library.define(
+    "convolve(Tensor source, Tensor operand, Tensor? bias, SymInt[] image_size, str pass_name, str key) -> Tensor",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+# The whole epilogue, on prepared weights. It has no derivative.
+_library.define(
+    "infer(Tensor source, Tensor weight, Tensor? residual, Tensor?[] vectors, SymInt[] image_size, int activation, "
+    "float slope, float epsilon, str key) -> Tensor",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+_convolve, _infer = torch.ops.blocksparse.convolve.default, torch.ops.blocksparse.infer.default
+
+
+def convolve(key: str, images: Tensor, weight: Tensor, bias: Tensor | None, image_size: Sequence[int] = ()) -> Tensor:
+    """The forward pass, or with `image_size` the transposed one."""
+    if not needs_derivatives(images, weight, bias):
+        return infer(key, images, weight, Epilogue({"bias": bias}), image_size)
+    if weight.dtype == torch.float32 and images.dtype in (torch.float16, torch.bfloat16):
+        weight = weight.to(images.dtype)
+    return _pass(images, weight, bias, image_size, "bprop" if image_size else "fprop", key)
+
+
+def infer(key: str, images: Tensor, weight: Tensor, epilogue: Epilogue, image_size: Sequence[int] = ()) -> Tensor:
+    vectors = [epilogue.vectors.get(name) for name in VECTORS]
+    numbers = ACTIVATION_NAMES.index(epilogue.activation), epilogue.negative_slope, epilogue.epsilon
+    return _infer(images, weight, epilogue.residual, vectors, image_size, *numbers, key)
+
+
+def needs_derivatives(*tensors: Tensor | None) -> bool:
+    is_recorded = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return is_recorded or _is_transformed()
+
+
+def _is_transformed() -> bool:
+    """By `torch.func` or forward-mode autograd. PyTorch has no public way to ask."""
+    if torch.compiler.is_compiling():
+        return False
+    return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
+
+
+def _pass(*arguments: Any) -> Tensor:
+    return _Transformable.apply(*arguments) if _is_transformed() else _convolve(*arguments)
+
+
+def _named(source: Tensor, operand: Tensor, **others: Tensor | None) -> dict[str, Tensor]:
+    return {"source": source, "operand": operand} | {name: own for name, own in others.items() if own is not None}
+
+
+def _run_convolve(source: Tensor, operand: Tensor, bias: Any, image_size: Any, pass_name: str, key: str) -> Tensor:
+    return runner_at(key).run(pass_name, _named(source, operand, bias=bias), image_size)
+
+
+def _fake_convolve(source: Tensor, operand: Tensor, bias: Any, image_size: Any, pass_name: str, key: str) -> Tensor:
+    _, shape, strides = runner_at(key).describe(pass_name, _named(source, operand, bias=bias), image_size)
+    return source.new_empty_strided(shape, strides)
+
+
+def _run_infer(source: Tensor, weight: Tensor, residual: Any, vectors: Any, image_size: Any, *rest: Any) -> Tensor:
+    tensors = _named(source, weight, residual=residual, **dict(zip(VECTORS, vectors, strict=True)))
+    return runner_at(rest[3]).run("bprop" if image_size else "fprop", tensors, image_size, rest[:3], prepare=True)
+
+
+def _fake_infer(source: Tensor, weight: Tensor, residual: Any, vectors: Any, image_size: Any, *rest: Any) -> Tensor:
+    tensors = _named(source, weight, residual=residual, **dict(zip(VECTORS, vectors, strict=True)))
+    _, shape, strides = runner_at(rest[3]).describe("bprop" if image_size else "fprop", tensors, image_size)
+    return source.new_empty_strided(shape, strides)
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    source, operand, bias, ctx.image_size, ctx.pass_name, key = inputs
+    ctx.runner = runner_at(key)  # the graph may outlive its module
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(source, operand)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """The three tensors of a convolution are each a pass on the other two."""
+    source, operand = ctx.saved_tensors
+    if not _is_transformed():
+        gradient = in_format(gradient, is_channels_last(source))  # once for both passes
+    roles = {"fprop": "xwy", "bprop": "ywx", "updat": "xyw"}[ctx.pass_name]
+    known = dict(zip(roles, (source, operand, gradient), strict=True))
+
+    def gradient_of(role: str) -> Tensor:
+        name, first, second = {"y": ("fprop", "x", "w"), "x": ("bprop", "y", "w"), "w": ("updat", "x", "y")}[role]
+        image_size = known["x"].shape[2:] if name == "bprop" else ()
+        return _pass(known[first], known[second], None, image_size, name, ctx.runner.key)
+
+    of_tensors = [
+        gradient_of(role) if is_needed else None
+        for role, is_needed in zip(roles[:2], ctx.needs_input_grad, strict=False)
+    ]
+    of_bias = None
+    if ctx.bias_dtype is not None and ctx.needs_input_grad[2]:
+        wide = torch.promote_types(gradient.dtype, torch.float32)
+        of_bias = gradient.sum([0, *range(2, gradient.dim())], dtype=wide).to(ctx.bias_dtype)
+    return *of_tensors, of_bias, None, None, None
+
+
+def _no_backward(*_: Any) -> None:
+    raise RuntimeError("this block-sparse convolution was traced without gradients; trace it again with them enabled")
+
+
+def _map(info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
+    """The mapped axis of images folds into the batch. Mapped weights, and the filter gradient, need a loop."""
+    tensors, rest = arguments[:3], arguments[3:]
+    if axes[0] is not None and axes[1] is None and axes[2] is None and rest[1] != "updat":
+        images = tensors[0].movedim(axes[0], 0)
+        return _pass(images.flatten(0, 1), *arguments[1:]).unflatten(0, images.shape[:2]), 0
+    slices = (
+        [own] * info.batch_size if axis is None else own.unbind(axis) for own, axis in zip(tensors, axes, strict=False)
+    )
+    return torch.stack([_pass(*own, *rest) for own in zip(*slices, strict=True)]), 0
+
+
+class _Transformable(torch.autograd.Function):
+    """An op's own derivative serves only the reverse mode, and `torch.compile` takes no function with more."""
+
+    forward, backward, vmap = (
+        staticmethod(lambda *arguments: _convolve(*arguments)),
+        staticmethod(_backward),
+        staticmethod(_map),
+    )
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _keep_for_backward(ctx, inputs, output)
+        ctx.save_for_forward(*inputs[:2])
+
+    @staticmethod
+    def jvp(ctx: Any, of_source: Tensor, of_operand: Tensor, of_bias: Tensor | None, *_: Any) -> Tensor:
+        (source, operand), rest = ctx.saved_tensors, (ctx.image_size, ctx.pass_name, ctx.runner.key)
+        return _pass(of_source, operand, of_bias, *rest) + _pass(source, of_operand, None, *rest)
+
+
+for _op, _run, _fake in (_convolve, _run_convolve, _fake_convolve), (_infer, _run_infer, _fake_infer):
+    for _device in ("CPU", "CUDA"):
+        _library.impl(_op, _run, _device)
+    torch.library.register_fake(_op, _fake, lib=_library)
+torch.library.register_autograd(_convolve, _backward, setup_context=_keep_for_backward, lib=_library)
+torch.library.register_autograd(_infer, _no_backward, lib=_library)

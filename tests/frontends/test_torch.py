@@ -1,0 +1,186 @@
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from blocksparse import ChannelMap
+from blocksparse.torch import BlocksparseConv, BlocksparseConvTranspose, densify, sparsify
+
+from .ends import DEVICE, OVERLAPPING
+
+KINDS = [BlocksparseConv, BlocksparseConvTranspose]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def images(*shape, **options):
+    return torch.randn(shape or (2, 7, 6, 5), device=DEVICE, **options)
+
+
+def made(kind=BlocksparseConv, channel_map=OVERLAPPING, **options):
+    return kind(channel_map, 3, stride=2, padding=1, device=DEVICE, **options)
+
+
+@pytest.mark.parametrize(
+    "stock",
+    [
+        lambda: nn.Conv1d(32, 32, 4, padding="same", dilation=3, groups=4, padding_mode="circular"),
+        lambda: nn.Conv2d(32, 64, (3, 2), (2, 1), (2, 1), groups=4, padding_mode="reflect"),
+        lambda: nn.Conv3d(32, 32, 3, padding=1, groups=8, bias=False),
+        lambda: nn.ConvTranspose1d(32, 64, 3, 2, 1, output_padding=2, dilation=3, groups=4),
+        lambda: nn.ConvTranspose2d(32, 64, 3, 2, 1, output_padding=(1, 0), groups=4),
+    ],
+)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_stock_module_there_and_back(stock, channels_last):
+    stock = stock().to(DEVICE, torch.float64)
+    sparse = sparsify(stock, verbose=False)
+    assert isinstance(sparse, tuple(KINDS))
+    x = images(2, 32, *[7] * len(stock.kernel_size), dtype=torch.float64)
+    x = (x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x).requires_grad_()
+    results = []
+    for module in sparse, stock:
+        y = module(x)
+        results.append([y, *(own.flatten() for own in torch.autograd.grad(y.sin().sum(), [x, *module.parameters()]))])
+    assert_close(*results)
+    is_kept = channels_last and stock.padding_mode != "circular"  # PyTorch's own padding moves the channels first
+    assert (results[0][0].stride(1) == 1) == is_kept
+    assert_close(densify(sparse).state_dict(), stock.state_dict())
+    assert_close(sparse(x[0]), stock(x[0]))
+
+
+def test_pruning_keeps_the_strongest_blocks_and_spares_the_original():
+    model = nn.Sequential(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 1)).to(DEVICE)
+    kept = torch.eye(4, device=DEVICE).roll(1, 0).kron(torch.ones(16, 16, device=DEVICE))[..., None, None]
+    model[0].weight.data *= 1 + 9 * kept
+    sparse = sparsify(model, 0.25, exclude="2", regroup=False, verbose=False)
+    assert [type(own) for own in (model[0], sparse[0], sparse[2])] == [nn.Conv2d, BlocksparseConv, nn.Conv2d]
+    assert_close(sparse[0].dense_weight(), model[0].weight * kept)
+    with pytest.raises(ValueError, match="exclude must hold modules of the model or their names, got '3'"):
+        sparsify(model, exclude="3")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_derivatives_of_any_order_and_mode(kind):
+    module = made(kind, dtype=torch.float64)
+    arguments = images(1, 7, 3, 2, dtype=torch.float64, requires_grad=True), module.weight, module.bias
+
+    def function(x, weight, bias):
+        return torch.func.functional_call(module, {"weight": weight, "bias": bias}, x)
+
+    assert torch.autograd.gradcheck(function, arguments, check_forward_ad=True, fast_mode=True, nondet_tol=1e-12)
+    assert torch.autograd.gradgradcheck(function, arguments, nondet_tol=1e-12)
+
+
+def test_gradients_for_each_sample():
+    module, x = made(), images()
+    gradient = torch.func.grad(lambda weight, x: torch.func.functional_call(module, {"weight": weight}, x).sin().sum())
+    wanted = [torch.autograd.grad(module(one).sin().sum(), module.weight)[0] for one in x]
+    assert_close(torch.vmap(gradient, (None, 0))(module.weight.detach(), x), torch.stack(wanted))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_opcheck(layout):
+    module, ops = made(), torch.ops.blocksparse
+    x, y = (images(*shape).to(memory_format=layout).requires_grad_() for shape in [(2, 7, 6, 5), (2, 8, 3, 3)])
+    for arguments in (
+        (x, module.weight, module.bias, [], "fprop"),
+        (y, module.weight, None, [6, 5], "bprop"),
+        (x, y, None, [], "updat"),
+    ):
+        torch.library.opcheck(ops.convolve, (*arguments, module._key))
+    vectors = [None, module.bias.detach(), *[None] * 4]
+    torch.library.opcheck(
+        ops.infer, (x.detach(), module.weight.detach(), y.detach(), vectors, [], 1, 0.0, 0.0, module._key)
+    )
+
+
+def test_compiles_to_one_graph_for_any_size():
+    model = nn.Sequential(made(), nn.Tanh(), made(BlocksparseConvTranspose, OVERLAPPING.transposed()))
+    backend = "inductor" if DEVICE == "cuda" else "aot_eager"
+    compiled, dense = torch.compile(model, fullgraph=True, dynamic=True, backend=backend), densify(model)
+    for x in images(requires_grad=True), images(3, 7, 9, 12, requires_grad=True):
+        assert_close(*([y, *torch.autograd.grad(y.sin().sum(), x)] for y in (compiled(x), dense(x))))
+    with torch.no_grad():
+        assert_close(compiled(x), dense(x))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_autocast(training):
+    module, x = made(), images()
+    with torch.autocast(DEVICE, torch.bfloat16), torch.set_grad_enabled(training):
+        y = module(x)
+    assert y.dtype == torch.bfloat16
+    assert_close(y.float(), densify(module)(x), atol=0.03, rtol=0)
+    assert not training or torch.autograd.grad(y.sum(), module.weight)[0].dtype == torch.float32
+
+
+def test_meta_tensors():
+    module = made().to("meta")
+    assert module(images().to("meta")).shape == (2, 8, 3, 3)
+    with pytest.raises(ValueError, match=f"filter must be on {DEVICE}"):
+        module(images())
+
+
+def test_inference_never_serves_stale_weights():
+    module, x = made(), images()
+    for change in lambda: None, lambda: module.weight.data.mul_(2), lambda: module.bias.data.add_(1):
+        change()
+        with torch.inference_mode():
+            y = module(x)
+        assert_close(y, densify(module)(x))
+
+
+@torch.no_grad()
+def test_one_changed_weight_among_many_is_noticed():
+    module, x = made(channel_map=ChannelMap.grouped(128, 128, 1)), images(1, 128, 4, 4)
+    for index in (0, 16383, 16384, 100_000, -1):
+        module(x)
+        module.weight.data[index] += 1
+        assert_close(module(x), densify(module)(x))
+
+
+def test_copies_and_saved_states_hold_the_map():
+    module, x, file = made(), images(), io.BytesIO()
+    torch.save(module.state_dict(), file)
+    state, other = (
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True),
+        made(channel_map=ChannelMap.grouped(7, 8, 1)),
+    )
+    other.load_state_dict(state)
+    for twin in other, copy.deepcopy(module), pickle.loads(pickle.dumps(module)):
+        assert twin.channel_map == OVERLAPPING
+        assert_close(twin(x), module(x))
+    with pytest.raises(ValueError, match="was saved for"):
+        made(channel_map=ChannelMap.depthwise(7)).load_state_dict(state)
+    with pytest.raises(ValueError, match="damaged"):
+        other.load_state_dict(state | {"_extra_state": state["_extra_state"][:-1]})
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_any_number_of_threads(threads, request):
+    before = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
+    torch.set_num_threads(threads)
+    module, x = made(channel_map=ChannelMap.grouped(64, 64, 4)), images(4, 64, 40, 40)
+    assert_close(module(x), densify(module)(x))
+
+
+@pytest.mark.real_gpu
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a real GPU")
+def test_a_cuda_graph_on_its_own_stream():
+    module, x, graph = made().requires_grad_(False), images(), torch.cuda.CUDAGraph()
+    module(x)
+    with torch.cuda.graph(graph):
+        y = module(x)
+    x.normal_()
+    module.weight.normal_()
+    graph.replay()
+    assert_close(y, densify(module)(x))
