@@ -22,12 +22,16 @@ _library.define(
     "float slope, float epsilon, str key) -> Tensor",
     tags=torch.Tag.pt2_compliant_tag,
 )
+_PLAIN = (Tensor, torch.nn.Parameter)
 _convolve, _infer = torch.ops.blocksparse.convolve.default, torch.ops.blocksparse.infer.default
 
 
 def convolve(key: str, images: Tensor, weight: Tensor, bias: Tensor | None, image_size: Sequence[int] = ()) -> Tensor:
     """The forward pass, or with `image_size` the transposed one."""
     if not needs_derivatives(images, weight, bias):
+        if _is_unobserved(images, weight, bias):  # the dispatcher would cost a small layer as much as its kernel
+            tensors = _named(images, weight, bias=bias)
+            return runner_at(key).run("bprop" if image_size else "fprop", tensors, image_size, prepare=True)
         return infer(key, images, weight, Epilogue({"bias": bias}), image_size)
     if weight.dtype == torch.float32 and images.dtype in (torch.float16, torch.bfloat16):
         weight = weight.to(images.dtype)
@@ -50,6 +54,16 @@ def _is_transformed() -> bool:
     if torch.compiler.is_compiling():
         return False
     return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
+
+
+def _is_unobserved(*tensors: Tensor | None) -> bool:
+    """Plain tensors on the CPU, and no compiler, tracer, profiler or mode that must see the op."""
+    return (
+        not torch.compiler.is_compiling()
+        and not (torch.jit.is_tracing() or torch.autograd._profiler_enabled() or torch._C._len_torch_dispatch_stack())
+        and not torch.overrides.has_torch_function(tensors)
+        and all(own is None or (type(own) in _PLAIN and own.is_cpu and not own.is_neg()) for own in tensors)
+    )
 
 
 def _pass(*arguments: Any) -> Tensor:

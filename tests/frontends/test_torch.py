@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from blocksparse import ChannelMap
@@ -120,6 +121,13 @@ def test_autocast(training):
     assert y.dtype == torch.bfloat16
     assert_close(y.float(), densify(module)(x), atol=0.03, rtol=0)
     assert not training or torch.autograd.grad(y.sum(), module.weight)[0].dtype == torch.float32
+
+
+@torch.no_grad()
+def test_tracers_see_the_op_in_inference():
+    module, x = made().requires_grad_(False), images()
+    for traced in make_fx(module)(images()), make_fx(module, pre_dispatch=True)(images()):
+        assert_close(traced(x), densify(module)(x))
 
 
 def test_meta_tensors():
