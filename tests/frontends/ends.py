@@ -10,9 +10,7 @@ from blocksparse import ChannelMap
 DEVICE = os.environ.get("BLOCKSPARSE_TEST_DEVICE", "cpu")  # gpu-check says "cuda"
 OVERLAPPING = ChannelMap([([0, 2, 5], [1, 3]), ([2, 3], [3, 4, 0]), ([4], [6])], 7, 8)
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if DEVICE == "cuda":
-    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
     torch.backends.cudnn.conv.fp32_precision = "ieee"
 
 

@@ -11,6 +11,10 @@ from blocksparse.core import _c_api
 _c_api.CORE_LIBRARY, folder = map(Path, sys.argv[1:])
 if os.environ["KERAS_BACKEND"] != "tensorflow":
     sys.modules["tensorflow"] = None  # as if it were not installed
+if os.environ["KERAS_BACKEND"] == "torch":
+    import torch
+
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
 
 import keras  # noqa: E402
 

@@ -12,7 +12,11 @@ from .step import PYTHON, Check, FailedError, SkippedError, Step, is_installed
 from .testing import in_parallel, run_tests
 
 _PYCUDA_TESTS = "tests/cuda/test_pycuda_runner.py"
-_FRONT_ENDS_ON_GPU = {"BLOCKSPARSE_TEST_DEVICE": "cuda"}
+_FRONT_ENDS_ON_GPU = {
+    "BLOCKSPARSE_TEST_DEVICE": "cuda",
+    "JAX_DEFAULT_MATMUL_PRECISION": "highest",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # several processes share the GPU
+}
 _TMA_TESTS = "tests/cuda/test_tma.py"
 # For the benchmark to start Python and PyTorch, and to finish the layer that it is on.
 _BENCHMARK_MARGIN_SECONDS = 30
