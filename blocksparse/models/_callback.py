@@ -89,7 +89,7 @@ class GradualPruning(keras.callbacks.Callback):
                 return logs, _on_state(prune, model, state)
             try:
                 logs = step(*arguments)
-            except StopIteration:  # the end of an epoch of unknown length
+            except op_class().end_of_data:  # the end of an epoch of unknown length
                 self._advance(self._epochs_done + 1)
                 raise
             prune()

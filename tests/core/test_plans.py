@@ -6,7 +6,7 @@ import copy
 import numpy as np
 import pytest
 
-from blocksparse.core import CorePlan, force_isa
+from blocksparse.core import CorePlan, available_isas, force_isa
 from blocksparse.lut import ChannelMap, CudnnRule, Plan, Window
 from tests.cases import PASSES, make_plan, random_geometry, random_plan
 from tests.derived import derived_image_tables
@@ -83,7 +83,7 @@ def test_a_mutated_plan_is_refused_or_stays_in_bounds_and_writes_everything(seed
 
 
 def test_an_unknown_instruction_set_is_refused():
-    with pytest.raises(ValueError, match=r'"sse9", but this processor runs: .*baseline'):
+    with pytest.raises(ValueError, match=f'"sse9", but this processor runs: .*{available_isas()[-1]}'):
         force_isa("sse9")
 
 

@@ -120,7 +120,7 @@ def test_a_bad_call_on_a_gpu_is_refused(arrays):
         ({"out": locked}, "out is read-only"),
         ({"out": foreign(images)}, "out must not overlap source"),
         ({"bias": np.zeros(8, np.float32)}, "bias must be on the GPU"),
-        ({"threads": 2}, "threads is for NumPy"),
+        ({"threads": 2}, "threads is for arrays on the host"),
         ({"stream": "default"}, "stream must be an integer"),
     ]:
         with pytest.raises(ValueError, match=message):

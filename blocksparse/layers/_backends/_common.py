@@ -42,6 +42,8 @@ class LayerOp:
 
     # The rest is the same for every op. Only TensorFlow differs from these.
 
+    end_of_data: tuple[type[Exception], ...] = (StopIteration,)  # what a training step raises then
+
     @staticmethod
     def supports_jit() -> bool:
         return True

@@ -12,6 +12,8 @@ from ._common import Function, LayerOp, Shape
 
 
 class Op(LayerOp):
+    end_of_data = (StopIteration, tf.errors.OutOfRangeError)  # by Keras's version
+
     def start(self, data_format: str) -> None:
         self.any_size = _ops.Convolution(**self.spec_for_any_size(data_format).attributes())
 
