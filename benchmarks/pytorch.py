@@ -17,7 +17,7 @@ from blocksparse.torch import BlocksparseConv, BlocksparseConvTranspose, _runner
 from .layers import Layer, main_layers
 
 
-def medians(calls: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
+def medians(calls: Sequence[Callable[[], Any]], rounds: int, turn: int = 1) -> list[float]:
     """The calls take turns, so that the machine's slow spells spread over all."""
 
     def seconds(call: Callable[[], Any]) -> float:
@@ -25,7 +25,8 @@ def medians(calls: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
         call()
         return time.perf_counter() - start
 
-    return [statistics.median(column) for column in zip(*(map(seconds, calls) for _ in range(rounds)), strict=True)]
+    turns = [[statistics.median(map(seconds, [call] * turn)) for call in calls] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*turns, strict=True)]
 
 
 @torch.inference_mode()
@@ -40,7 +41,7 @@ def time_layer(layer: Layer, batch: int) -> list[float]:
     call = _c_api.Call.from_buffer_copy(call)
     call.source.data, call.operand.data, call.result.data = (own.data_ptr() for own in (images, module.weight, result))
     call.threads, call.prepared = _c_api.Threads(torch.get_num_threads(), None, *_runner._pool()), prepared.handle
-    seconds = medians([partial(_c_api.core().bs_run, runner._core.handle, call), partial(module, images)], 101)
+    seconds = medians([partial(_c_api.core().bs_run, runner._core.handle, call), partial(module, images)], 31, turn=7)
     torch.testing.assert_close(result, wanted)
     return seconds
 
