@@ -97,7 +97,7 @@ def time_training(layout: Any, batch: int, rounds: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pytorch", description=__doc__)
     parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=5, help="of the training step; 0 leaves it out")
+    parser.add_argument("--rounds", type=int, default=15, help="of the training step; 0 leaves it out")
     options = parser.parse_args()
     torch.manual_seed(0)
     for layer in main_layers():

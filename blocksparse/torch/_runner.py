@@ -54,7 +54,7 @@ class Runner:
 
     def __init__(self, spec: Spec, key: str) -> None:
         self.key, self._core = key, CoreConvolution(spec)
-        self._calls: dict[Any, tuple[Call, tuple[int, ...], tuple[int, ...]]] = {}
+        self._calls: dict[Any, tuple[Call, tuple[int, ...], tuple[int, ...], bool]] = {}
         self._prepared: dict[int, tuple[Any, PreparedWeights]] = {}
 
     def __reduce__(self) -> Any:
@@ -83,18 +83,15 @@ class Runner:
     ) -> torch.Tensor:
         """`numbers` are the epilogue's activation, slope and epsilon."""
         source = tensors["source"]
-        channels_last = is_channels_last(source)
-        key = (
-            pass_name,
-            channels_last,
-            numbers,
-            *image_size,
-            *[(n, t.shape, t.dtype, t.device) for n, t in tensors.items()],
-        )
-        template, shape, strides = self._calls.get(key) or self._remember(key, pass_name, tensors, image_size, numbers)
+        types = [(name, own.shape, own.stride(), own.dtype, own.device) for name, own in tensors.items()]
+        key = (pass_name, numbers, *image_size, *types)
+        known = self._calls.get(key) or self._remember(key, pass_name, tensors, image_size, numbers)
+        template, shape, strides, are_dense = known
 
         call, result = Call.from_buffer_copy(template), source.new_empty_strided(shape, strides)
-        dense = [in_format(tensor, channels_last) for tensor in tensors.values()]  # alive until the call is queued
+        dense = list(tensors.values())  # alive until the call is queued
+        if not are_dense:
+            dense = [in_format(tensor, is_channels_last(source)) for tensor in dense]
         for name, tensor in zip(tensors, dense, strict=True):
             _field(call, name).data = tensor.data_ptr()
         call.result.data = result.data_ptr()
@@ -106,16 +103,18 @@ class Runner:
 
     def _remember(
         self, key: Any, pass_name: str, tensors: Mapping[str, torch.Tensor], image_size: Sequence[int], numbers: Any
-    ) -> tuple[Call, tuple[int, ...], tuple[int, ...]]:
+    ) -> tuple[Call, tuple[int, ...], tuple[int, ...], bool]:
         call, _, _ = described = self.describe(pass_name, tensors, image_size)
         call.activation, call.slope, call.epsilon = numbers
+        channels_last = is_channels_last(tensors["source"])
         for field in (call.source, call.operand, call.residual, call.result):
-            strides = _dense_strides(field.shape[: field.rank], is_channels_last(tensors["source"]))
+            strides = _dense_strides(field.shape[: field.rank], channels_last)
             field.has_strides, field.strides = True, strides
         if len(self._calls) >= _MOST_LAYOUTS:
             self._calls.clear()
-        self._calls[key] = described
-        return described
+        are_dense = all(own.stride() == _dense_strides(own.shape, channels_last) for own in tensors.values())
+        self._calls[key] = (*described, are_dense)
+        return *described, are_dense
 
     def _run_on_cpu(self, call: Call, prepare: bool) -> None:
         call.threads = _c_api.Threads(torch.get_num_threads(), None, *_pool())
