@@ -2,10 +2,7 @@
 
 import argparse
 import os
-import statistics
 import sys
-import time
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import machine
@@ -20,6 +17,7 @@ from keras import layers
 from blocksparse import densify, sparsify
 
 from .keras_calls import configure
+from .timing import medians, timed
 
 BATCH, IMAGE, CLASSES = 8, (224, 224, 3), 1000
 
@@ -42,18 +40,6 @@ def resnext50() -> keras.Model:
             shortcut = x if index else unit(x, 2 * width, 1, strides)
             x = layers.ReLU()(layers.Add()([unit(branch, 2 * width, 1), shortcut]))
     return keras.Model(images, layers.Dense(CLASSES)(layers.GlobalAveragePooling2D()(x)))
-
-
-def timed(call: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = call()
-    return time.perf_counter() - start, result
-
-
-def medians(calls: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
-    """The calls take turns, so that the machine's slow spells spread over all."""
-    seconds = [[timed(call)[0] for call in calls] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*seconds, strict=True)]
 
 
 def check(what: str, got: Any, want: Any, tolerance: float) -> None:

@@ -1,10 +1,7 @@
 """What `blocksparse.torch` costs over the bare C API on each layer, and what it gains on a ResNeXt-50 training step."""
 
 import argparse
-import statistics
 import sys
-import time
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,18 +12,7 @@ from blocksparse.core import PreparedWeights, _c_api
 from blocksparse.torch import BlocksparseConv, BlocksparseConvTranspose, _runner, sparsify
 
 from .layers import Layer, main_layers
-
-
-def medians(calls: Sequence[Callable[[], Any]], rounds: int, turn: int = 1) -> list[float]:
-    """The calls take turns, so that the machine's slow spells spread over all."""
-
-    def seconds(call: Callable[[], Any]) -> float:
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
-    turns = [[statistics.median(map(seconds, [call] * turn)) for call in calls] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*turns, strict=True)]
+from .timing import medians
 
 
 @torch.inference_mode()

@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from ..core._c_api import VECTORS
 from ..core._convolution import CoreConvolution, TensorType
+from ..core._derivatives import gradient_pass
 from ..core._epilogue import Epilogue
 from ..core._spec import Spec
 from ._custom_call import Pass, custom_call
@@ -84,15 +85,14 @@ def _push_forward(primals: Sequence[Any], tangents: Sequence[Any], own: Pass) ->
 
 
 def _transpose(cotangent: Any, source: Any, operand: Any, own: Pass) -> list[Any]:
-    """The three tensors of a convolution are each a pass on the other two."""
-    roles = {"fprop": "xwy", "bprop": "ywx", "updat": "xyw"}[own.name]
-    known = dict(zip(roles, (source, operand, ad.instantiate_zeros(cotangent)), strict=True))
     is_of_source = ad.is_undefined_primal(source)
-    unknown = roles[not is_of_source]
-    name, first, second = {"y": ("fprop", "x", "w"), "x": ("bprop", "y", "w"), "w": ("updat", "x", "y")}[unknown]
-    shape = known[unknown].aval.shape
-    image_size = (shape[1:-1] if own.spec.channels_last else shape[2:]) if name == "bprop" else ()
-    gradient = _bind(replace(own, name=name, image_size=image_size, prepare=False), known[first], known[second])
+    name, first, second = gradient_pass(
+        own.name, int(not is_of_source), source, operand, ad.instantiate_zeros(cotangent)
+    )
+    image_size = (
+        source.aval.shape[slice(1, -1) if own.spec.channels_last else slice(2, None)] if name == "bprop" else ()
+    )
+    gradient = _bind(replace(own, name=name, image_size=image_size, prepare=False), first, second)
     return [gradient, None] if is_of_source else [None, gradient]
 
 

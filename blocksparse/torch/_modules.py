@@ -258,19 +258,19 @@ class BlocksparseConvTranspose(_Base):
         cuts, extras = (
             integers(name, getattr(self, name), self._rank, low=0) for name in ("padding", "output_padding")
         )
-        axes = list(zip(cuts, extras, window.strides, window.dilations, window.dilated_size, strict=True))
-        if any(extra >= max(stride, dilation) for _, extra, stride, dilation, _ in axes):
+        axes = list(zip(cuts, extras, window.strides, window.dilations, strict=True))
+        if any(extra >= max(stride, dilation) for _, extra, stride, dilation in axes):
             raise ValueError(f"output_padding must be less than the stride or the dilation, got {self.output_padding}")
-        self._growth = [(stride, span - 2 * cut + extra) for cut, extra, stride, _, span in axes]
+        self._growth = Window(
+            self.kernel_size, self.stride, self.dilation, [(cut, cut - extra) for cut, extra, _, _ in axes]
+        )
         # The convolution that runs the other way passes over up to a stride's worth of extra positions by itself.
-        sides = [(cut, cut - extra // stride * stride) for cut, extra, stride, _, _ in axes]
+        sides = [(cut, cut - extra // stride * stride) for cut, extra, stride, _ in axes]
         return Window(self.kernel_size, self.stride, self.dilation, sides)
 
     def _convolve(self, images: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
         (wanted,) = arguments
-        grown = [
-            (size - 1) * stride + more for size, (stride, more) in zip(images.shape[2:], self._growth, strict=True)
-        ]
+        grown = [self._growth.transposed_length(axis, size) for axis, size in enumerate(images.shape[2:])]
         size = grown if wanted is None else list(wanted)[-self._rank :]
         if any(length < 1 for length in size):
             raise ValueError(f"an input of shape {tuple(images.shape)} gives an output of size {size}, which is empty")

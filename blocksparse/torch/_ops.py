@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core._c_api import VECTORS
+from ..core._derivatives import gradient_pass
 from ..core._epilogue import ACTIVATION_NAMES, Epilogue
 from ._runner import in_format, is_channels_last, runner_at
 
@@ -102,22 +103,15 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """The three tensors of a convolution are each a pass on the other two."""
     source, operand = ctx.saved_tensors
     if not _is_transformed():
         gradient = in_format(gradient, is_channels_last(source))  # once for both passes
-    roles = {"fprop": "xwy", "bprop": "ywx", "updat": "xyw"}[ctx.pass_name]
-    known = dict(zip(roles, (source, operand, gradient), strict=True))
 
-    def gradient_of(role: str) -> Tensor:
-        name, first, second = {"y": ("fprop", "x", "w"), "x": ("bprop", "y", "w"), "w": ("updat", "x", "y")}[role]
-        image_size = known["x"].shape[2:] if name == "bprop" else ()
-        return _pass(known[first], known[second], None, image_size, name, ctx.runner.key)
+    def gradient_of(index: int) -> Tensor:
+        name, first, second = gradient_pass(ctx.pass_name, index, source, operand, gradient)
+        return _pass(first, second, None, source.shape[2:] if name == "bprop" else (), name, ctx.runner.key)
 
-    of_tensors = [
-        gradient_of(role) if is_needed else None
-        for role, is_needed in zip(roles[:2], ctx.needs_input_grad, strict=False)
-    ]
+    of_tensors = [gradient_of(index) if ctx.needs_input_grad[index] else None for index in (0, 1)]
     of_bias = None
     if ctx.bias_dtype is not None and ctx.needs_input_grad[2]:
         wide = torch.promote_types(gradient.dtype, torch.float32)

@@ -1,6 +1,7 @@
 """A layer's op on each of Keras's back ends. Only the one that Keras uses is ever imported."""
 
 import importlib
+from functools import cache
 
 import keras
 
@@ -17,5 +18,10 @@ def op_class() -> type[LayerOp]:
             f"blocksparse's layers run on {', '.join(BACKENDS)}, but Keras is using its {backend!r} back end. Set "
             "KERAS_BACKEND in the environment before Keras is imported."
         )
+    return _op_class_on(backend)
+
+
+@cache  # every read of a weight asks
+def _op_class_on(backend: str) -> type[LayerOp]:
     kind: type[LayerOp] = importlib.import_module(f"._{backend}", __name__).Op
     return kind

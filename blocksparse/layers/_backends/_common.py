@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import keras
 from keras import ops
 
+from ...core._c_api import DTYPES
 from ...core._epilogue import Epilogue
 from ...core._spec import Spec
 from ...lut import ChannelMap, CudnnRule, Window
@@ -55,7 +56,7 @@ class LayerOp:
     @staticmethod
     def as_images(name: str, value: Any, rank: int) -> Any:
         tensor = ops.convert_to_tensor(value)
-        if (dtype := dtype_of(tensor)) not in ("float32", "float16", "bfloat16", "float64"):
+        if (dtype := dtype_of(tensor)) not in DTYPES:
             raise ValueError(f"{name} must be float32, float16, bfloat16 or float64, got {dtype}")
         return tensor
 
