@@ -55,8 +55,11 @@ gpu-check:
 gpu-stage:
 	$(PYTHON) -m tools.gpu_check.stage --python $(GPU_PYTHON)
 
-gpu-floors: all
-	$(BIN)/python -m benchmarks.gpu.floors
+gpu-floors: $(VENV)/has-runtime $(VENV)/has-cuda-test shim
+	$(if $(HAS_NVCC),,$(error gpu-floors needs nvcc 12 or 13))
+	$(NATIVE) core CUDA_ARCHS=90 OUT=build/floors
+	$(BIN)/python -m tools.gpu_floors --shim build/shim/libblocksparse_core.so \
+	    --compiled build/floors/libblocksparse_core.so $(ARGS)
 
 test: WERROR := -Werror
 test: test-builds test-native $(if $(HAS_NVCC),test-cuda) test-python test-oldest-keras

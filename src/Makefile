@@ -9,6 +9,7 @@ SANITIZE ?=
 
 COMMON_FLAGS := -std=c++17 -O2 -fPIC -pthread -Isrc -Wall -Wextra $(WERROR) -MMD -MP $(SANITIZE) $(CXXFLAGS)
 CORE_FLAGS := $(COMMON_FLAGS) -Wshadow -fvisibility=hidden -fvisibility-inlines-hidden
+VERSION := $(shell sed -n 's/^version = //p' pyproject.toml)
 CORE_LIBRARY := $(OUT)/libblocksparse_core.so
 
 ISAS := baseline
@@ -52,6 +53,10 @@ core: objects $(CORE_LIBRARY)
 $(CORE_OBJECTS): $(BUILD)/%.o: src/%.cc src/Makefile
 	@mkdir -p $(@D)
 	$(CXX) $(CORE_FLAGS) -c $< -o $@
+
+# A release may change which kernel is the fastest, so the tuner's files depend on it.
+$(BUILD)/gpu/tuner.o: pyproject.toml
+$(BUILD)/gpu/tuner.o: CORE_FLAGS += -DBS_VERSION='$(VERSION)'
 
 define kernel_rule
 $$(BUILD)/$(1)/%.o: src/%.cc src/Makefile

@@ -25,7 +25,7 @@ typedef struct {
   int32_t device;      /* an ordinal, or BS_CURRENT_DEVICE */
   int32_t allow_tf32;  /* whether float32 operands may be rounded to 10 bits for the tensor cores */
 
-  /* Serves a call that has no scratch, or too little for a routed plan. It is released before the call
+  /* Serves a call that has no scratch, or too little. It is released before the call
    * returns. All NULL for cudaMallocAsync. */
   bs_allocator scratch;
   int64_t workspace_byte_limit; /* on all the scratch of the cuDNN path; 0 leaves every block to our kernels */
@@ -68,7 +68,7 @@ typedef struct {
 BS_API const char* bs_cuda_kernels(void);                /* separated by spaces */
 BS_API bs_status bs_cuda_force_kernel(const char* name); /* for the whole process; NULL restores the default */
 
-/* The line of the candidate that ran the calling thread's last call on our kernels, which timing may have chosen over
+/* The line of the candidate that ran the calling thread's last call, which timing may have chosen over
  * the one that bs_cuda_explain gives. Valid until the thread's next call. */
 BS_API const char* bs_cuda_last_choice(void);
 

@@ -214,7 +214,7 @@ class CorePlan:
         `allow_tf32` lets the tensor cores round float32 operands to 10 bits. `stream` is a handle, which must outlive
         the result of this method; the default is the first stream that an array names, or else the default stream.
         Where arrays name other streams, the pass waits for those and they for the pass, but the host for neither.
-        docs/cudnn.md explains `cudnn_prefer` and `workspace_byte_limit`; `deterministic` turns autotuning off.
+        docs/cudnn.md explains `cudnn_prefer` and `workspace_byte_limit`; `deterministic` turns all timing off.
         """
         context = context_with(allow_tf32, cudnn_prefer, workspace_byte_limit, deterministic)
         optional = {"bias": bias, "scale": scale, "residual": residual, "out": out}
@@ -286,13 +286,17 @@ class BoundPass:
         self._context = context
         context.stream, context.device = own, device
         self._own_stream, self._other_streams = own, [other for other in named if other != own]
-        call = arguments.call
-        call.backend, call.cuda = _c_api.CUDA, context
-        scratch_bytes = _c_api.scratch_bytes(plan.handle, call)
+        arguments.call.backend, arguments.call.cuda = _c_api.CUDA, context
+        self._allocate_scratch(may_fail=bool(plan.plan.routing.calls))
+        self._has_run = False
+
+    def _allocate_scratch(self, may_fail: bool) -> None:
+        call = self._arguments.call
+        self._wanted_bytes = _c_api.scratch_bytes(self._plan.handle, call)
         try:
-            self._scratch = DeviceMemory(self._context, scratch_bytes)
+            self._scratch = DeviceMemory(self._context, self._wanted_bytes)
         except MemoryError:
-            if not plan.plan.routing.calls:
+            if not may_fail:
                 raise
             self._scratch = DeviceMemory(self._context, 0)  # each call then takes what there is room for
         call.scratch, call.scratch_bytes = self._scratch.address, self._scratch.size
@@ -305,6 +309,11 @@ class BoundPass:
         core().bs_run(self._plan.handle, self._arguments.call)
         for other in self._other_streams:  # their owners may reuse or free the arrays as soon as we return
             core().bs_cuda_order(self._context, self._own_stream, other)
+        if not self._has_run:
+            self._has_run = True
+            # Timing may have chosen a way that needs more. Within a capture it has not, so a graph keeps its scratch.
+            if _c_api.scratch_bytes(self._plan.handle, self._arguments.call) > self._wanted_bytes:
+                self._allocate_scratch(may_fail=True)
         if self._plan.plan.routing.calls and (warning := last_cudnn_report().warning):
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
         return self._arguments.arrays["out"]

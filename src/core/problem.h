@@ -25,4 +25,16 @@ struct Tensors {
   const Cache* prepared;
 };
 
+inline bool has_epilogue(const Tensors& tensors) {
+  const bs_epilogue& epilogue = tensors.epilogue;
+  return epilogue.scale || epilogue.bias || epilogue.residual || epilogue.activation != BS_LINEAR;
+}
+
+// To 16 bytes.
+inline bool has_aligned_images(const Problem& problem, const Tensors& tensors) {
+  const auto address = [](const void* tensor) { return reinterpret_cast<uintptr_t>(tensor); };
+  const void* other_image = problem.pass == BS_UPDAT ? tensors.operand : tensors.result;
+  return (address(tensors.source) | address(other_image) | address(tensors.epilogue.residual)) % 16 == 0;
+}
+
 }  // namespace blocksparse

@@ -11,7 +11,7 @@
 namespace blocksparse::gpu {
 namespace {
 
-// Its number changes with the format, and whenever a release changes the speed of a kernel.
+// Its number changes with the format.
 constexpr const char* kFolder = "cuda-choices-1";
 
 // Empty where the environment names no place.

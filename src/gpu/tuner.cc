@@ -4,69 +4,136 @@
 #include <cstring>
 
 #include "gpu/choice_files.h"
-#include "gpu/cuda/common/runtime.h"
+#include "gpu/cuda/common/memory.h"
+#include "gpu/cudnn/engines.h"
 
 namespace blocksparse::gpu {
 namespace {
 
-constexpr size_t kMostFinalists = 40, kOfEachKernel = 2;
-constexpr double kDearestFinalist = 2.5;  // times the cheapest estimate
-constexpr float kMostMilliseconds = 500;  // after which no further finalist starts
-constexpr float kTimedMilliseconds = 0.25f;
+// For our kernels, and as much again for cuDNN, which keeps a layer's three passes within a second.
+constexpr float kMostMilliseconds = 150;
+constexpr float kTimedMilliseconds = 0.25f, kLongMilliseconds = 2;
 constexpr int kMostTimedRuns = 12, kRounds = 2;
-constexpr int kMicrosecondsToQueue = 25;  // a call, with room to spare
+constexpr int kMicrosecondsToQueue = 50;  // a call, with room to spare
+// Twice what an H100's multiprocessor reaches in 16 bits, as a B200's does.
+constexpr double kMostFlopsInMillisecond = 2 * 4096 * 2e6;
 
-thread_local std::string last_line;
-
-// The cheapest few of each kernel come first, so that a model that misjudges a whole kernel cannot crowd it out.
-cuda::Candidates finalists_of(const cuda::Candidates& ranked, bool may_time) {
-  if (!may_time) return {ranked[0]};
-  cuda::Candidates leading, others;
-  for (const auto& candidate : ranked) {
-    if (candidate->cycles > kDearestFinalist * ranked[0]->cycles) break;
-    const auto is_kin = [&](const auto& other) { return other->kernel == candidate->kernel; };
-    (size_t(std::count_if(leading.begin(), leading.end(), is_kin)) < kOfEachKernel ? leading : others)
-        .push_back(candidate);
+// False if the body ran out of memory, or cuDNN refused it.
+template <typename Body>
+bool attempt(bool& has_lacked_room, Body body) {
+  try {
+    body();
+    return true;
+  } catch (const Error& error) {
+    if (error.status != BS_OUT_OF_MEMORY && error.status != BS_UNAVAILABLE) throw;
+    has_lacked_room |= error.status == BS_OUT_OF_MEMORY;
+    return false;
   }
-  leading.insert(leading.end(), others.begin(), others.end());
-  leading.resize(std::min(leading.size(), kMostFinalists));
-  return leading;
 }
 
-std::shared_ptr<const cuda::Candidate> cheapest_for_any_alignment(const cuda::Candidates& ranked) {
-  const auto found = std::find_if(ranked.begin(), ranked.end(), [](auto& own) { return !own->needs_alignment; });
-  return found == ranked.end() ? nullptr : *found;
-}
-
-bool is_aligned(const Tensors& tensors, bool is_updat) {
-  const auto address = [](const void* tensor) { return reinterpret_cast<uintptr_t>(tensor); };
-  return (address(tensors.source) | address(is_updat ? tensors.operand : tensors.result) |
-          address(tensors.epilogue.residual)) %
-             16 ==
-         0;
-}
-
-// The stream is held up while the calls are queued, or a short kernel would only show how fast the host launches.
-float milliseconds_per_run(const cuda::Schedule& schedule, const Tensors& tensors, void* stream, int runs) {
-  cuda::pause_on(stream, runs * kMicrosecondsToQueue);
-  return cuda::milliseconds_of(stream,
-                               [&] {
-                                 for (int run = 0; run < runs; ++run) schedule.run(tensors, stream);
-                               }) /
-         runs;
-}
-
-// Of one run. A schedule that is clearly slower than `to_beat` is not timed further.
-float least_milliseconds(const cuda::Schedule& schedule, const Tensors& tensors, void* stream, float to_beat) {
-  schedule.run(tensors, stream);  // loads its kernels
-  const float once = milliseconds_per_run(schedule, tensors, stream, 1);
-  if (once > 1.3f * to_beat + 0.01f) return once;
-  const int runs = std::clamp<float>(kTimedMilliseconds / std::max(once, 1e-3f), 1, kMostTimedRuns);
-  float least = INFINITY;
-  for (int round = 0; round < kRounds; ++round) {
-    least = std::min(least, milliseconds_per_run(schedule, tensors, stream, runs));
+class Race {
+ public:
+  Race(const cuda::Request& request, const Tensors& tensors, const bs_cuda_context& context)
+      : flops_in_millisecond_(kMostFlopsInMillisecond * request.device.multiprocessors),
+        tensors_(tensors),
+        context_(context) {
+    if (!tensors.scratch) tensors_.scratch_bytes = 0;
+    cuda::synchronize(context.stream);
   }
-  return least;
+
+  void enter(const Entrant& entrant) {
+    float& spent = spent_[entrant.is_cudnn];
+    if ((spent >= kMostMilliseconds && !entrant.is_leading) || entrant.flops / flops_in_millisecond_ > least_) return;
+    // The stream is idle, so its clock also counts the host's work on tables and engines.
+    spent += cuda::milliseconds_of(context_.stream, [&] {
+      attempt(has_lacked_room, [&] {
+        const auto contender = entrant.make(context_);
+        make_room(contender->scratch_bytes());
+        if (const float time = least_milliseconds(*contender); time < least_) {
+          least_ = time, winner = {entrant.line, contender};
+        }
+      });
+    });
+  }
+
+  Tuner::Choice winner;
+  bool has_lacked_room = false;
+
+ private:
+  // One allocation serves many, since XLA takes nothing back before the call ends.
+  void make_room(size_t bytes) {
+    if (bytes <= tensors_.scratch_bytes) return;
+    const size_t ample = std::max(bytes, std::min<size_t>(2 * tensors_.scratch_bytes, context_.workspace_byte_limit));
+    scratch_.reset();
+    tensors_.scratch_bytes = 0;
+    tensors_.scratch = (scratch_ = cuda::try_scratch(context_, ample)).get();
+    if (!scratch_) fail(BS_OUT_OF_MEMORY, "the GPU has no room for ", ample, " bytes of scratch");
+    tensors_.scratch_bytes = ample;
+  }
+
+  // Of one run. A contender that is clearly behind is not timed further.
+  float least_milliseconds(const Contender& contender) const {
+    const Cache prepared;  // or the caller's would keep every loser's packing
+    Tensors tensors = tensors_;
+    if (tensors.prepared) tensors.prepared = &prepared;
+    // The stream is held up while the calls are queued, or a short kernel would only show how fast the host launches.
+    const auto time = [&](int runs) {
+      cuda::pause_on(context_.stream, runs * kMicrosecondsToQueue);
+      const auto queue = [&] {
+        for (int run = 0; run < runs; ++run) contender.run(tensors, context_);
+      };
+      return cuda::milliseconds_of(context_.stream, queue) / runs;
+    };
+    contender.run(tensors, context_);  // loads its kernels
+    float least = time(1);
+    if (least > kLongMilliseconds || least > 1.3f * least_ + 0.01f) return least;
+    const int runs = std::clamp<float>(kTimedMilliseconds / std::max(least, 1e-3f), 1, kMostTimedRuns);
+    for (int round = 0; round < kRounds; ++round) least = std::min(least, time(runs));
+    return least;
+  }
+
+  const double flops_in_millisecond_;
+  Tensors tensors_;
+  const bs_cuda_context& context_;
+  cuda::DeviceMemory scratch_;
+  float least_ = INFINITY, spent_[2] = {};
+};
+
+// All that the fastest entrant depends on.
+std::string question_of(const cuda::Request& request, const Tensors& tensors, const bs_cuda_context& context,
+                        const std::vector<Entrant>& entrants) {
+  const std::hash<std::string_view> digest;
+  const Problem& problem = request.problem;
+  std::string question;
+  for (const int64_t number :
+       {int64_t{problem.dtype}, int64_t{problem.layout}, problem.batch, context.workspace_byte_limit}) {
+    question += join(number, ' ');
+  }
+  question += join(BS_VERSION, ' ', cuda::device_identity(), ' ', cuda::architectures(), ' ',
+                   digest(request.plan.channels->store.bytes()), ' ', digest(request.plan.image.store.bytes()), ' ',
+                   context.cudnn_prefer, request.allow_tf32, problem.needs_plain_sums, has_epilogue(tensors),
+                   tensors.prepared != nullptr);
+  if (request.plan.routes) question += join(' ', digest(request.plan.routes->store.bytes()));
+  if (entrants.back().is_cudnn) question += join(' ', cudnn::library_version());
+  for (const Entrant& entrant : entrants) question += '\n' + entrant.line;
+  return question;
+}
+
+Tuner::Choice find_fastest(const cuda::Request& request, const Tensors& tensors, const bs_cuda_context& context,
+                           const std::vector<Entrant>& entrants) {
+  if (entrants.size() < 2) return {};
+  const std::string question = question_of(request, tensors, context, entrants), remembered = recall_choice(question);
+  for (const Entrant& entrant : entrants) {
+    Tuner::Choice choice{remembered, nullptr};
+    bool ignored = false;
+    if (entrant.line == remembered && attempt(ignored, [&] { choice.contender = entrant.make(context); }))
+      return choice;
+  }
+  Race race(request, tensors, context);
+  for (const Entrant& entrant : entrants) race.enter(entrant);
+  // Another process may have more room.
+  if (race.winner.contender && !race.has_lacked_room) remember_choice(question, race.winner.line);
+  return race.winner;
 }
 
 }  // namespace
@@ -78,80 +145,22 @@ bool is_tuning_allowed() {
   return false;
 }
 
-const std::string& last_choice() { return last_line; }
-
-TunedSchedule::TunedSchedule(const cuda::Request& request, const cuda::Candidates& ranked,
-                             const bs_cuda_context& context, bool may_time)
-    : context_(context),
-      is_updat_(request.problem.pass == BS_UPDAT),
-      scratch_bytes_(scratch_bytes_of(ranked, may_time)),
-      finalists_(finalists_of(ranked, may_time)),
-      for_any_alignment_(cheapest_for_any_alignment(ranked)) {
-  if (finalists_.size() > 1) {
-    const std::hash<std::string_view> digest;
-    question_ = join(cuda::device_identity(), ' ', cuda::architectures(), ' ',
-                     digest(request.plan.channels->store.bytes()), ' ', digest(request.plan.image.store.bytes()), ' ',
-                     request.problem.dtype, ' ', request.problem.layout, ' ', request.problem.batch);
-    for (const auto& candidate : finalists_) question_ += join('\n', candidate->explain(), ' ', candidate->cycles);
-    const std::string remembered = recall_choice(question_);
-    const auto found =
-        std::find_if(finalists_.begin(), finalists_.end(), [&](auto& own) { return own->explain() == remembered; });
-    if (found != finalists_.end()) finalists_ = {*found};
-  }
-  first_ = {*finalists_[0], context};
-  if (finalists_.size() == 1) chosen_ = first_;
-}
-
-size_t TunedSchedule::scratch_bytes_of(const cuda::Candidates& ranked, bool may_time) {
-  const auto general = cheapest_for_any_alignment(ranked);
-  int64_t most = general ? general->scratch_bytes : 0;
-  for (const auto& candidate : finalists_of(ranked, may_time)) most = std::max(most, candidate->scratch_bytes);
-  return most;
-}
-
-TunedSchedule::Scheduled::Scheduled(const cuda::Candidate& candidate, const bs_cuda_context& context)
-    : schedule(candidate.schedule(context)), line(candidate.explain()), needs_alignment(candidate.needs_alignment) {}
-
-void TunedSchedule::run(const Tensors& tensors, void* stream) const {
-  const Scheduled& chosen = choose(tensors, stream);
-  last_line = chosen.line;
-  chosen.schedule->run(tensors, stream);
-}
-
-const TunedSchedule::Scheduled& TunedSchedule::choose(const Tensors& tensors, void* stream) const {
+Tuner::Choice Tuner::choose(const Tensors& tensors, const bs_cuda_context& context,
+                            const ListEntrants& list_entrants) const {
   const std::lock_guard<std::mutex> lock(mutex_);
-  bs_cuda_context context = context_;
-  context.stream = stream;
-  const bool suits_all = is_aligned(tensors, is_updat_);
-  if (!chosen_.schedule && suits_all && !cuda::is_capturing(stream)) time_finalists(tensors, context);
-  const Scheduled& best = chosen_.schedule ? chosen_ : first_;
-  if (suits_all || !best.needs_alignment) return best;
-  if (!for_any_alignment_)
-    fail(BS_UNAVAILABLE, "the forced kernel cannot run this call: its tensors must be aligned to 16 bytes");
-  if (!unaligned_.schedule) unaligned_ = {*for_any_alignment_, context};
-  return unaligned_;
+  const Case own{has_epilogue(tensors), tensors.prepared != nullptr};
+  if (const auto found = choices_.find(own); found != choices_.end()) return found->second;
+  if (cuda::is_capturing(context.stream)) return choices_.empty() ? Choice{} : choices_.begin()->second;
+  return choices_[own] = find_fastest(request_, tensors, context, list_entrants(request_));
 }
 
-void TunedSchedule::time_finalists(const Tensors& given, const bs_cuda_context& context) const {
-  Tensors tensors = given;
-  tensors.prepared = nullptr;  // or it would keep every loser's packing
-  cuda::synchronize(context.stream);
-  Scheduled best = first_;
-  float least = INFINITY, spent = 0;
-  for (auto next = finalists_.begin(); next != finalists_.end() && spent < kMostMilliseconds; ++next) {
-    // The stream is idle, so its clock also counts the host's work on the tables.
-    spent += cuda::milliseconds_of(context.stream, [&] {
-      try {
-        const Scheduled trial = next == finalists_.begin() ? first_ : Scheduled(**next, context);
-        const float time = least_milliseconds(*trial.schedule, tensors, context.stream, least);
-        if (time < least) least = time, best = trial;
-      } catch (const Error& error) {
-        if (error.status != BS_OUT_OF_MEMORY) throw;
-      }
-    });
+int64_t Tuner::scratch_bytes() const {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  int64_t most = -1;
+  for (const auto& [own, choice] : choices_) {
+    if (choice.contender) most = std::max<int64_t>(most, choice.contender->scratch_bytes());
   }
-  chosen_ = best;
-  remember_choice(question_, chosen_.line);
+  return most;
 }
 
 }  // namespace blocksparse::gpu

@@ -1,54 +1,45 @@
-// Chooses among a call's candidates by timing them on the user's own GPU, since no cost model fits every one.
+// Chooses how to run a call by timing its contenders on the user's own GPU, since no cost model fits every one.
 #pragma once
 
+#include <map>
 #include <mutex>
+#include <vector>
 
+#include "gpu/contender.h"
 #include "gpu/cuda/common/candidate.h"
+#include "gpu/cuda/common/runtime.h"
 
 namespace blocksparse::gpu {
 
 // False where BLOCKSPARSE_CUDA_TUNING is 0.
 bool is_tuning_allowed();
 
-// The first call times the finalists on its own tensors, and waits for them. Each overwrites the whole result and
-// nothing else. Until then, as while a graph is being captured, the cost model's choice runs.
-class TunedSchedule final : public cuda::Schedule {
+// One pass of a plan at one batch size, on one device, under one set of options. Thread-safe.
+class Tuner {
  public:
-  // `ranked` has the cheapest first. Without `may_time`, that one always runs.
-  TunedSchedule(const cuda::Request& request, const cuda::Candidates& ranked, const bs_cuda_context& context,
-                bool may_time);
+  struct Choice {
+    std::string line;
+    std::shared_ptr<const Contender> contender;  // null where timing decided nothing
+  };
+  using ListEntrants = std::function<std::vector<Entrant>(const cuda::Request&)>;
 
-  // Enough for whichever candidate may run.
-  static size_t scratch_bytes_of(const cuda::Candidates& ranked, bool may_time);
-  size_t scratch_bytes() const override { return scratch_bytes_; }
-  void run(const Tensors& tensors, void* stream) const override;
+  Tuner(const bs_plan& plan, const Problem& problem, const bs_cuda_context& context)
+      : request_{plan, problem, cuda::device_facts().description, context.allow_tf32 != 0} {}
+
+  // The first call times the entrants on its own tensors, and waits for them. Each overwrites the whole result and
+  // nothing else. While a graph is being captured nothing is timed, so there may be no choice yet.
+  Choice choose(const Tensors& tensors, const bs_cuda_context& context, const ListEntrants& list_entrants) const;
+  // Enough for each choice so far, or -1 if there is none.
+  int64_t scratch_bytes() const;
 
  private:
-  struct Scheduled {
-    Scheduled() = default;
-    Scheduled(const cuda::Candidate& candidate, const bs_cuda_context& context);
+  // cuDNN pays for an epilogue with one more trip through memory, and each contender in its own way for weights that
+  // are not prepared. So each of the four cases has its choice.
+  using Case = std::pair<bool, bool>;
 
-    std::shared_ptr<const cuda::Schedule> schedule;
-    std::string line;
-    bool needs_alignment = false;
-  };
-
-  const Scheduled& choose(const Tensors& tensors, void* stream) const;
-  void time_finalists(const Tensors& tensors, const bs_cuda_context& context) const;
-
-  const bs_cuda_context context_;
-  const bool is_updat_;
-  std::string question_;  // all that the choice depends on
-  const size_t scratch_bytes_;
-  cuda::Candidates finalists_;
-  std::shared_ptr<const cuda::Candidate> for_any_alignment_;  // or null
-
-  // No schedule is dropped once it has run a call, since a graph may have captured its tables.
+  const cuda::Request request_;
   mutable std::mutex mutex_;
-  mutable Scheduled first_, chosen_, unaligned_;
+  mutable std::map<Case, Choice> choices_;  // none is ever dropped, since a graph may have captured its tables
 };
-
-// The line of the candidate that ran the calling thread's last call. It lasts until the thread's next call.
-const std::string& last_choice();
 
 }  // namespace blocksparse::gpu

@@ -13,8 +13,9 @@ def pytest_generate_tests(metafunc):
     # Not at import, which comes before --core-library has taken effect.
     own = any("kernel" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "kernel" in metafunc.fixturenames and not own:
-        # tma takes few of the dtypes and layouts, so test_tma.py has cases of its own.
-        metafunc.parametrize("kernel", [name for name in core.cuda_kernels() if name != "tma"], indirect=True)
+        # These take few of the maps, dtypes and layouts, so each has a file of cases of its own.
+        general = [name for name in core.cuda_kernels() if name not in ("persistent", "depthwise")]
+        metafunc.parametrize("kernel", general, indirect=True)
 
 
 @pytest.hookimpl(wrapper=True)

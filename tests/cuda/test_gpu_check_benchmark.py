@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks import answer
-from benchmarks.gpu import floors, results, work
+from benchmarks.gpu import results, work
 from benchmarks.layers import SUITES, Layer, main_layers
 from benchmarks.problem import Problem
 from blocksparse import core
@@ -142,8 +142,3 @@ def test_the_plans_are_those_of_the_layers():
         source, _, result = core.CorePlan(work.plan_of(layer)).shapes(name, 1)
         assert source == (1, *layer.image_size, layer.channel_map.in_channels)
         assert result == (1, *layer.output_size, layer.channel_map.out_channels)
-
-
-def test_the_docs_hold_the_current_floors():
-    page = floors.PAGE.read_text()
-    assert floors.updated(page) == page, "run `make gpu-floors`"

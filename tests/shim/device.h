@@ -24,6 +24,7 @@ struct Settings {
   int64_t failing_call = 0;  // counts down with each runtime call, and the one that takes it to zero fails
   int64_t failing_code = 0;  // the cudaError_t of that call, if not the usual one
   int64_t capturing = 0;     // whether streams claim to be captured into a graph, which forbids cudaMalloc and waits
+  int64_t counting = 0;      // see counting.h
   int64_t edge_blocks = 0;   // if not zero, a launch runs only this many of its first blocks and of its last
 };
 

@@ -2,6 +2,7 @@
 #include <map>
 
 #include "core/error.h"
+#include "shim/counting.h"
 #include "shim/device.h"
 
 namespace shim {
@@ -28,6 +29,7 @@ int64_t& variable(const std::string& name) {
       {"stream_waits", &counters.stream_waits},
       {"devices_with_contexts", &counters.devices_with_contexts},
       {"capturing", &settings.capturing},
+      {"counting", &settings.counting},
       {"edge_blocks", &settings.edge_blocks},
       {"calls", &counters.calls},
       {"copies", &counters.copies},
@@ -57,6 +59,13 @@ BS_API int64_t bs_shim_get(const char* name) {
   int64_t value = -1;
   blocksparse::guarded([&] { value = variable(name); });
   return value;
+}
+
+// It lasts until the next call.
+BS_API const char* bs_shim_take_counts() {
+  const std::lock_guard lock(device_mutex);
+  static std::string json;
+  return (json = take_counts()).c_str();
 }
 
 BS_API void bs_shim_reset() {

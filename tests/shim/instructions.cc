@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "shim/counting.h"
 #include "shim/device.h"
 #include "shim/fragments.h"
 #include "shim/threads.h"
@@ -65,21 +66,6 @@ void run_load(void* const (&lanes)[kLanes]) {
       values[value] = rows[place.row][place.column];
     }
     std::memcpy(static_cast<Load*>(lanes[lane])->words, values, sizeof values);
-  }
-}
-
-struct Store {
-  void* row;
-  const uint32_t* words;
-};
-
-void run_store(void* const (&lanes)[kLanes]) {
-  for (int lane = 0; lane < kLanes; ++lane) {
-    for (int word = 0; word < 4; ++word) {
-      const Place place = loaded_place(false, lane, 2 * word);
-      std::memcpy(static_cast<uint16_t*>(static_cast<Store*>(lanes[place.row])->row) + place.column,
-                  static_cast<Store*>(lanes[lane])->words + word, 4);
-    }
   }
 }
 
@@ -164,6 +150,7 @@ uint32_t ballot(uint32_t mask, bool vote, int line) {
 
 uint64_t shuffle(uint32_t mask, uint64_t value, int from_lane, int line) {
   require_all_lanes(mask);
+  if (settings.counting) record(Access::kShuffle);
   Exchange own{value, 0, from_lane};
   meet_warp(run_shuffle, &own, line);
   return own.answer;
@@ -171,19 +158,16 @@ uint64_t shuffle(uint32_t mask, uint64_t value, int from_lane, int line) {
 
 void load_matrices(uint32_t* words, int count, bool transposed, const void* row, int line) {
   require_sm_80();
+  if (settings.counting) return record(Access::kSharedLoad, 16, int(threadIdx.x % kLanes) < 8 * count ? row : nullptr);
   constexpr Collective kLoads[2][2] = {{run_load<2, false>, run_load<2, true>},
                                        {run_load<4, false>, run_load<4, true>}};
   Load own{words, row};
   meet_warp(kLoads[count == 4][transposed], &own, line);
 }
 
-void store_matrices(void* row, const uint32_t* words, int line) {
-  Store own{row, words};
-  meet_warp(run_store, &own, line);
-}
-
 void mma(Format format, float* c, const uint32_t* a, const uint32_t* b, int line) {
   require_sm_80();
+  if (settings.counting) return record(Access::kProduct);
   constexpr Collective kProducts[] = {run_mma<Format::kFloat16>, run_mma<Format::kBFloat16>, run_mma<Format::kTf32>};
   Product own{c, a, b};
   meet_warp(kProducts[static_cast<int>(format)], &own, line);

@@ -17,7 +17,6 @@ void require_sm_80();
 uint32_t ballot(uint32_t mask, bool vote, int line);
 uint64_t shuffle(uint32_t mask, uint64_t value, int from_lane, int line);
 void load_matrices(uint32_t* words, int count, bool transposed, const void* row, int line);
-void store_matrices(void* row, const uint32_t* words, int line);
 void mma(Format format, float* c, const uint32_t* a, const uint32_t* b, int line);
 
 }  // namespace shim

@@ -36,6 +36,11 @@ T __shfl_sync(uint32_t mask, T value, int from_lane, int line = __builtin_LINE()
   return value;
 }
 
+template <typename T>
+T __shfl_xor_sync(uint32_t mask, T value, int flipped, int line = __builtin_LINE()) {
+  return __shfl_sync(mask, value, threadIdx.x ^ flipped, line);
+}
+
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }

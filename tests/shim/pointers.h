@@ -4,10 +4,11 @@
 #include <type_traits>
 #include <vector>
 
+#include "gpu/cuda/common/spreading.h"
+#include "gpu/cuda/depthwise/kernels.h"
 #include "gpu/cuda/mma/kernels.h"
-#include "gpu/cuda/tma/arguments.h"
+#include "gpu/cuda/persistent/arguments.h"
 #include "gpu/cudnn/copies.h"
-#include "shim/copy_engine.h"
 
 namespace shim {
 
@@ -29,14 +30,22 @@ void find_pointers(Pointers& found, const T& value) {
     within(value.image, value.source, value.result, value.residual, value.epilogue);
   } else if constexpr (std::is_same_v<T, Correlation>) {
     within(value.image, value.source, value.result, value.partial_sums);
-  } else if constexpr (std::is_same_v<T, tma::Convolution>) {
-    within(value.boxes, value.tasks, value.steps, value.columns, value.packed, value.result);
-  } else if constexpr (std::is_same_v<T, tma::Correlation>) {
-    within(value.boxes, value.jobs, value.columns, value.partial_sums);
-  } else if constexpr (std::is_same_v<T, tma::Fragments>) {
+  } else if constexpr (std::is_same_v<T, persistent::BoxedImage>) {
+    within(value.data, value.pixels);
+  } else if constexpr (std::is_same_v<T, persistent::Walk>) {
+    within(value.assignments, value.box_channels, value.sources);
+  } else if constexpr (std::is_same_v<T, persistent::Convolution>) {
+    within(value.walk, value.tasks, value.steps, value.columns, value.packed, value.result);
+  } else if constexpr (std::is_same_v<T, persistent::Correlation>) {
+    within(value.walk, value.gradients, value.jobs, value.columns, value.partial_sums);
+  } else if constexpr (std::is_same_v<T, persistent::Fragments>) {
     within(value.fragments, value.pairs);
-  } else if constexpr (std::is_same_v<T, tma::TensorMap>) {
-    within(tensor_of(&value));
+  } else if constexpr (std::is_same_v<T, depthwise::Convolution>) {
+    within(value.phases, value.stacks, value.source, value.weights, value.result);
+  } else if constexpr (std::is_same_v<T, depthwise::Correlation>) {
+    within(value.stacks, value.source, value.gradient, value.partial_sums, value.pairs);
+  } else if constexpr (std::is_same_v<T, Spreading>) {
+    within(value.first_pairs, value.next_pairs);
   } else if constexpr (std::is_same_v<T, Combination>) {
     within(value.result, value.scratch, value.first_terms, value.terms, value.epilogue);
   } else if constexpr (std::is_same_v<T, blocksparse::Table<WeightMove>>) {

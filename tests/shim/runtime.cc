@@ -9,6 +9,7 @@
 #include <optional>
 #include <utility>
 
+#include "shim/counting.h"
 #include "shim/device.h"
 #include "shim/mapping.h"
 
@@ -186,12 +187,15 @@ cudaError_t launch(const cudaLaunchConfig_t& config, AnyKernel kernel, const Poi
       require(allocation && allocation->device == current_device, cudaErrorIllegalAddress,
               "an argument points outside the device's memory");
     }
-    require(config.numAttrs == 0 || settings.architecture >= 90, cudaErrorInvalidValue, "an early start needs sm_90");
     use(config.stream);
     ++counters.launches;
     counters.planted_clock += planted_time(config);
+    if (settings.counting) {
+      start_counting_launch(reinterpret_cast<void*>(kernel), config.gridDim, block, config.dynamicSmemBytes);
+    }
     const std::string cause = run_grid(config.gridDim, block, config.dynamicSmemBytes, call);
     require(cause.empty(), cudaErrorLaunchFailure, cause.c_str());
+    if (settings.counting) finish_counting_launch();
   });
 }
 
@@ -255,8 +259,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
     const std::map<std::string, void*> known{
         {"cuCtxGetCurrent", reinterpret_cast<void*>(&cuCtxGetCurrent)},
         {"cuCtxSetCurrent", reinterpret_cast<void*>(&cuCtxSetCurrent)},
-        {"cuPointerGetAttributes", reinterpret_cast<void*>(&cuPointerGetAttributes)},
-        {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(&cuTensorMapEncodeTiled)}};
+        {"cuPointerGetAttributes", reinterpret_cast<void*>(&cuPointerGetAttributes)}};
     *function = known.count(symbol) ? known.at(symbol) : nullptr;
     *status = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   });

@@ -9,7 +9,8 @@
 #include <vector>
 
 #include "core/error.h"
-#include "shim/copy_engine.h"
+#include "shim/barriers.h"
+#include "shim/counting.h"
 #include "shim/device.h"
 #include "shim/fiber.h"
 
@@ -25,11 +26,6 @@ struct Stop {
   Collective collective;
   int line;
   bool operator!=(const Stop& other) const { return collective != other.collective || line != other.line; }
-};
-
-struct Copy {
-  void* to;
-  char bytes[16];
 };
 
 void thread_main();
@@ -90,6 +86,7 @@ Stop run_warp(int first, int count) {
     switch_to_next_lane(scheduler);
     if (thread_fault) fault(std::exchange(thread_fault, nullptr));
 
+    if (settings.counting) count_recorded(first / kLanes);
     const Stop stop = lanes[0]->stop;
     void* operands[kLanes];
     for (int lane = 0; lane < count; ++lane) {
@@ -106,7 +103,7 @@ Stop run_warp(int first, int count) {
 }
 
 void run_block(int thread_count) {
-  shared->fill_with_nan();
+  settings.counting ? start_counting_block() : shared->fill_with_nan();
   std::vector<int> firsts;
   for (int first = 0; first < thread_count; first += kLanes) firsts.push_back(first);
   start_block_of_barriers();
@@ -139,7 +136,7 @@ std::vector<uint64_t> shuffled_blocks(uint64_t count) {
   std::vector<uint64_t> blocks(edge ? std::min(count, 2 * edge) : count);
   std::iota(blocks.begin(), blocks.end(), 0);
   for (size_t i = edge; i < blocks.size(); ++i) blocks[i] += count - blocks.size();
-  std::shuffle(blocks.begin(), blocks.end(), generator);
+  if (!settings.counting) std::shuffle(blocks.begin(), blocks.end(), generator);
   return blocks;
 }
 
@@ -200,9 +197,11 @@ void start_copy(void* to, const void* bytes) {
   std::memset(to, 0xFF, 16);
 }
 
-void finish_copies() {
-  for (const Copy& copy : current->copies) std::memcpy(copy.to, copy.bytes, 16);
-  current->copies.clear();
+std::vector<Copy>& unfinished_copies() { return current->copies; }
+
+void finish_copies(std::vector<Copy>& copies) {
+  for (const Copy& copy : copies) std::memcpy(copy.to, copy.bytes, 16);
+  copies.clear();
 }
 
 }  // namespace shim

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <vector>
 
 struct dim3 {
   constexpr dim3(unsigned x_ = 1, unsigned y_ = 1, unsigned z_ = 1) : x(x_), y(y_), z(z_) {}
@@ -34,7 +35,13 @@ void end_turn_soon();
 
 char* shared_memory();
 void check_shared_chunk(const void* address);  // of 16 bytes
+
+struct Copy {
+  void* to;
+  char bytes[16];
+};
 void start_copy(void* shared, const void* bytes);
-void finish_copies();
+std::vector<Copy>& unfinished_copies();  // of the running thread
+void finish_copies(std::vector<Copy>& copies);
 
 }  // namespace shim

@@ -17,7 +17,7 @@ _FRONT_ENDS_ON_GPU = {
     "JAX_DEFAULT_MATMUL_PRECISION": "highest",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # several processes share the GPU
 }
-_TMA_TESTS = "tests/cuda/test_tma.py"
+_PERSISTENT_TESTS = "tests/cuda/test_persistent.py"
 # For the benchmark to start Python and PyTorch, and to finish the layer that it is on.
 _BENCHMARK_MARGIN_SECONDS = 30
 
@@ -40,15 +40,15 @@ def build_core(check: Check) -> str:
 
 
 def check_kernels(check: Check) -> str:
-    elsewhere = (_PYCUDA_TESTS, _TMA_TESTS, "*/test_gpu_check*", "*/test_cudnn*")
+    elsewhere = (_PYCUDA_TESTS, _PERSISTENT_TESTS, "*/test_gpu_check*", "*/test_cudnn*")
     return run_tests(check, "tests/cuda", *(f"--ignore-glob={tests}" for tests in elsewhere), *in_parallel())
 
 
-def check_tma(check: Check) -> str:
+def check_persistent(check: Check) -> str:
     """A step of its own, since a wrong barrier would hang it until its time is up."""
-    if int(check.architectures[0]) < 90:
-        raise SkippedError("the copy engine needs sm_90")
-    return run_tests(check, _TMA_TESTS, *in_parallel(), may_skip=False)
+    if int(check.architectures[0]) < 80:
+        raise SkippedError("its barriers need sm_80")
+    return run_tests(check, _PERSISTENT_TESTS, *in_parallel(), may_skip=False)
 
 
 def check_cudnn(check: Check) -> str:
@@ -156,8 +156,8 @@ def _make(check: Check, target: str) -> None:
 STEPS = [
     Step("gpu", find_gpu, 0.05),
     Step("build", build_core, 0.4, needs=("gpu",)),
+    Step("persistent", check_persistent, 0.1, needs=("build",)),
     Step("kernels", check_kernels, 0.3, needs=("build",)),
-    Step("tma", check_tma, 0.1, needs=("build",)),
     Step("cudnn", check_cudnn, 0.25, needs=("build",)),
     Step("crossover", measure_crossover, 0.12, needs=("cudnn",)),
     Step("memcheck", partial(sanitize, "memcheck"), 0.12, needs=("build",)),

@@ -5,7 +5,7 @@
 #include "gpu/cuda/common/memory.h"
 #include "gpu/cudnn/routes.h"
 #include "gpu/dispatch.h"
-#include "gpu/tuner.h"
+#include "gpu/own_kernels.h"
 
 using namespace blocksparse;
 using namespace blocksparse::cuda;
@@ -30,20 +30,17 @@ class CudaBackend final : public Backend {
     return gpu::scratch_bytes(plan, problem, call_.cuda);
   }
 
-  // cuDNN's scratch is not worth waiting for, since our kernels can do its work. Theirs is the last resort.
+  // Only the scratch of our untimed kernels is worth waiting for, since they are the last resort.
   void run(const bs_plan& plan, const Problem& problem, const Tensors& tensors) const override {
-    const bool can_wait = call_.allocator.allocate;
-    bs_cuda_context last_resort = waiting_context();
-    if (plan.routes) {
-      try {
-        gpu::run(plan, problem, tensors, call_.cuda);
-        return pass_on_warning();
-      } catch (const Error& error) {
-        pass_on_warning();
-        if (error.status != BS_OUT_OF_MEMORY || !can_wait) throw;
-        last_resort.workspace_byte_limit = 0;
-      }
+    try {
+      gpu::run(plan, problem, tensors, call_.cuda);
+      return pass_on_warning();
+    } catch (const Error& error) {
+      pass_on_warning();
+      if (error.status != BS_OUT_OF_MEMORY || !call_.allocator.allocate) throw;
     }
+    bs_cuda_context last_resort = waiting_context();
+    last_resort.workspace_byte_limit = 0, last_resort.deterministic = true;
     gpu::run(plan, problem, tensors, last_resort);
   }
 

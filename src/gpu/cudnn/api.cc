@@ -2,6 +2,7 @@
 #include "core/call.h"
 #include "gpu/cudnn/routes.h"
 #include "gpu/dispatch.h"
+#include "gpu/own_kernels.h"
 
 using namespace blocksparse;
 using namespace blocksparse::cudnn;
@@ -21,7 +22,8 @@ bs_status bs_cudnn_explain(const bs_convolution* convolution, const bs_call* cal
     try {
       const Layout layout(*plan, problem, {device->architecture, context.allow_tf32 != 0, preference == BS_AUTOTUNE});
       const int64_t rest_bytes =
-          plan->rest ? gpu::untimed_scratch_bytes({*plan->rest, problem, *device, context.allow_tf32 != 0}) : 0;
+          plan->rest ? gpu::UntimedSchedule::scratch_bytes_of({*plan->rest, problem, *device, context.allow_tf32 != 0})
+                     : 0;
       Selector selector(layout, rest_bytes, context.workspace_byte_limit, properties);
       report_selection(selector.select(preference));
     } catch (const Error& error) {

@@ -1,24 +1,16 @@
 #include "gpu/cudnn/execution.h"
 
-#include "gpu/dispatch.h"
+#include "gpu/cuda/common/spreading.h"
 
 namespace blocksparse::cudnn {
 namespace {
 
 constexpr char kFormat[] = "cudnn";
 
-bool changes_nothing(const bs_epilogue& epilogue) {
-  return !epilogue.scale && !epilogue.bias && !epilogue.residual && epilogue.activation == BS_LINEAR;
-}
-
-}  // namespace
-
-namespace {
-
-// The scratch of the other blocks counts against the limit, so it must not depend on a race between kernels.
-bs_cuda_context without_timing(bs_cuda_context context) {
-  context.deterministic = true;
-  return context;
+// The copy's order follows from the routes or the groups, which the map alone does not fix.
+int64_t variant_of(const bs_plan& plan, const Layout& layout) {
+  if (layout.is_equivalent()) return layout.calls[0].convolution.groups;
+  return std::hash<std::string_view>{}(plan.routes->store.bytes());
 }
 
 }  // namespace
@@ -28,13 +20,14 @@ Execution::Execution(const bs_plan& plan, const Problem& call, const bs_cuda_con
       call_(call),
       layout_(layout),
       facts_(cuda::device_facts()),
-      rest_(plan.rest ? gpu::schedule(*plan.rest, call, without_timing(context)) : nullptr),
+      rest_(layout.has_rest ? gpu::UntimedSchedule::of(*plan.rest, call, context) : nullptr),
       channels_(context, layout.channels),
       moves_(context, layout.moves),
       first_terms_(context, layout.first_terms),
       terms_(context, layout.terms),
-      // The copy's order follows from the routes, which the map alone does not fix.
-      filter_(plan, call, context, kFormat, std::hash<std::string_view>{}(plan.routes->store.bytes()),
+      first_pairs_(context, layout.first_pairs),
+      next_pairs_(context, layout.next_pairs),
+      filter_(plan, call, context, kFormat, variant_of(plan, layout),
               layout.filter_elements * element_bytes(call.dtype)) {}
 
 cuda::ImageShape Execution::shape(bool of_inputs) const {
@@ -56,17 +49,31 @@ void* Execution::prepare(const cuda::Queue& queue, const Side& side, bool is_inp
   return scratch + side.offset;
 }
 
+// To cuDNN's copy, or for the filter gradient from it.
+void Execution::move_weights(const cuda::Queue& queue, const void* own, void* copy) const {
+  const bool to_copy = call_.pass != BS_UPDAT;
+  const int32_t taps = plan_.image.mpq.taps();
+  if (!layout_.is_equivalent()) {
+    return cuda::move_weights(queue, call_.dtype, {moves_.rows<cuda::WeightMove>(), table_of(layout_.moves).size},
+                              layout_.filter_elements, taps, to_copy, const_cast<void*>(own), copy);
+  }
+  const cuda::Spreading job{first_pairs_.rows<int32_t>(),
+                            layout_.next_pairs.empty() ? nullptr : next_pairs_.rows<int32_t>(),
+                            int32_t(layout_.filter_elements),
+                            make_magic(layout_.calls[0].convolution.group_inputs),
+                            make_magic(taps),
+                            call_.layout == BS_CHANNELS_LAST};
+  if (to_copy) return cuda::spread_weights(queue, call_.dtype, job, own, copy);
+  cuda::collect_weights(queue, call_.dtype, job, copy, const_cast<void*>(own));
+}
+
 void Execution::run(const Tensors& tensors, void* stream, void* memory, const RunCall& run_call) const {
   const cuda::Queue queue = facts_.queue(stream);
   char *scratch = cuda::aligned(memory), *workspace = scratch + layout_.bytes;
   const bool is_updat = call_.pass == BS_UPDAT, is_bprop = call_.pass == BS_BPROP;
-  const auto move_weights = [&](const void* own, void* copy) {
-    cuda::move_weights(queue, call_.dtype, {moves_.rows<cuda::WeightMove>(), table_of(layout_.moves).size},
-                       layout_.filter_elements, plan_.image.mpq.taps(), !is_updat, const_cast<void*>(own), copy);
-  };
-
   const auto packed =
-      is_updat ? nullptr : filter_.get(tensors, stream, scratch, [&](void* to) { move_weights(tensors.operand, to); });
+      is_updat ? nullptr
+               : filter_.get(tensors, stream, scratch, [&](void* to) { move_weights(queue, tensors.operand, to); });
   char* filter = is_updat ? scratch : static_cast<char*>(const_cast<void*>(packed.get()));
   char* rest_filter = filter + layout_.rest_filter_offset;
   const void* input = is_bprop ? tensors.result : tensors.source;
@@ -88,10 +95,10 @@ void Execution::run(const Tensors& tensors, void* stream, void* memory, const Ru
                 tensors.prepared},
                stream);
   }
-  if (is_updat) return move_weights(tensors.result, filter);
+  if (is_updat) return move_weights(queue, tensors.result, filter);
 
   const bool is_in_place = layout_.terms.empty();
-  if (is_in_place && changes_nothing(tensors.epilogue)) return;
+  if (is_in_place && !has_epilogue(tensors)) return;
   cuda::combine(queue, call_.dtype,
                 {shape(is_bprop), plan_.channel_grid(call_.pass).result_channels, tensors.result, is_in_place || rest_,
                  scratch, first_terms_.rows<int32_t>(), terms_.rows<cuda::Term>(), tensors.epilogue});

@@ -1,9 +1,9 @@
-// Queues a routed call: the copies, cuDNN's calls, our kernels for the other blocks, and the sum of it all.
+// Queues a layout: the copies, cuDNN's calls, our kernels for the other blocks, and the sum of it all.
 #pragma once
 
-#include "gpu/cuda/common/candidate.h"
 #include "gpu/cuda/common/packed_filter.h"
 #include "gpu/cudnn/layout.h"
+#include "gpu/own_kernels.h"
 
 namespace blocksparse::cudnn {
 
@@ -19,6 +19,7 @@ class Execution {
   void run(const Tensors& tensors, void* stream, void* memory, const RunCall& run_call) const;
 
  private:
+  void move_weights(const cuda::Queue& queue, const void* own, void* copy) const;
   cuda::ImageShape shape(bool of_inputs) const;
   void* prepare(const cuda::Queue& queue, const Side& side, bool is_input, const void* tensor, char* scratch) const;
 
@@ -26,8 +27,9 @@ class Execution {
   const Problem call_;
   const Layout& layout_;
   const cuda::DeviceFacts facts_;
-  const std::shared_ptr<const cuda::Schedule> rest_;
-  const cuda::Upload channels_, moves_, first_terms_, terms_;
+  // Its scratch counts against the limit, so it must not depend on a race between kernels.
+  const std::shared_ptr<const gpu::UntimedSchedule> rest_;
+  const cuda::Upload channels_, moves_, first_terms_, terms_, first_pairs_, next_pairs_;
   const cuda::PackedFilter filter_;
 };
 

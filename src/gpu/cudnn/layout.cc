@@ -1,6 +1,7 @@
 #include "gpu/cudnn/layout.h"
 
 #include <numeric>
+#include <utility>
 
 #include "core/arithmetic.h"
 #include "gpu/cuda/common/memory.h"
@@ -48,7 +49,7 @@ int64_t extended(int64_t bytes, int64_t more) {
 
 }  // namespace
 
-Layout::Layout(const bs_plan& plan, const Problem& call, const EngineRules& rules) {
+Layout::Layout(const bs_plan& plan, const Problem& call, const EngineRules& rules) : has_rest(plan.rest) {
   const Window window = window_of(plan.image.mpq);
   const int64_t element = element_bytes(call.dtype);
   for (const CudnnCall& route : plan.routes->calls) {
@@ -65,6 +66,46 @@ Layout::Layout(const bs_plan& plan, const Problem& call, const EngineRules& rule
   bytes = extended(0, filter_elements * element);
   place_copies(plan, call);
   if (call.pass != BS_UPDAT) list_terms(plan, call);
+}
+
+Layout::Layout(const bs_plan& plan, const Problem& call, const EngineRules& rules, int32_t groups) {
+  const ChannelGrid& grid = plan.channels->fprop;
+  const int32_t inputs = grid.source_channels / groups;
+  calls.push_back({{call, window_of(plan.image.mpq), groups, inputs, grid.result_channels / groups, rules},
+                   add_whole_side(plan, call, true),
+                   add_whole_side(plan, call, false),
+                   0});
+  first_pairs.resize(int64_t{grid.result_channels} * inputs, -1);
+  for (const Block& block : grid.blocks) {
+    int32_t pair = block.first_pair;
+    for (const int32_t output : grid.channels.slice(block.first_channel + block.input_count, block.output_count)) {
+      for (const int32_t input : grid.channels.slice(block.first_channel, block.input_count)) {
+        if (const int32_t other = std::exchange(first_pairs[output * inputs + input % inputs], pair); other >= 0) {
+          next_pairs.resize(plan.channels->sizes.pairs, -1);
+          next_pairs[pair] = other;
+        }
+        ++pair;
+      }
+    }
+  }
+  filter_elements = first_pairs.size() * plan.image.mpq.taps();
+  bytes = extended(0, filter_elements * element_bytes(call.dtype));
+  place_copies(plan, call);
+  if (call.pass != BS_UPDAT) list_terms(plan, call);
+}
+
+// A source that is in no block may hold NaNs, which must reach no result. So one that is takes its place.
+Side Layout::add_whole_side(const bs_plan& plan, const Problem& call, bool of_inputs) {
+  const ChannelGrid& grid = of_inputs ? plan.channels->fprop : plan.channels->bprop;
+  const Side side{int32_t(channels.size()), grid.source_channels};
+  channels.resize(side.first_channel + side.channel_count, grid.channels[grid.view({0, 0, 0}).first_source]);
+  int32_t* const own = &channels[side.first_channel];
+  if (call.pass != (of_inputs ? BS_FPROP : BS_BPROP)) std::iota(own, own + side.channel_count, 0);
+  for (int32_t index = 0; index < grid.blocks.size; ++index) {
+    const BlockView block = grid.view({index, 0, 0});
+    for (const int32_t channel : grid.channels.slice(block.first_source, block.source_count)) own[channel] = channel;
+  }
+  return side;
 }
 
 void Layout::add_weights(const bs_plan& plan, Table<int32_t> blocks, bool inputs_last) {
@@ -101,7 +142,7 @@ void Layout::place_copies(const bs_plan& plan, const Problem& call) {
         bool is_whole =
             side.channel_count == (is_input ? plan.channels->sizes.in_channels : plan.channels->sizes.out_channels);
         for (int32_t i = 0; i < side.channel_count; ++i) is_whole &= channels[side.first_channel + i] == i;
-        if (is_whole && (!is_written || (calls.size() == 1 && !plan.rest))) continue;
+        if (is_whole && (!is_written || (calls.size() == 1 && !has_rest))) continue;
         const int64_t positions = is_input ? plan.image.mpq.source_positions() : plan.image.mpq.result_positions();
         side.offset = next;
         next = extended(next, checked_product("a copy for cuDNN",

@@ -4,12 +4,12 @@
 #include <optional>
 
 #include "gpu/cudnn/execution.h"
-#include "gpu/dispatch.h"
 
 namespace blocksparse::cudnn {
 namespace {
 
 constexpr int kTimedRuns = 3;
+constexpr const char* kMissing = "large blocks cannot go to cuDNN";
 
 thread_local std::string report_text, warning_text;
 thread_local bs_cudnn_report report{0, 0, 0, "", nullptr};
@@ -22,15 +22,14 @@ void warn_once(const bs_plan& plan, const std::string& cause) {
 }
 
 // One pass of a plan at one batch size, on one device, under one set of options.
-class Routes {
+class Routes final : public gpu::Contender {
  public:
   Routes(const bs_plan& plan, const Problem& call, const bs_cuda_context& context) : plan_(plan) {
     const int32_t preference = preference_of(context);
     try {
       start_on_current_device();
       is_missing_ = false;
-      layout_.emplace(plan, call,
-                      EngineRules{cuda::compute_capability(), context.allow_tf32 != 0, preference == BS_AUTOTUNE});
+      layout_.emplace(plan, call, rules_of(context));
       execution_.emplace(plan, call, context, *layout_);
       selector_.emplace(*layout_, execution_->rest_bytes(), context.workspace_byte_limit, nullptr);
       preferred_ = selector_->select(preference);
@@ -42,7 +41,11 @@ class Routes {
     }
   }
 
-  int64_t scratch_bytes() const {
+  void run(const Tensors& tensors, const bs_cuda_context& context) const override {
+    if (!try_run(tensors, context)) fail(BS_UNAVAILABLE, report_text);
+  }
+
+  size_t scratch_bytes() const override {
     const std::lock_guard<std::mutex> lock(mutex_);
     return preferred_.scratch_bytes;
   }
@@ -51,7 +54,7 @@ class Routes {
     const std::lock_guard<std::mutex> lock(mutex_);
     if (!obstacle_.empty()) {
       report_own_kernels(obstacle_);
-      if (is_missing_) warn_once(plan_, "large blocks cannot go to cuDNN");
+      if (is_missing_) warn_once(plan_, kMissing);
       return false;
     }
     // Timing waits for the stream, which would ruin a capture.
@@ -179,17 +182,37 @@ bool try_routes(const bs_plan& plan, const Problem& call, const Tensors& tensors
   }
 }
 
+std::string line_of_routes(const Problem& call) { return join(pass_name(call.pass), " on cudnn: the routed blocks"); }
+
+gpu::Entrant entrant_of_routes(const bs_plan& plan, const Problem& call) {
+  return {line_of_routes(call), 0, true, true,
+          [&plan, call](const bs_cuda_context& context) { return routes_for(plan, call, context); }};
+}
+
+bool is_available(const bs_plan& plan) {
+  try {
+    return library_version() > 0;
+  } catch (const Error& error) {
+    if (error.status != BS_UNAVAILABLE) throw;
+    report_own_kernels(error.what());
+    if (plan.routes) warn_once(plan, kMissing);
+    return false;
+  }
+}
+
 const bs_cudnn_report& last_report() { return report; }
+
+void forget_warning() { report.warning = nullptr; }
 
 void report_selection(const Selection& selection) {
   report_text = selection.describe();
   report = {static_cast<int32_t>(selection.engines.size()), selection.scratch_bytes, selection.workspace_bytes,
-            report_text.c_str(), nullptr};
+            report_text.c_str(), report.warning};
 }
 
 void report_own_kernels(const std::string& reason) {
   report_text = "own kernels: " + reason;
-  report = {0, 0, 0, report_text.c_str(), nullptr};
+  report = {0, 0, 0, report_text.c_str(), report.warning};
 }
 
 }  // namespace blocksparse::cudnn

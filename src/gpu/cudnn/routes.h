@@ -2,6 +2,7 @@
 #pragma once
 
 #include "blocksparse_cuda.h"
+#include "gpu/contender.h"
 #include "gpu/cudnn/selection.h"
 
 namespace blocksparse::cudnn {
@@ -10,8 +11,13 @@ namespace blocksparse::cudnn {
 int64_t scratch_bytes(const bs_plan& plan, const Problem& call, const bs_cuda_context& context);
 // False if the call is left to our kernels. Either way the thread's report says what happened.
 bool try_routes(const bs_plan& plan, const Problem& call, const Tensors& tensors, const bs_cuda_context& context);
+std::string line_of_routes(const Problem& call);
+gpu::Entrant entrant_of_routes(const bs_plan& plan, const Problem& call);
+// Loads cuDNN. If that fails, a plan with routes gets its warning.
+bool is_available(const bs_plan& plan);
 
 const bs_cudnn_report& last_report();
+void forget_warning();  // which otherwise outlasts later reports
 void report_selection(const Selection& selection);
 void report_own_kernels(const std::string& reason);
 

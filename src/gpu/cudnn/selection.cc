@@ -15,6 +15,10 @@ int32_t preference_of(const bs_cuda_context& context) {
   return context.cudnn_prefer == BS_AUTOTUNE && context.deterministic ? BS_FASTEST : context.cudnn_prefer;
 }
 
+EngineRules rules_of(const bs_cuda_context& context) {
+  return {cuda::compute_capability(), context.allow_tf32 != 0, preference_of(context) == BS_AUTOTUNE};
+}
+
 std::string Selection::describe() const {
   std::string text = "cuDNN: ";
   for (const Engine* engine : engines)
@@ -64,6 +68,12 @@ Selection Selector::select(int32_t preference) {
     }
   }
   return of(std::move(engines));
+}
+
+Selection Selector::ranked(size_t rank) {
+  const std::vector<const Engine*> found = within(0, most_workspace_, rank + 1);
+  if (found.size() <= rank) fail(BS_UNAVAILABLE, "cuDNN has only ", found.size(), " plans");
+  return of({found[rank]});
 }
 
 Selection Selector::of(std::vector<const Engine*> engines) const {

@@ -8,6 +8,7 @@ namespace blocksparse::cudnn {
 
 // The preference that holds once the determinism switch has had its say.
 int32_t preference_of(const bs_cuda_context& context);
+EngineRules rules_of(const bs_cuda_context& context);  // on the current device
 
 struct Selection {
   std::string describe() const;
@@ -27,10 +28,12 @@ class Selector {
   Selection of(std::vector<const Engine*> engines) const;
   // The engines of a call that are worth timing.
   std::vector<const Engine*> candidates(size_t call) { return within(call, most_workspace_, kMostCandidates); }
+  // Of a layout with one call: the engine of this rank among those within the limit.
+  Selection ranked(size_t rank);
 
- private:
   static constexpr size_t kMostCandidates = 16;
 
+ private:
   std::vector<const Engine*> within(size_t call, int64_t workspace_bytes, size_t most);
   const Engine* smallest(size_t call);
 

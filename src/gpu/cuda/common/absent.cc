@@ -3,6 +3,7 @@
 #include "gpu/cuda/common/folding.h"
 #include "gpu/cuda/common/runtime.h"
 #include "gpu/cuda/common/split_k.h"
+#include "gpu/cuda/common/spreading.h"
 
 namespace blocksparse::cuda {
 
@@ -34,6 +35,8 @@ float milliseconds_of(void*, const std::function<void()>&) { absent(); }
 
 void fold_vectors(const Queue&, const Folding&) { absent(); }
 void round_filter(const Queue&, const Rounding&) { absent(); }
+void spread_weights(const Queue&, int32_t, const Spreading&, const void*, void*) { absent(); }
+void collect_weights(const Queue&, int32_t, const Spreading&, const void*, void*) { absent(); }
 void sum_splits(const Queue&, int32_t, const Correlation&, const int32_t*, int32_t, void*) { absent(); }
 
 }  // namespace blocksparse::cuda

@@ -10,6 +10,7 @@
 namespace blocksparse::cuda {
 
 constexpr int kWarpSize = 32;
+constexpr int kAxes = 4;  // samples, depth, height and width
 
 // A direction's image tables. The small ones travel with the launch.
 struct Image {

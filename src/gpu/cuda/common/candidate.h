@@ -58,8 +58,7 @@ struct Offer {
 struct Kernel {
   const char* name;
   Offer (*offer)(const Request& request, const Kernel& kernel);
-  int variant;             // for the family's own use
-  bool is_opt_in = false;  // runs only when forced
+  int variant;  // for the family's own use
 };
 
 using Family = std::vector<Kernel> (*)();

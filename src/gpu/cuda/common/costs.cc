@@ -35,7 +35,7 @@ void TiledCandidate::split_tiles(int64_t thread_blocks_in_split, int64_t residen
   thread_blocks = splits * thread_blocks_in_split;
   scratch_bytes = kScratchAlignment + splits * split_bytes;
   bytes += 2.0 * splits * split_bytes + request.plan.weight_count() * element_size;
-  cycles += 2.0 * splits * split_bytes * kCopiedByteCycles;
+  cycles += 2.0 * splits * split_bytes * kCacheByteCycles;
 }
 
 // Few warps on a multiprocessor hide latency less well.
@@ -43,6 +43,7 @@ void TiledCandidate::spread_over_device(int64_t resident, int64_t warps) {
   const double on_each = std::ceil(double(thread_blocks) / request.device.multiprocessors);
   const double running = std::min<double>(resident, on_each);
   cycles = (cycles / thread_blocks + kBlockStartCycles) * on_each * (1 + 0.3 / running + 2 / (running * warps));
+  cycles = 2 * kLaunchCycles + std::max(cycles, memory_cycles(request));
 }
 
 std::string TiledCandidate::explain_with(const std::string& details) const {

@@ -1,13 +1,11 @@
 // The cost model of the kernels that walk the plan's image tiles.
 #pragma once
 
-#include "gpu/cuda/common/candidate.h"
+#include "gpu/cuda/common/rates.h"
 
 namespace blocksparse::cuda {
 
-// Cycles of one multiprocessor. They follow from an H100's published rates and have not been fitted to measurements.
-constexpr double kCopiedByteCycles = 1.0 / 24;  // between the second-level cache and shared memory, 16 bytes at a time
-constexpr double kGatheredElementCycles = 0.25;
+constexpr double kGatheredElementCycles = 0.25;  // for an element that no copy of 16 bytes brings
 
 // A family first adds up the `cycles` of all its thread blocks, and then calls `spread_over_device`.
 class TiledCandidate : public Candidate {

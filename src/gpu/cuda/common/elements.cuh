@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "blocksparse.h"
+#include "core/tables.h"
 #include "gpu/cuda/common/ptx.cuh"
 
 #define BS_DEVICE __device__ __forceinline__
@@ -49,6 +50,13 @@ BS_DEVICE Packet<T, kCount>& packet_at(void* address) {
 template <typename T, int kCount>
 BS_DEVICE const Packet<T, kCount>& packet_at(const void* address) {
   return *static_cast<const Packet<T, kCount>*>(address);
+}
+
+// Returns the remainder, and leaves the quotient in n.
+BS_DEVICE int32_t peel(int32_t& n, const Magic& by) {
+  const int32_t quotient = by.divide(n), remainder = n - quotient * by.divisor;
+  n = quotient;
+  return remainder;
 }
 
 // Calls body(Element{}).

@@ -27,11 +27,6 @@ void launch(const Queue& queue, void (*kernel)(Parameters...), int64_t x, int64_
   config.blockDim = dim3(threads);
   config.dynamicSmemBytes = shared_bytes;
   config.stream = static_cast<cudaStream_t>(queue.stream);
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  config.attrs = &early;
-  config.numAttrs = queue.starts_early;
   BS_CHECKED(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
+#include <tuple>
+#include <type_traits>
 
 #include "gpu/cuda/common/formats.cuh"
 
@@ -34,6 +37,47 @@ __device__ __forceinline__ BFloat16 round_to_bfloat16(float value) {
   return round_to_bfloat16_in_software(value);
 #endif
 }
+
+// Two 16-bit elements in a word, each rounded to nearest.
+template <typename Element>
+__device__ __forceinline__ uint32_t narrow_pair(float low, float high) {
+  constexpr bool kIsFloat16 = std::is_same_v<Element, Float16>;
+#if __CUDA_ARCH__ >= 800
+  uint32_t word;
+  if constexpr (kIsFloat16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  if constexpr (!kIsFloat16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+#else
+  return kIsFloat16 ? round_to_float16(low).bits | uint32_t{round_to_float16(high).bits} << 16
+                    : round_to_bfloat16(low).bits | uint32_t{round_to_bfloat16(high).bits} << 16;
+#endif
+}
+
+// Plain accesses, with names so that the shim can count them for `make gpu-floors`. All the lanes of
+// a warp make each call. One that does not want it reads zeros, or writes nothing.
+template <typename T>
+__device__ __forceinline__ T load_global(const T* address, bool is_wanted = true) {
+  using Bits = std::tuple_element_t<(alignof(T) > 2) + (alignof(T) > 4) + (alignof(T) > 8),
+                                    std::tuple<uint16_t, uint32_t, uint2, uint4>>;
+  Bits bits[sizeof(T) / sizeof(Bits)];
+  for (Bits& part : bits) part = is_wanted ? __ldg(reinterpret_cast<const Bits*>(address) + (&part - bits)) : Bits{};
+  T value;
+  memcpy(&value, bits, sizeof value);
+  return value;
+}
+
+template <typename T>
+__device__ __forceinline__ void store_global(T* address, const T& value, bool is_wanted = true) {
+  if (is_wanted) *address = value;
+}
+
+template <typename T>
+__device__ __forceinline__ T load_shared(const T* address) {
+  return *address;
+}
+
+// Tells the shim that a round of a main loop starts.
+__device__ __forceinline__ void count_round() {}
 
 // Within 2 ulp and 1 ulp. Both flush subnormal numbers to zero.
 __device__ __forceinline__ float fast_exp2(float x) {
@@ -113,7 +157,5 @@ __device__ __forceinline__ void mma(float (&c)[4], const uint32_t (&a)[4], uint3
   if constexpr (std::is_same_v<Element, float>) BS_MMA("m16n8k8", "tf32");
 #undef BS_MMA
 }
-
-#undef BS_AMPERE_ASM
 
 }  // namespace blocksparse::cuda

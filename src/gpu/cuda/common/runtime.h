@@ -13,8 +13,6 @@ namespace blocksparse::cuda {
 struct Queue {
   void* stream;
   int32_t most_blocks[2];  // along x and y
-  // From sm_90: the kernel may start before the one ahead of it has ended, and waits for that one by itself.
-  bool starts_early = false;
 };
 
 // For the stand-ins, and defined only with them. Throws BS_UNAVAILABLE.

@@ -6,13 +6,6 @@
 
 namespace blocksparse::cuda {
 
-// Returns the remainder, and leaves the quotient in n.
-BS_DEVICE int32_t peel(int32_t& n, const Magic& by) {
-  const int32_t quotient = by.divide(n), remainder = n - quotient * by.divisor;
-  n = quotient;
-  return remainder;
-}
-
 // Peels three digits, the last axis first.
 BS_DEVICE void peel(int32_t& n, const Magic (&by)[3], int32_t (&digits)[3]) {
   BS_UNROLL for (int axis = 2; axis >= 0; --axis) digits[axis] = peel(n, by[axis]);

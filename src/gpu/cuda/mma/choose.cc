@@ -9,8 +9,6 @@
 namespace blocksparse::cuda {
 namespace {
 
-constexpr double kMmaCycles = 1.6;       // one mma.sync
-constexpr double kMatrixLoadCycles = 4;  // 512 bytes from shared memory
 constexpr double kStageCycles = 100;
 
 // A kernel's variant is its place in kMmaShapes.
@@ -70,7 +68,7 @@ void MmaCandidate::add_traffic(const ChannelVector& vector, int64_t channels, do
   const bool is_copied =
       request.problem.layout == BS_CHANNELS_LAST && channels * element_size % 16 == 0 && vector.start >= 0;
   bytes += 8 * rows * tiles * element_size;
-  cycles += 8 * rows * tiles * (is_copied ? element_size * kCopiedByteCycles : kGatheredElementCycles);
+  cycles += 8 * rows * tiles * (is_copied ? element_size * kCacheByteCycles : kGatheredElementCycles);
 }
 
 // Of a warp's products with `packets` times 16 bytes of each position of every tile.
@@ -93,7 +91,7 @@ void MmaCandidate::add_row_tiles() {
   }
   const int64_t packed_bytes = packed_weights() * element_size;
   bytes += (tiles + 1.0) * packed_bytes + request.plan.weight_count() * element_size;
-  cycles += tiles * (packed_bytes * kCopiedByteCycles / 2);  // a multiprocessor's cache serves some
+  cycles += tiles * (packed_bytes * kCacheByteCycles / 2);  // a multiprocessor's cache serves some
   thread_blocks = tiles * phases * tiling->row_tiles.size();
   scratch_bytes = kScratchAlignment + packed_bytes;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/cuda/common/formats.cuh"
+#include "shim/counting.h"
 #include "shim/device.h"
 
 namespace blocksparse::cuda {
@@ -15,6 +16,34 @@ inline Float16 round_to_float16(float value) { return {shim::round_to_float16(va
 inline BFloat16 round_to_bfloat16(float value) {
   if (shim::settings.architecture < 80) return round_to_bfloat16_in_software(value);
   return {shim::round_to_bfloat16(value)};
+}
+
+template <typename Element>
+uint32_t narrow_pair(float low, float high) {
+  return std::is_same_v<Element, Float16> ? round_to_float16(low).bits | uint32_t{round_to_float16(high).bits} << 16
+                                          : round_to_bfloat16(low).bits | uint32_t{round_to_bfloat16(high).bits} << 16;
+}
+
+template <typename T>
+T load_global(const T* address, bool is_wanted = true) {
+  if (shim::settings.counting) shim::record(shim::Access::kLoad, sizeof(T), is_wanted ? address : nullptr);
+  return is_wanted ? *address : T{};
+}
+
+template <typename T>
+void store_global(T* address, const T& value, bool is_wanted = true) {
+  if (shim::settings.counting) shim::record(shim::Access::kStore, sizeof(T), is_wanted ? address : nullptr);
+  if (is_wanted) *address = value;
+}
+
+template <typename T>
+T load_shared(const T* address) {
+  if (shim::settings.counting) shim::record(shim::Access::kSharedLoad, sizeof(T), address);
+  return *address;
+}
+
+inline void count_round() {
+  if (shim::settings.counting) shim::record(shim::Access::kRound);
 }
 
 inline float fast_exp2(float x) { return __builtin_exp2f(x); }
@@ -37,7 +66,7 @@ inline void copy_async(void* shared, const void* global, bool is_real) {
 
 inline void wait_for_copies() {
   require_sm_80();
-  shim::finish_copies();
+  shim::finish_copies(shim::unfinished_copies());
 }
 
 inline void load_matrices(uint32_t (&m)[4], const void* row, int line = __builtin_LINE()) {
