@@ -41,7 +41,7 @@ class BsrMatrix {
   std::vector<uint8_t> column_masks;
   std::vector<int32_t> row_starts;  // each row's first block, and then the end
   // Of each block, ascending within a row. Where the map's blocks hold the same pair, the column comes again, so that
-  // no weights are added before they are multiplied.
+  // a kernel need not add weights before it multiplies them.
   std::vector<int32_t> columns;
   // Of each row. Neighbouring rows with the same columns form a group, and groups should run in order of their numbers.
   std::vector<int32_t> row_groups;

@@ -18,7 +18,7 @@ namespace {
 
 using cuda::Kernel;
 
-constexpr size_t kMostEntrants = 40, kOfEachKernel = 2;
+constexpr size_t kMostEntrants = 40;
 constexpr double kDearestEntrant = 2.5;  // times the cheapest estimate
 
 constexpr cuda::Family kFamilies[] = {
@@ -137,15 +137,17 @@ cuda::Candidates ranked_candidates(const cuda::Request& request) {
   return {ranking->all[only.rank]};
 }
 
-// The cheapest few of each kernel come first, so that a model that misjudges a whole kernel cannot crowd it out.
+// The cheapest of each kind comes first, so that a model that misjudges a whole kind cannot crowd it out.
 std::vector<Entrant> own_entrants(const cuda::Request& request, int64_t byte_limit) {
   const cuda::Candidates ranked = ranked_candidates(request);
   cuda::Candidates first, others;
   for (const auto& candidate : ranked) {
     if (candidate->cycles > kDearestEntrant * ranked[0]->cycles) break;
     if (candidate->scratch_bytes > std::max(byte_limit, ranked[0]->scratch_bytes)) continue;
-    const auto is_kin = [&](const auto& other) { return other->kernel == candidate->kernel; };
-    (size_t(std::count_if(first.begin(), first.end(), is_kin)) < kOfEachKernel ? first : others).push_back(candidate);
+    const auto is_kin = [&](const auto& other) {
+      return other->kernel == candidate->kernel && other->kind == candidate->kind;
+    };
+    (std::none_of(first.begin(), first.end(), is_kin) ? first : others).push_back(candidate);
   }
   first.insert(first.end(), others.begin(), others.end());
   first.resize(std::min(first.size(), kMostEntrants));

@@ -10,8 +10,9 @@
 namespace blocksparse::gpu {
 namespace {
 
-// For our kernels, and as much again for cuDNN, which keeps a layer's three passes within a second.
-constexpr float kMostMilliseconds = 150;
+// For our kernels, and as much again for cuDNN, which keeps a layer's three passes and their cost models within a
+// second.
+constexpr float kMostMilliseconds = 100;
 constexpr float kTimedMilliseconds = 0.25f, kLongMilliseconds = 2;
 constexpr int kMostTimedRuns = 12, kRounds = 2;
 constexpr int kMicrosecondsToQueue = 50;  // a call, with room to spare

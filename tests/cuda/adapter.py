@@ -11,6 +11,13 @@ from tests.cases import DTYPES, check_pass
 TF32_TERM_ERROR = (1 + 2**-11) ** 2 - 1
 
 
+def overlap_error(plan, pass_name, dtype):
+    """The persistent kernel adds the weights of blocks that overlap, and rounds their sum."""
+    pairs = set(zip(*plan.channel_map.pair_channels(), strict=True))
+    is_rounded = pass_name != "updat" and len(pairs) < plan.channel_map.pair_count
+    return is_rounded * {"float16": 2**-11, "bfloat16": 2**-8}[dtype]
+
+
 def on_kernels(*names):
     """Narrows the `kernel` fixture to some kernels."""
     return pytest.mark.parametrize("kernel", names, indirect=True)
@@ -89,11 +96,11 @@ class GpuPlan(CorePlan):
         return self.explain_cuda(pass_name, batch=batch, dtype=dtype, **options)
 
     def check(self, pass_name, rng, dtype="float16", batch=2, channels_last=True, fused=True):
-        """`check_pass`, with the bound of tf32 only where the kernel has it."""
-        is_tf32 = dtype == "float32" and self.choice(pass_name, dtype, batch, channels_last).kernel != "fma"
-        return check_pass(
-            self, pass_name, rng, dtype, batch, channels_last, fused, term_error=is_tf32 * TF32_TERM_ERROR
-        )
+        """`check_pass`, with the bounds of tf32 and of overlaps only where the kernel has them."""
+        kernel = self.choice(pass_name, dtype, batch, channels_last).kernel if batch else None
+        error = TF32_TERM_ERROR if dtype == "float32" and kernel and kernel.startswith("mma") else 0
+        error += overlap_error(self.plan, pass_name, dtype) if kernel == "persistent" else 0
+        return check_pass(self, pass_name, rng, dtype, batch, channels_last, fused, term_error=error)
 
     def run_random(self, pass_name, dtype="float16", batch=2, channels_last=True):
         """The bytes of the result, for the same data each time."""

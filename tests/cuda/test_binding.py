@@ -229,9 +229,9 @@ def test_the_choice_needs_no_device_and_follows_its_arguments():
     def kernel(dtype, **options):
         choice = plan.explain_cuda("bprop", batch=64, dtype=dtype, **options)
         assert str(choice).startswith(f"bprop on {choice.kernel}:")
-        return choice.kernel[:3]
+        return choice.kernel.rstrip("0123456789")
 
-    assert [kernel("float16"), kernel("float32"), kernel("float32", allow_tf32=True)] == ["mma", "fma", "mma"]
+    assert [kernel("float16"), kernel("float32"), kernel("float32", allow_tf32=True)] == ["persistent", "fma", "mma"]
     assert kernel("float16", device=core.CudaDevice(75, 40, 65536)) == "fma"
 
 

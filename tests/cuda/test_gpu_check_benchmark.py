@@ -73,11 +73,11 @@ def test_every_forced_kernel_is_tried_or_listed(benchmark_run, shim):
     arguments = ("--every-kernel", "--layers", "dilated", "--dtypes", "float16")
     status, document = benchmark_run(*arguments)
     timed = [[name for name, own in trial["kernels"].items() if own["seconds"]] for trial in document["forced_kernels"]]
-    assert (status, timed) == (0, [core.cuda_kernels()] * 3)
+    assert (status, timed) == (0, [[name for name in core.cuda_kernels() if name != "depthwise"]] * 3)
     shim.set(architecture=75)
     status, document = benchmark_run(*arguments)
     assert status == 0 and len(document["skipped"]) == len(core.cuda_kernels()) - 1
-    assert all(re.search("needs sm_[89]0", line) for line in document["skipped"])
+    assert all(re.search("needs sm_80|must feed itself", line) for line in document["skipped"])
 
 
 def test_a_kernel_that_writes_nothing_fails_the_run_and_the_rest_goes_on(benchmark_run, monkeypatch):

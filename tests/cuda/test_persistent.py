@@ -9,6 +9,7 @@ from blocksparse import core
 from blocksparse.core import CorePlan, DeviceArray
 from blocksparse.lut import ChannelMap, Plan
 from tests.cases import PASSES, check_pass, make_plan, pruned_map, random_epilogue, random_geometry, random_map
+from tests.cuda.adapter import overlap_error
 
 
 class OnDevice(CorePlan):
@@ -31,7 +32,8 @@ class OnDevice(CorePlan):
 
     def check(self, rank, pass_name, rng, dtype="float16", batch=2, fused=False):
         core.force_cuda_kernel(f"persistent:{rank}")
-        return check_pass(self, pass_name, rng, dtype, batch, fused=fused)
+        error = overlap_error(self.plan, pass_name, dtype)
+        return check_pass(self, pass_name, rng, dtype, batch, fused=fused, term_error=error)
 
 
 @pytest.fixture(autouse=True)

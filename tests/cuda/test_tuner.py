@@ -7,6 +7,7 @@ from blocksparse import core
 from blocksparse.lut import ChannelMap
 from tests.cases import PASSES, make_plan
 from tests.cuda.adapter import GpuPlan
+from tests.cuda.stand_in import Engine
 
 PLAN = make_plan(ChannelMap.random(32, 32, 8, 0.5, seed=3), (3,), (20,))
 
@@ -54,12 +55,15 @@ def test_the_call_that_tunes_is_right_and_its_choice_stays(pass_name, cache):
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
-def test_the_fastest_wins(pass_name, clock, monkeypatch, cache):
+def test_the_fastest_wins(pass_name, clock, stand_in, monkeypatch, cache):
+    stand_in.script(Engine(microseconds=10_000))
+
     def under(seed, tuning):
-        clock.set(seed=seed, planted_microseconds=100)  # so short that every finalist gets its turn
+        clock.set(seed=seed, planted_microseconds=10)  # so short that every finalist gets its turn
         monkeypatch.setenv("BLOCKSPARSE_CUDA_TUNING", tuning)
         monkeypatch.setenv("BLOCKSPARSE_CACHE_DIR", str(cache / str(seed)))
         plan = GpuPlan(PLAN)
+        plan.context.workspace_byte_limit = 2**30
         return run(plan, pass_name), counted(clock, "planted_clock", plan, pass_name)
 
     seeds = range(4)

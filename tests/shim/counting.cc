@@ -73,18 +73,10 @@ void finish_block() {
   own_multiprocessor().warps += open_rounds.size();
 }
 
-// Lanes that fill 128 bytes go together, and take a cycle for each word that they want of their busiest bank.
 void count_shared(const Instruction& instruction) {
-  const int together = std::min(4 * kBanks / instruction.bytes, kLanes), width = std::max(instruction.bytes, 4);
-  for (const uintptr_t* first = instruction.addresses; first < std::end(instruction.addresses); first += together) {
-    int in_bank[kBanks] = {}, cycles = 0;
-    for (const uintptr_t* own = first; own < first + together; ++own) {
-      const auto is_same = [&](uintptr_t other) { return (other ^ *own) < uintptr_t(width); };
-      if (*own && std::none_of(first, own, is_same)) cycles = std::max(cycles, ++in_bank[(*own & -width) / 4 % kBanks]);
-    }
-    own_multiprocessor().wavefronts += cycles;
-    launches.back().bank_conflicts += std::max(cycles - 1, 0);
-  }
+  const SharedCycles cycles = shared_cycles(instruction.addresses, instruction.bytes);
+  own_multiprocessor().wavefronts += cycles.all;
+  launches.back().bank_conflicts += cycles.in_conflict;
 }
 
 // Only plain loads are served by the first-level cache.
@@ -141,12 +133,32 @@ void write_json(std::ostream& json, const Multiprocessor& own) {
 
 }  // namespace
 
+// Lanes that fill 128 bytes go together, and take a cycle for each word that they want of their busiest bank.
+SharedCycles shared_cycles(const uintptr_t* addresses, int bytes) {
+  const int together = std::min(4 * kBanks / bytes, kLanes), width = std::max(bytes, 4);
+  SharedCycles total{};
+  for (const uintptr_t* first = addresses; first < addresses + kLanes; first += together) {
+    int in_bank[kBanks] = {}, cycles = 0;
+    for (const uintptr_t* own = first; own < first + together; ++own) {
+      const auto is_same = [&](uintptr_t other) { return (other ^ *own) < uintptr_t(width); };
+      if (*own && std::none_of(first, own, is_same)) cycles = std::max(cycles, ++in_bank[(*own & -width) / 4 % kBanks]);
+    }
+    total.all += cycles, total.in_conflict += std::max(cycles - 1, 0);
+  }
+  return total;
+}
+
 void record(Access access, int bytes, const void* address) {
   const int lane = threadIdx.x % kLanes;
   const size_t index = recorded_by[lane]++;
   if (index == recorded.size()) recorded.push_back({access, bytes, {}});
   if (recorded[index].access != access) fault("the lanes of a warp make different accesses");
   recorded[index].addresses[lane] = reinterpret_cast<uintptr_t>(address);
+}
+
+void start_round(int line) {
+  record(Access::kRound);
+  meet_warp([](void* const(&)[kLanes]) { end_turn_soon(); }, nullptr, line);
 }
 
 void start_counting_launch(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes) {

@@ -12,6 +12,14 @@ enum class Access : uint8_t { kRound, kProduct, kShuffle, kSharedLoad, kCopyTarg
 
 // All the lanes of a warp record the same accesses. The address of one that takes no part is null.
 void record(Access access, int bytes = 0, const void* address = nullptr);
+// The warp also gives way to the others, since the caches must see them all advance together.
+void start_round(int line);
+
+// Of one access of a warp to shared memory.
+struct SharedCycles {
+  int all, in_conflict;
+};
+SharedCycles shared_cycles(const uintptr_t* addresses, int bytes);
 
 // For the scheduler.
 void start_counting_launch(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes);

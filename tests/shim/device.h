@@ -20,6 +20,7 @@ struct Settings {
   int64_t added_milliseconds = 0;  // to the events' clock
   // If not zero, events read `planted_clock`, which a launch advances by 1 to 16 times this, by its shape and the seed.
   int64_t planted_microseconds = 0;
+  int64_t handicap_microseconds = 0;  // more for a launch with shared memory, as of our kernels but not of their copies
   int64_t seed = 0;
   int64_t failing_call = 0;  // counts down with each runtime call, and the one that takes it to zero fails
   int64_t failing_code = 0;  // the cudaError_t of that call, if not the usual one

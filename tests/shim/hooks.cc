@@ -22,6 +22,7 @@ int64_t& variable(const std::string& name) {
       {"memory_bytes", &settings.memory_bytes},
       {"added_milliseconds", &settings.added_milliseconds},
       {"planted_microseconds", &settings.planted_microseconds},
+      {"handicap_microseconds", &settings.handicap_microseconds},
       {"planted_clock", &counters.planted_clock},
       {"seed", &settings.seed},
       {"failing_call", &settings.failing_call},
@@ -66,6 +67,10 @@ BS_API const char* bs_shim_take_counts() {
   const std::lock_guard lock(device_mutex);
   static std::string json;
   return (json = take_counts()).c_str();
+}
+
+BS_API int bs_shim_bank_conflicts(const uintptr_t* addresses, int bytes) {
+  return shared_cycles(addresses, bytes).in_conflict;
 }
 
 BS_API void bs_shim_reset() {

@@ -152,7 +152,8 @@ int64_t planted_time(const cudaLaunchConfig_t& config) {
   for (const size_t part : {size_t{config.gridDim.x}, size_t{config.blockDim.x}, config.dynamicSmemBytes}) {
     hash = (hash ^ hash >> 32 ^ part) * 0x9e3779b97f4a7c15;
   }
-  return settings.planted_microseconds * (1 + (hash >> 60));
+  return settings.planted_microseconds * (1 + (hash >> 60)) +
+         (config.dynamicSmemBytes ? settings.handicap_microseconds : 0);
 }
 
 }  // namespace

@@ -55,11 +55,12 @@ def step_seconds(plan: CorePlan, images: list[DeviceArray], repeats: int, on_cud
     """Includes the host's work where the GPU has to wait for it, as it would in training."""
     inputs, gradient, result = images
     weights = random_array(plan.plan.weight_count)
-    limit = 2**40 if on_cudnn else 0
+    # Untimed, the routes run whether or not they are the fastest.
+    options: dict[str, Any] = {"workspace_byte_limit": 2**40 if on_cudnn else 0, "deterministic": on_cudnn}
     passes = [
-        plan.bind("fprop", inputs, weights, out=result, workspace_byte_limit=limit),
-        plan.bind("bprop", gradient, weights, out=result, workspace_byte_limit=limit),
-        plan.bind("updat", inputs, gradient, workspace_byte_limit=limit),
+        plan.bind("fprop", inputs, weights, out=result, **options),
+        plan.bind("bprop", gradient, weights, out=result, **options),
+        plan.bind("updat", inputs, gradient, **options),
     ]
     for call in passes:
         call()

@@ -17,6 +17,7 @@ _FRONT_ENDS_ON_GPU = {
     "JAX_DEFAULT_MATMUL_PRECISION": "highest",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # several processes share the GPU
 }
+_UNTIMED = {"BLOCKSPARSE_CUDA_TUNING": "0"}  # for tests that hold results to the bounds of our own kernels
 _PERSISTENT_TESTS = "tests/cuda/test_persistent.py"
 # For the benchmark to start Python and PyTorch, and to finish the layer that it is on.
 _BENCHMARK_MARGIN_SECONDS = 30
@@ -94,7 +95,7 @@ def check_tensorflow(check: Check) -> str:
     if "GPUs: 0" in check.must_run(PYTHON, "-c", script):
         raise SkippedError("TensorFlow sees no GPU; tensorflow[and-cuda] has the libraries that it needs")
     _make(check, "tensorflow")
-    return run_tests(check, "tests/tensorflow/test_gpu.py", may_skip=False)
+    return run_tests(check, "tests/tensorflow/test_gpu.py", environment=_UNTIMED, may_skip=False)
 
 
 def check_front_end(framework: str, check: Check) -> str:
@@ -103,7 +104,7 @@ def check_front_end(framework: str, check: Check) -> str:
     if framework == "jax":
         _make(check, "jax")
     tests = f"tests/frontends/test_{framework}.py", f"tests/frontends/test_alike.py::TestOn{framework.title()}"
-    return run_tests(check, *tests, *in_parallel(), environment=_FRONT_ENDS_ON_GPU, may_skip=False)
+    return run_tests(check, *tests, *in_parallel(), environment=_FRONT_ENDS_ON_GPU | _UNTIMED, may_skip=False)
 
 
 def check_keras(check: Check) -> str:

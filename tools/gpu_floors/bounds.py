@@ -1,9 +1,12 @@
 """Runs a pass on the shim while it counts, and turns the counts into times."""
 
 import ctypes
+import itertools
 import json
+import re
 import subprocess
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,7 +15,7 @@ import numpy as np
 
 from benchmarks.gpu.work import core_call, least_bytes, plan_of
 from benchmarks.layers import Layer
-from blocksparse.core import CorePlan, DeviceArray, _c_api, last_cuda_choice
+from blocksparse.core import CorePlan, DeviceArray, UnavailableError, _c_api, force_cuda_kernel, last_cuda_choice
 
 from .machine_code import MachineCode, kernel_name
 
@@ -48,7 +51,7 @@ class Bound:
 def bound_of(layer: Layer, batch: int, result: str, code: MachineCode) -> Bound:
     """Of the cost model's choice, or of the forced kernel. The loaded core must be the shim's."""
     least = least_bytes(layer, batch, result)
-    launches = _count(layer, batch, result)
+    launches = count_launches(layer, batch, result)
     if sum(launch["memory_sectors"] for launch in launches) * _SECTOR_BYTES < least / 2:
         raise ValueError(f"the shim does not count the accesses of {last_cuda_choice()}")
     seconds = [_seconds_of_units(launch, code) for launch in launches]
@@ -61,7 +64,26 @@ def bound_of(layer: Layer, batch: int, result: str, code: MachineCode) -> Bound:
     )
 
 
-def _count(layer: Layer, batch: int, result: str) -> Any:
+def bounds_of_other_kinds(layer: Layer, batch: int, result: str, code: MachineCode) -> Iterator[Bound]:
+    """Of the cheapest candidate of each other kind that the chosen kernel has. The tuner times these first."""
+    plan, pass_name = CorePlan(plan_of(layer)), core_call(layer, result)[0]
+    kernel, kinds = plan.explain_cuda(pass_name, batch=batch, dtype="float16").kernel, set()
+    try:
+        for rank in itertools.count():
+            force_cuda_kernel(f"{kernel}:{rank}")
+            try:
+                line = plan.explain_cuda(pass_name, batch=batch, dtype="float16").text
+            except UnavailableError:
+                return
+            kind = tuple(re.findall(r"in \d+ rows|\d+ jobs|strips of \d+", line))
+            if kinds and kind not in kinds:
+                yield bound_of(layer, batch, result, code)
+            kinds.add(kind)
+    finally:
+        force_cuda_kernel(None)
+
+
+def count_launches(layer: Layer, batch: int, result: str) -> Any:
     shim, plan, pass_name = _c_api.core(), CorePlan(plan_of(layer)), core_call(layer, result)[0]
     shim.bs_shim_take_counts.restype = ctypes.c_char_p
     source, operand, out = (DeviceArray(shape, np.float16) for shape in plan.shapes(pass_name, batch))

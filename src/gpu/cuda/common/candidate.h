@@ -40,6 +40,7 @@ class Candidate {
   virtual std::unique_ptr<const Schedule> schedule(const bs_cuda_context& context) const = 0;
 
   const char* kernel = nullptr;
+  int32_t kind = 0;   // within its kernel, where the cost model may misjudge one against another
   double cycles = 0;  // from the first launch to the end of the last
   double flops = 0;   // issued, zeros included
   double bytes = 0;   // that the thread blocks read and write; caches serve what repeats

@@ -14,7 +14,9 @@ constexpr int kConvolveThreads = 192, kCorrelateThreads = 256;
 constexpr int kCorrelateChannels = 4;  // of a thread, which has sums for up to 25 taps of each
 
 // Of the filter gradient on one multiprocessor, as its registers allow.
-BS_ANYWHERE constexpr int resident_blocks(int side, int element_bytes) { return side == 3 && element_bytes == 2 ? 2 : 1; }
+BS_ANYWHERE constexpr int resident_blocks(int side, int element_bytes) {
+  return side == 3 && element_bytes == 2 ? 2 : 1;
+}
 
 struct TensorAxis {
   int32_t step, size;

@@ -75,7 +75,9 @@ struct alignas(8) Column {
 
 // One B operand of an mma, or one accumulator of the filter gradient: two halves by 8 results.
 struct alignas(16) Fragment {
-  int32_t blocks[2], taps[2];  // a block of -1 is all zeros
+  int32_t blocks[2];
+  int16_t taps[2];
+  int16_t depths[2];  // where the map's blocks overlap, so many BSR blocks in a row are added up. 0 is all zeros
 };
 
 struct Fragments {
@@ -102,7 +104,8 @@ struct alignas(16) Step {
   uint8_t masks[2];        // the connected channels of each half
 };
 
-// One strip in one phase, on 16 columns. A warp's list ends with a task whose channel is -1.
+// One strip in one phase, on 16 columns. A warp's list ends with a task whose channel is -1. Its first_step is the way
+// back to the start of the list, and its first_fragment that to the block's next tile.
 struct alignas(16) Task {
   int32_t channel, first_step, first_fragment;
   uint16_t keeps_from;  // the first box that a later task of the warp reads
@@ -127,13 +130,16 @@ struct Convolution {
 
 struct ConvolveShape {
   int rows, groups;  // of a warp's accumulators
-  int most_warps;    // that the registers allow, besides those that load
+  int tallest_stack;
+  int most_warps;  // that the registers allow, besides those that load
 };
-constexpr ConvolveShape kConvolveShapes[] = {{4, 2, 12}, {7, 2, 8}, {8, 2, 8}, {14, 2, 4}, {4, 4, 12}, {6, 4, 8}};
+constexpr ConvolveShape kConvolveShapes[] = {{4, 2, 3, 12}, {7, 2, 3, 8}, {8, 2, 3, 8}, {14, 2, 3, 4},
+                                             {4, 4, 1, 12}, {6, 4, 1, 8}, {7, 4, 3, 4}};
 
 // ---- The filter gradient ----
 
 constexpr int kCorrelateWarps = 12, kMostJobSteps = 8;
+constexpr int kBoxesCopiedTogether = 4;  // which share the work of finding their pixels
 
 // As many steps as a warp has registers to sum.
 BS_ANYWHERE constexpr int most_job_steps(int height, int groups) {

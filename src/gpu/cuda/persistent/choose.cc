@@ -9,7 +9,7 @@ namespace persistent {
 namespace {
 
 constexpr const char* kName = "persistent";
-constexpr size_t kCandidatesOfAKind = 3;
+constexpr size_t kCandidatesOnShelf = 2;
 constexpr double kDearestCandidate = 2.5;  // times the cheapest
 // Past these, ranking the candidates would take seconds. A slice is 8x8 weights at one tap.
 constexpr int64_t kMostSlices = 1 << 20, kMostResults = 1 << 15;
@@ -48,11 +48,13 @@ PersistentCandidate::PersistentCandidate(const Request& asked, std::shared_ptr<c
   flops = 2.0 * tile.count * tile.column_groups * tile.rows * steps->fragment_count * 16 * 8 * 16;
 }
 
-// A round of a warp is 32 pixels: their table, and a shuffle for each copy.
-PersistentCandidate::Copying PersistentCandidate::copying(double sectors, double pixels, double copied_pixels) const {
-  const double boxes = std::ceil(sectors / sectors_in_box()), rounds = boxes * std::ceil(pixels / kWarpSize);
-  const double copies = rounds * box_channels / 8;
-  return {sectors * copied_pixels / 4 + copies + 2 * rounds, (40 * rounds + 14 * copies) / kLoadingWarps + 120 * boxes};
+// A round of a warp is 32 pixels of the boxes that go together: their table, and a shuffle for each copy of the first.
+PersistentCandidate::Copying PersistentCandidate::copying(double sectors, double pixels, double copied_pixels,
+                                                          int together) const {
+  const double boxes = std::ceil(sectors / sectors_in_box()), turns = std::ceil(boxes / together);
+  const double rounds = std::ceil(pixels / kWarpSize), copies = rounds * box_channels / 8;  // of one box
+  return {sectors * copied_pixels / 4 + turns * (copies + 2 * rounds) + 4 * boxes,
+          (turns * (40 * rounds + 8 * copies) + 6 * boxes * copies) / kLoadingWarps + 120 * turns};
 }
 
 bool PersistentCandidate::make_ring(int64_t bytes_in_stage, int64_t needed, int64_t wanted) {
@@ -78,23 +80,23 @@ std::string PersistentCandidate::explain_with(const std::string& details) const 
               " bytes of scratch");
 }
 
-bool Shortlist::admits(double cycles, int64_t kind) {
-  const Candidates& kept = by_kind_[kind];
-  return cycles < kDearestCandidate * least_ && (kept.size() < kCandidatesOfAKind || cycles < kept.back()->cycles);
+bool Shortlist::admits(double cycles, int64_t shelf) {
+  const Candidates& kept = shelves_[shelf];
+  return cycles < kDearestCandidate * least_ && (kept.size() < kCandidatesOnShelf || cycles < kept.back()->cycles);
 }
 
-void Shortlist::add(std::shared_ptr<const Candidate> candidate, int64_t kind) {
+void Shortlist::add(std::shared_ptr<const Candidate> candidate, int64_t shelf) {
   least_ = std::min(least_, candidate->cycles);
-  Candidates& kept = by_kind_[kind];
+  Candidates& kept = shelves_[shelf];
   const auto dearer =
       std::find_if(kept.begin(), kept.end(), [&](auto& own) { return own->cycles > candidate->cycles; });
   kept.insert(dearer, std::move(candidate));
-  if (kept.size() > kCandidatesOfAKind) kept.pop_back();
+  if (kept.size() > kCandidatesOnShelf) kept.pop_back();
 }
 
 Candidates Shortlist::all() const {
   Candidates all;
-  for (const auto& [kind, kept] : by_kind_) all.insert(all.end(), kept.begin(), kept.end());
+  for (const auto& [shelf, kept] : shelves_) all.insert(all.end(), kept.begin(), kept.end());
   return all;
 }
 

@@ -45,7 +45,7 @@ class PersistentCandidate : public Candidate {
   struct Copying {
     double shared_cycles, warp_cycles;
   };
-  Copying copying(double sectors, double pixels, double copied_pixels) const;
+  Copying copying(double sectors, double pixels, double copied_pixels, int together) const;
   // Of traffic with the second-level cache. Narrow boxes use only a part of each line.
   double cache_cycles(double moved) const { return moved * kCacheByteCycles * (1 + 2.0 / box_channels); }
   // Takes up to `wanted` stages. False if fewer than `needed` fit.
@@ -55,21 +55,21 @@ class PersistentCandidate : public Candidate {
   std::string explain_with(const std::string& details) const;
 };
 
-// Keeps the cheapest few candidates of each kind.
+// Keeps the cheapest few candidates on each shelf, which holds those that differ little.
 class Shortlist {
  public:
   // False for cycles that are far from the best so far, which spares most candidates their full estimate.
-  bool admits(double cycles, int64_t kind);
+  bool admits(double cycles, int64_t shelf);
   template <typename Own>
-  void consider(const Own& candidate, int64_t kind) {
-    if (admits(candidate.cycles, kind)) add(std::make_shared<const Own>(candidate), kind);
+  void consider(const Own& candidate, int64_t shelf) {
+    if (admits(candidate.cycles, shelf)) add(std::make_shared<const Own>(candidate), shelf);
   }
   Candidates all() const;
 
  private:
-  void add(std::shared_ptr<const Candidate> candidate, int64_t kind);
+  void add(std::shared_ptr<const Candidate> candidate, int64_t shelf);
 
-  std::map<int64_t, Candidates> by_kind_;
+  std::map<int64_t, Candidates> shelves_;
   double least_ = INFINITY;
 };
 

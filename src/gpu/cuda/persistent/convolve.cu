@@ -19,9 +19,9 @@ BS_DEVICE void load_boxes(const Walk& walk, const Assignment& own, int warp) {
     locate_tile(walk.tiles, tile, first);
     const BoxPlace place(walk.sources, first);
     BS_ROLLED for (int32_t box = 0; box < own.box_count; ++box, cursor.advance(walk.ring)) {
-      const int32_t channel = Loader::channel_in(walk, own.first_box + box);
+      const int32_t channels[] = {Loader::channel_in(walk, own.first_box + box)};
       cursor.wait_until_free();
-      loader.copy_box(walk.ring, walk.sources, place, channel, Layout::stage(walk.ring, cursor.stage));
+      loader.copy_boxes(walk.ring, walk.sources, place, channels, 1, Layout::stage(walk.ring, cursor.stage));
       arrive_after_copies(Layout::full_barrier(cursor.stage));
     }
   }
@@ -74,10 +74,10 @@ class BoxWindow {
 };
 
 // A warp's sums: 16 columns by kRows rows by kGroups groups of 8 results.
-template <typename Element, int kRows, int kGroups>
+template <typename Element, int kRows, int kGroups, int kTallest>
 class Strip {
  public:
-  static constexpr int kMostFragments = kGroups == 2 ? 2 * kTallestStack : kGroups;
+  static constexpr int kMostFragments = kGroups * kTallest;
   using Weights = FragmentWords[kMostFragments];
 
   // `address` is that of the lane's half in the first row of its column.
@@ -96,6 +96,12 @@ class Strip {
         BS_STEP(1, 0, 2, false);
         BS_STEP(1, 0, 1, false);
         BS_STEP(1, 1, 1, false);
+      }
+    } else if constexpr (kTallest > 1) {
+      switch (step.shape) {
+        BS_STEP(3, 0, kGroups, false);
+        BS_STEP(2, 0, kGroups, false);
+        BS_STEP(1, 0, kGroups, false);
       }
     } else {
       switch (step.shape) { BS_STEP(1, 0, kGroups, false); }
@@ -213,35 +219,41 @@ class Strip {
   float sums_[kGroups / 2][8 * kRows] = {};  // [pair of groups][row][group][mma's four]
 };
 
-template <int kCount>
-BS_DEVICE void fetch_weights(const FragmentWords*& packed, int32_t count, FragmentWords (&weights)[kCount]) {
-  BS_UNROLL for (int i = 0; i < kCount; ++i) {
-    if (i < count) weights[i] = load_global(packed + i * kWarpSize);
+// A warp's place in its program.
+struct Cursor {
+  template <int kCount>
+  BS_DEVICE Step fetch(int32_t fragments, FragmentWords (&weights)[kCount]) {
+    BS_UNROLL for (int i = 0; i < kCount; ++i) {
+      if (i < fragments) weights[i] = load_global(packed + i * kWarpSize);
+    }
+    packed += fragments * kWarpSize;
+    return load_global(step++);
   }
-  packed += count * kWarpSize;
-}
+
+  const Step* step;
+  const FragmentWords* packed;
+};
 
 // Each step and its weights are fetched while the one before multiplies.
 template <typename Warp>
 BS_DEVICE void run_steps(const Convolution& job, const Task& task, BoxWindow& boxes, Warp& strip) {
   const int lane = lane_number();
-  const auto* packed = static_cast<const FragmentWords*>(job.packed) + int64_t{task.first_fragment} * kWarpSize + lane;
-  typename Warp::Weights next_weights = {};
-  fetch_weights(packed, task.first_step_fragments, next_weights);
-  const Step* steps = job.steps + task.first_step;
   const Ring& ring = job.walk.ring;
-  Step next = load_global(steps);
+  Cursor cursor{job.steps + task.first_step,
+                static_cast<const FragmentWords*>(job.packed) + task.first_fragment * kWarpSize + lane};
+  int32_t fragments = task.first_step_fragments;  // of the next step
+  typename Warp::Weights next_weights = {};
+  Step next = cursor.fetch(fragments, next_weights);
   const uint32_t column =
       load_global(job.columns + task.column_group * kWarpColumns + lane % 16).source_pixel * ring.pixel_bytes;
   const int32_t keeps_from = task.keeps_from;
-  for (bool has_more = task.first_step_fragments > 0; has_more;) {
+  while (fragments > 0) {
     count_round();
     const Step step = next;
     typename Warp::Weights weights;
     BS_UNROLL for (int i = 0; i < Warp::kMostFragments; ++i) weights[i] = next_weights[i];
-    has_more = step.next_fragments > 0;
-    next = load_global(++steps);
-    fetch_weights(packed, step.next_fragments, next_weights);
+    fragments = step.next_fragments;
+    next = cursor.fetch(fragments, next_weights);
 
     boxes.release_before(ring, min(int32_t(step.halves[0] >> 16), keeps_from));
     boxes.wait_for(ring, step.halves[1] >> 16);
@@ -252,7 +264,7 @@ BS_DEVICE void run_steps(const Convolution& job, const Task& task, BoxWindow& bo
   boxes.release_arrived_before(ring, keeps_from);
 }
 
-template <typename Element, int kRows, int kGroups, int kMostWarps>
+template <typename Element, int kRows, int kGroups, int kTallest, int kMostWarps>
 __global__ void __launch_bounds__((kMostWarps + kLoadingWarps) * kWarpSize, 1)
     convolve_kernel(const __grid_constant__ Convolution job, const bs_epilogue epilogue) {
   require_sm_80();
@@ -262,24 +274,26 @@ __global__ void __launch_bounds__((kMostWarps + kLoadingWarps) * kWarpSize, 1)
   const int warp = warp_number();
   if (warp >= multiplying_warps()) return load_boxes(walk, own, warp);
 
-  const Task* const tasks = job.tasks + (own.panel * multiplying_warps() + warp) * job.tasks_pitch;
   BoxWindow boxes;
-  for (int32_t tile = own.first_tile; tile < walk.tiles.count; tile += own.tile_step) {
-    for (const Task* next = tasks;; ++next) {
-      const Task task = load_global(next);
-      if (task.channel < 0) break;
-      Strip<Element, kRows, kGroups> strip;
-      run_steps(job, task, boxes, strip);
-      strip.store(job, epilogue, load_global(next), tile);  // loaded again, to spare registers
+  int32_t tile = own.first_tile;
+  for (int32_t next = (own.panel * multiplying_warps() + warp) * job.tasks_pitch; tile < walk.tiles.count;) {
+    const Task task = load_global(job.tasks + next);
+    if (task.channel < 0) {
+      boxes.end_panel(walk.ring, task.keeps_from);
+      next -= task.first_step, tile += task.first_fragment;
+      continue;
     }
-    boxes.end_panel(walk.ring, own.box_count);
+    Strip<Element, kRows, kGroups, kTallest> strip;
+    run_steps(job, task, boxes, strip);
+    strip.store(job, epilogue, load_global(job.tasks + next++), tile);  // loaded again, to spare registers
   }
 }
 
 template <typename Element, size_t... kShapes>
 auto kernel_of(int shape, std::index_sequence<kShapes...>) {
-  return std::array{convolve_kernel<Element, kConvolveShapes[kShapes].rows, kConvolveShapes[kShapes].groups,
-                                    kConvolveShapes[kShapes].most_warps>...}[shape];
+  return std::array{
+      convolve_kernel<Element, kConvolveShapes[kShapes].rows, kConvolveShapes[kShapes].groups,
+                      kConvolveShapes[kShapes].tallest_stack, kConvolveShapes[kShapes].most_warps>...}[shape];
 }
 
 }  // namespace

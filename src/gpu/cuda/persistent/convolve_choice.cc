@@ -129,7 +129,7 @@ bool ConvolveCandidate::estimate(const std::vector<Busiest>& busiest, bool keeps
   bytes = 0;
   for (const StripPanel& panel : *panels) {
     const Busiest& most = busiest[&panel - panels->data()];
-    const Copying copies = copying(panel.sectors.size(), tile.source_pixels, tile.copied_pixels);
+    const Copying copies = copying(panel.sectors.size(), tile.source_pixels, tile.copied_pixels, 1);
     const double packed = panel.all.fragments * kFragmentBytes;
     const double loaded = panel.sectors.size() * tile.read_sources * 2 * kSectorChannels;
     const double stored = panel.members.size() * tile.real_results * shape.groups * 16;
@@ -156,8 +156,11 @@ Candidates convolve_candidates(const Request& request, const std::shared_ptr<con
     if (!tiles.count(shape.rows)) tiles[shape.rows] = Tile::promising(*stencil, shape.rows);
   }
   Shortlist shortlist;
-  for (const int groups : {2, 4}) {
-    const auto list = std::make_shared<const StepList>(matrix, *stencil, groups, true);
+  const bool has_stacks = stencil->stacks(kTallestStack).size() < stencil->stacks(1).size();
+  for (const auto& kind_of_step : {std::pair{2, kTallestStack}, {4, 1}, {4, kTallestStack}}) {
+    const auto [groups, tallest] = kind_of_step;
+    if (groups == 4 && tallest > 1 && !has_stacks) continue;
+    const auto list = std::make_shared<const StepList>(matrix, *stencil, groups, tallest, true);
     const std::vector<Sectors> sectors = sectors_of_strips(*list);
     for (const int32_t strips : panel_sizes(list->strip_count)) {
       if (size_t(ceil_div(list->strip_count, strips)) > most_panels(request)) continue;
@@ -168,21 +171,21 @@ Candidates convolve_candidates(const Request& request, const std::shared_ptr<con
       const auto consider = [&](int shape, const Tile& tile, int32_t warps) {
         for (const int32_t box_channels : kBoxChannels) {
           ConvolveCandidate candidate(request, stencil, list, tile, box_channels);
-          const int64_t kind = (shape * 128 + box_channels) * 4 + (warps - 1) / kSchedulers;
-          if (!shortlist.admits(least_cycles(request, candidate.flops), kind)) continue;
+          const int64_t shelf = (shape * 128 + box_channels) * 4 + (warps - 1) / kSchedulers;
+          if (!shortlist.admits(least_cycles(request, candidate.flops), shelf)) continue;
           auto& busiest = deals[{tile.column_groups, warps}];
           if (busiest.empty()) busiest = busiest_of(*panels, tile.column_groups, warps);
-          candidate.shape_index = shape, candidate.panels = panels, candidate.grid.warps = warps;
+          candidate.kind = candidate.shape_index = shape, candidate.panels = panels, candidate.grid.warps = warps;
           if (!candidate.estimate(busiest, false)) continue;
           // A shorter ring may leave the cache room for the weights.
           const double with_long_ring = candidate.cycles;
-          shortlist.consider(candidate, kind);
+          shortlist.consider(candidate, shelf);
           if (candidate.estimate(busiest, true) && candidate.cycles < with_long_ring)
-            shortlist.consider(candidate, kind);
+            shortlist.consider(candidate, shelf);
         }
       };
       for (const ConvolveShape& shape : kConvolveShapes) {
-        if (shape.groups != groups) continue;
+        if (shape.groups != groups || shape.tallest_stack != tallest) continue;
         for (const Tile& tile : tiles[shape.rows]) {
           const int32_t most = std::min(strips * list->phase_count * tile.column_groups, shape.most_warps);
           for (const int32_t warps : std::set{std::min(most, 8), most}) {

@@ -49,7 +49,8 @@ class Program {
     }
     for (std::vector<Task>& own : dealt) {
       std::stable_sort(own.begin(), own.end(), [](auto& a, auto& b) { return a.keeps_from < b.keeps_from; });
-      own.push_back({-1, 0, 0, uint16_t(boxes), 0, 0, {}});
+      own.push_back(
+          {-1, int32_t(own.size()), of_.blocks_of_panels[&panel - of_.panels->data()], uint16_t(boxes), 0, 0, {}});
       for (size_t index = 0; index + 1 < own.size(); ++index) own[index].keeps_from = own[index + 1].keeps_from;
       of_warps_.push_back(std::move(own));
     }
@@ -110,8 +111,9 @@ class ConvolveSchedule final : public Schedule {
 
   void run(const Tensors& tensors, void* stream) const override {
     const Queue queue = facts_.queue(stream);
-    const auto packed = filter_.get(tensors, stream, aligned(tensors.scratch),
-                                    [&](void* to) { pack_weights(queue, walk_.fragments(), tensors.operand, to); });
+    const auto packed = filter_.get(tensors, stream, aligned(tensors.scratch), [&](void* to) {
+      pack_weights(queue, dtype_, walk_.fragments(), tensors.operand, to);
+    });
     Convolution job = job_;
     job.walk = walk_.over(tensors.source);
     job.packed = packed.get();

@@ -18,8 +18,14 @@ BS_DEVICE void load_stages(const Correlation& pass, const Assignment& own, int w
     uint32_t to = Layout::stage(walk.ring, cursor.stage);
     const auto copy_boxes = [&](const BoxedImage& image, int32_t first_box, int32_t end) {
       const BoxPlace place(image, first);
-      BS_ROLLED for (int32_t box = first_box; box < end; ++box, to += image.box_bytes) {
-        loader.copy_box(walk.ring, image, place, Loader::channel_in(walk, own.first_box + box), to);
+      BS_ROLLED for (int32_t box = first_box; box < end; box += kBoxesCopiedTogether) {
+        const int32_t count = min(end - box, kBoxesCopiedTogether);
+        int32_t channels[kBoxesCopiedTogether] = {};
+        BS_UNROLL for (int i = 0; i < kBoxesCopiedTogether; ++i) {
+          if (i < count) channels[i] = Loader::channel_in(walk, own.first_box + box + i);
+        }
+        loader.copy_boxes(walk.ring, image, place, channels, count, to);
+        to += count * image.box_bytes;
       }
     };
     cursor.wait_until_free();

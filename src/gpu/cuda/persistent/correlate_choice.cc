@@ -107,8 +107,9 @@ bool CorrelateCandidate::estimate(const std::vector<double>& busiest) {
   bytes = 0;
   for (const JobPanel& panel : *panels) {
     const double gradient_sectors = panel.sectors.size() - panel.source_sectors;
-    const Copying sources = copying(panel.source_sectors, tile.source_pixels, tile.copied_pixels);
-    const Copying gradients = copying(gradient_sectors, tile.result_pixels(), tile.result_pixels());
+    const Copying sources = copying(panel.source_sectors, tile.source_pixels, tile.copied_pixels, kBoxesCopiedTogether);
+    const Copying gradients =
+        copying(gradient_sectors, tile.result_pixels(), tile.result_pixels(), kBoxesCopiedTogether);
     const double tensor = tile.rows * busiest[&panel - panels->data()] * kMmaCycles * kSchedulers * rounds;
     const double shared =
         (tile.rows * (panel.steps + panel.groups / 2) + panel.halo_rows) * kMatrixLoadCycles * tile.column_groups +
@@ -149,7 +150,8 @@ Candidates correlate_candidates(const Request& request, const std::shared_ptr<co
   }
   Shortlist shortlist;
   for (const int groups : {2, 4}) {
-    const auto list = std::make_shared<const StepList>(matrix, *stencil, groups, false);
+    const auto list =
+        std::make_shared<const StepList>(matrix, *stencil, groups, groups == 2 ? kTallestStack : 1, false);
     // Smaller jobs spread few weights over more warps, at no cost in partial sums.
     for (const int32_t parts : {1, 3}) {
       const auto jobs = std::make_shared<const Jobs>(cut_into_jobs(*list, parts));
@@ -163,13 +165,14 @@ Candidates correlate_candidates(const Request& request, const std::shared_ptr<co
           const int32_t replicas = ceil_div(tile.column_groups, ceil_div(tile.column_groups, kCorrelateWarps / size));
           for (const int32_t box_channels : kBoxChannels) {
             CorrelateCandidate candidate(request, stencil, list, tile, box_channels);
-            const int64_t kind = (groups * 128 + box_channels) * 8 + tile.rows / 4;
-            if (!shortlist.admits(least_cycles(request, candidate.flops), kind)) continue;
+            candidate.kind = (groups * 4 + parts) * 32 + tile.rows;
+            const int64_t shelf = candidate.kind * 128 + box_channels;
+            if (!shortlist.admits(least_cycles(request, candidate.flops), shelf)) continue;
             candidate.jobs = jobs, candidate.panels = panels;
             candidate.replicas = replicas, candidate.grid.warps = size * replicas;
             auto& busiest = deals[replicas];
             if (busiest.empty()) busiest = busiest_of(*panels, *jobs, replicas, candidate.grid.warps);
-            if (candidate.estimate(busiest)) shortlist.consider(candidate, kind);
+            if (candidate.estimate(busiest)) shortlist.consider(candidate, shelf);
           }
         }
       }

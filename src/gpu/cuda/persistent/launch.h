@@ -11,7 +11,7 @@ struct Grid {
   int32_t blocks, warps, shared_bytes;  // the warps that multiply
 };
 
-void pack_weights(const Queue& queue, const Fragments& table, const void* filter, void* packed);
+void pack_weights(const Queue& queue, int32_t dtype, const Fragments& table, const void* filter, void* packed);
 void convolve(const Queue& queue, int32_t dtype, int shape, const Grid& grid, const Convolution& job,
               const bs_epilogue& epilogue);
 

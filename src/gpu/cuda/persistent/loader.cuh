@@ -46,37 +46,46 @@ class Loader {
     return load_global(walk.box_channels + box * packets + (lane_number() & (packets - 1)));
   }
 
-  BS_DEVICE void copy_box(const Ring& ring, const BoxedImage& image, const BoxPlace& place, int32_t channel,
-                          uint32_t to) {
-    if (ring.pixel_bytes == 128) return copy_box<8>(ring, image, place, channel, to);
-    if (ring.pixel_bytes == 64) return copy_box<4>(ring, image, place, channel, to);
-    copy_box<2>(ring, image, place, channel, to);
+  // The first `count` of some boxes, which lie one after another.
+  template <int kBoxes>
+  BS_DEVICE void copy_boxes(const Ring& ring, const BoxedImage& image, const BoxPlace& place,
+                            const int32_t (&channels)[kBoxes], int32_t count, uint32_t to) {
+    if (ring.pixel_bytes == 128) return copy_packets<8>(ring, image, place, channels, count, to);
+    if (ring.pixel_bytes == 64) return copy_packets<4>(ring, image, place, channels, count, to);
+    copy_packets<2>(ring, image, place, channels, count, to);
   }
 
  private:
   static constexpr int kPixelsInRound = kLoadingWarps * kWarpSize;
 
   // Neighbouring lanes take a pixel's kPackets packets of 16 bytes.
-  template <int kPackets>
-  BS_DEVICE void copy_box(const Ring& ring, const BoxedImage& image, const BoxPlace& place, int32_t channel,
-                          uint32_t to) {
+  template <int kPackets, int kBoxes>
+  BS_DEVICE void copy_packets(const Ring& ring, const BoxedImage& image, const BoxPlace& place,
+                              const int32_t (&channels)[kBoxes], int32_t count, uint32_t to) {
     const int lane = lane_number();
-    const uintptr_t from = place.corner() + 2 * channel;
     const uint32_t position_bytes = 2 * image.channels;
-    const int32_t unwanted = channel < 0 ? INT32_MAX : Pixel::kUnused;
     to += next_pixel_ * kPackets * 16 + lane * 16;
-    uint32_t targets[] = {swizzled(ring, to), swizzled(ring, to + 512)};
+    uint32_t targets[kBoxes][2];
+    BS_UNROLL for (int i = 0; i < 2 * kBoxes; ++i) targets[i / 2][i % 2] =
+        swizzled(ring, to + i / 2 * image.box_bytes + i % 2 * 512);
     Pixel pixel = load_global(image.pixels + next_pixel_ + lane);
     BS_ROLLED for (; next_pixel_ < image.pixel_count; next_pixel_ += kPixelsInRound) {
       count_round();
-      const int32_t offsets = place.offset_of(image, pixel);
+      const int32_t own_offset = place.offset_of(image, pixel);
       pixel = load_global(image.pixels + next_pixel_ + kPixelsInRound + lane);
-      BS_UNROLL for (int i = 0; i < kPackets; ++i) {
-        const int32_t offset = __shfl_sync(~0u, offsets, (i * kWarpSize + lane) / kPackets);
-        copy_async_to(targets[i % 2] + i / 2 * kSwizzleBytes, from + uint64_t{uint32_t(offset)} * position_bytes,
-                      offset >= 0, offset > unwanted);
+      int32_t offsets[kPackets];
+      BS_UNROLL for (int i = 0; i < kPackets; ++i) offsets[i] =
+          __shfl_sync(~0u, own_offset, (i * kWarpSize + lane) / kPackets);
+      BS_UNROLL for (int box = 0; box < kBoxes; ++box) {
+        if (box > 0 && box >= count) break;
+        const uintptr_t from = place.corner() + 2 * channels[box];
+        const int32_t unwanted = channels[box] < 0 ? INT32_MAX : Pixel::kUnused;
+        BS_UNROLL for (int i = 0; i < kPackets; ++i) {
+          copy_async_to(targets[box][i % 2] + i / 2 * kSwizzleBytes,
+                        from + uint64_t{uint32_t(offsets[i])} * position_bytes, offsets[i] >= 0, offsets[i] > unwanted);
+        }
+        BS_UNROLL for (uint32_t& target : targets[box]) target += kPixelsInRound * kPackets * 16;
       }
-      BS_UNROLL for (uint32_t& target : targets) target += kPixelsInRound * kPackets * 16;
     }
     next_pixel_ -= image.pixel_count;
   }

@@ -11,7 +11,8 @@ constexpr int kMostGroups = 4;
 
 struct Half {
   int32_t column, stack;
-  int32_t blocks[kMostGroups];  // for each of the strip's groups of 8 results, or -1
+  int32_t blocks[kMostGroups];  // for each of the strip's groups of 8 results
+  int16_t depths[kMostGroups];  // as in Fragment
 };
 
 struct PlannedStep {
@@ -21,7 +22,8 @@ struct PlannedStep {
 
 struct StepList {
   // With `is_masking`, a column that has unconnected channels gets masked steps.
-  StepList(std::shared_ptr<const BsrMatrix> bsr, const Stencil& stencil, int strip_groups, bool is_masking);
+  StepList(std::shared_ptr<const BsrMatrix> bsr, const Stencil& stencil, int strip_groups, int tallest_stack,
+           bool is_masking);
 
   // In the order of their first columns.
   Table<PlannedStep> of(int32_t strip, int32_t phase) const {

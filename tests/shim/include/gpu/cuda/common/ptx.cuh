@@ -42,8 +42,8 @@ T load_shared(const T* address) {
   return *address;
 }
 
-inline void count_round() {
-  if (shim::settings.counting) shim::record(shim::Access::kRound);
+inline void count_round(int line = __builtin_LINE()) {
+  if (shim::settings.counting) shim::start_round(line);
 }
 
 inline float fast_exp2(float x) { return __builtin_exp2f(x); }
