@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
-from .problem import Array, Call, Problem
+from .problem import Array, Call
 
 OURS = "ours"
 _MODULES = {OURS: "ours", "torch": "torch_peers", "keras": "keras_peers"}
@@ -25,14 +25,17 @@ class WorkerError(Exception):
 
 
 class Worker:
-    """Runs the methods of a `_Server`. After a request is cut off, the next one starts a new process."""
+    """Runs the methods of a `_Server`. After a request is cut off, the next one starts a new process.
+
+    `framework` is one of `FRAMEWORKS`, or a module of this package that has `configure` and `build`.
+    """
 
     def __init__(self, framework: str, threads: int, environment: dict[str, str]) -> None:
         self.framework, self._threads, self._environment = framework, threads, environment
-        self._problem: Problem | None = None
+        self._problem: Any = None
         self._start()
 
-    def load(self, problem: Problem) -> None:
+    def load(self, problem: Any) -> None:
         """Sets the problem that the next requests are about."""
         self._problem, self._loaded = problem, False
 
@@ -84,13 +87,13 @@ class Worker:
 
 class _Server:
     def __init__(self, framework: str, threads: int) -> None:
-        self._module = importlib.import_module(f".{_MODULES[framework]}", __package__)
+        self._module = importlib.import_module(f".{_MODULES.get(framework, framework)}", __package__)
         self._versions: dict[str, str] = self._module.configure(threads)
 
     def versions(self) -> dict[str, str]:
         return self._versions
 
-    def load(self, problem: Problem) -> None:
+    def load(self, problem: Any) -> None:
         self._problem = problem
         self._built: dict[str, dict[str, Call]] = {}
         self._warm: set[tuple[str, str]] = set()

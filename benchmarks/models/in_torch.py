@@ -1,0 +1,85 @@
+"""The stock network in PyTorch, channels last, with its batch norms folded for inference."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from ..problem import Call
+from ..torch_peers import configure
+from .case import LEARNING_RATE, PASSES, Job, Step, images
+from .rewriting import folded, with_padding_taken_in
+
+__all__ = ["build", "configure"]
+
+
+class Network:
+    def __init__(self, steps: list[Step]) -> None:
+        self._steps = with_padding_taken_in(steps)
+        self._weights = [[_channels_last(weight) for weight in step.weights] for step in self._steps]
+        self.parameters = [weight.requires_grad_() for own in self._weights for weight in own[:2]]
+        self._last_readers = {name: step.name for step in self._steps for name in step.inputs}
+
+    def __call__(self, x: Any) -> Any:
+        tensors = {"images": x}
+        for step, weights in zip(self._steps, self._weights, strict=True):
+            inputs = [
+                (tensors.pop if self._last_readers[name] == step.name else tensors.get)(name) for name in step.inputs
+            ]
+            tensors[step.name] = x = _apply(step, weights, *inputs)
+        return x
+
+
+def _channels_last(array: Any) -> Any:
+    tensor = torch.tensor(np.ascontiguousarray(array))
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def _apply(step: Step, weights: list[Any], x: Any, other: Any = None) -> Any:
+    options = step.options
+    # PyTorch pads both sides alike.
+    (top, bottom), (left, right) = options.get("padding", [(0, 0)] * 2)
+    if step.kind == "pad" or (step.kind == "conv" and (top, left) != (bottom, right)):
+        x, top, left = functional.pad(x, (left, right, top, bottom)), 0, 0
+    match step.kind:
+        case "conv":
+            return functional.conv2d(
+                x, *weights, stride=options["strides"], padding=(top, left), groups=options["groups"]
+            )
+        case "max pool":
+            return functional.max_pool2d(x, options["size"], options["strides"], (top, left), ceil_mode=bottom > top)
+        case "batch norm":
+            return functional.batch_norm(x, *weights[2:], *weights[:2], training=True, eps=options["epsilon"])
+        case "relu" | "relu6":
+            return getattr(functional, step.kind)(x, inplace=True)
+        case "add":
+            return x + other
+        case "mean":
+            return x.mean((2, 3))
+        case "dense":
+            return functional.linear(x, *weights)
+    return x
+
+
+def build(job: Job, name: str) -> dict[str, Call]:
+    for_inference, for_training = Network(folded(job.steps)), Network(job.steps)
+    optimizer = torch.optim.SGD(for_training.parameters, LEARNING_RATE)
+
+    def call(pass_name: str, batch: int) -> Call:
+        x, labels = _channels_last(images(batch).transpose(0, 3, 1, 2)), torch.arange(batch)
+
+        def infer() -> Any:
+            with torch.inference_mode():
+                return for_inference(x)
+
+        def step() -> Any:
+            optimizer.zero_grad()
+            loss = functional.cross_entropy(for_training(x), labels)
+            loss.backward()
+            optimizer.step()
+            return loss.detach()[None]
+
+        return Call(step if pass_name.startswith("step") else infer, lambda result: [result.numpy()])
+
+    return {pass_name: call(pass_name, batch) for pass_name, batch in PASSES.items()}
