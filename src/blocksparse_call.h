@@ -107,7 +107,7 @@ typedef struct {
 
   /* These and the residual have one dtype, except that a float32 filter is rounded to that of half-precision images. */
   bs_tensor source, operand;
-  bs_tensor result; /* overlaps no other, and is written in full */
+  bs_tensor result; /* written in full. It overlaps no other, but on the CPU it may be the residual */
 
   bs_tensor vectors[BS_VECTOR_COUNT]; /* a batch norm needs both the mean and the variance */
   bs_tensor residual;                 /* of the result's shape */

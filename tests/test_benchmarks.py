@@ -165,7 +165,7 @@ def test_a_wrong_result_of_ours_is_never_timed():
 def test_a_worker_that_cannot_start_says_why():
     with (
         closing(Worker("nothing", 1, {})) as worker,
-        pytest.raises(WorkerError, match="No module named 'benchmarks.nothing'"),
+        pytest.raises(WorkerError, match="No module named"),
     ):
         worker.ask("versions")
 

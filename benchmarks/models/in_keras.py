@@ -32,7 +32,7 @@ def build(job: Job, name: str) -> dict[str, Call]:
     def call(pass_name: str, batch: int) -> Call:
         x, labels = tf.constant(images(batch)), np.arange(batch)
         if pass_name.startswith("step"):
-            return Call(lambda: model.train_on_batch(x, labels), lambda loss: [np.float32([loss])])
+            return Call(lambda: model.train_on_batch(x, labels), lambda loss: [np.array([loss], np.float32)])
         return Call(lambda: infer(x), lambda y: [y.numpy()])
 
     def in_stock_layers() -> Any:
@@ -44,7 +44,7 @@ def build(job: Job, name: str) -> dict[str, Call]:
         before = twin.get_weights()
         loss = model.loss(np.arange(8), twin(images(8), training=True))
         twin.set_weights(before)
-        return [*logits, np.float32([loss])]
+        return [*logits, np.array([loss], np.float32)]
 
     extras = {"answers": Call(in_stock_layers, list), "steps": Call(lambda: steps_of(model), list)}
     return {pass_name: call(pass_name, batch) for pass_name, batch in PASSES.items()} | extras

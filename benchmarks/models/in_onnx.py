@@ -14,7 +14,7 @@ from .rewriting import folded, with_padding_taken_in
 
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or the import would report itself to Intel
 
-import openvino
+import openvino  # noqa: E402
 
 _threads = 1
 

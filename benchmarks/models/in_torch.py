@@ -50,7 +50,8 @@ def _apply(step: Step, weights: list[Any], x: Any, other: Any = None) -> Any:
         case "max pool":
             return functional.max_pool2d(x, options["size"], options["strides"], (top, left), ceil_mode=bottom > top)
         case "batch norm":
-            return functional.batch_norm(x, *weights[2:], *weights[:2], training=True, eps=options["epsilon"])
+            gamma, beta, mean, variance = weights
+            return functional.batch_norm(x, mean, variance, gamma, beta, training=True, eps=options["epsilon"])
         case "relu" | "relu6":
             return getattr(functional, step.kind)(x, inplace=True)
         case "add":

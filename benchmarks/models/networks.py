@@ -1,5 +1,6 @@
 """The stock networks in Keras, with random weights, and as steps for the other frameworks."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -47,7 +48,7 @@ def regnetx() -> keras.Model:
     return _classifier(inputs, x)
 
 
-_NETWORKS = {
+_NETWORKS: dict[str, Callable[[], keras.Model]] = {
     "resnet50": lambda: keras.applications.ResNet50(weights=None, classifier_activation=None),
     "resnext50": resnext50,
     "regnetx": regnetx,

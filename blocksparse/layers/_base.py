@@ -152,7 +152,7 @@ class BaseConv(FlatKernelLayer):
         if self.batch_norm is not None:
             if training and self.batch_norm.trainable:  # the batch's own statistics need all the sums first
                 sums = self._convolve(images, kernel, Epilogue(vectors))
-                normalised = keras.ops.cast(self.batch_norm(sums, training=True), dtype)
+                normalised = keras.ops.cast(_batch_norm.train(self.batch_norm, sums), dtype)
                 return self.activation(normalised if residual is None else self._op.add_alike(normalised, residual))
             vectors |= {name: read_uncast(weight) for name, weight in _batch_norm.weights(self.batch_norm).items()}
             epsilon = self.batch_norm.epsilon

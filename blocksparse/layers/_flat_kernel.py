@@ -168,8 +168,12 @@ class FlatKernelLayer(keras.layers.Layer):
 
     def _assign_kernel(self, flat: Any) -> None:
         self._stored_kernel.assign(flat)
+        self._own_kernel()
         if self.lora_enabled:
             self.lora_kernel_b.assign(ops.zeros_like(self.lora_kernel_b))
+
+    def _own_kernel(self) -> None:
+        self._stored_kernel.assign(op_class().in_own_memory(read_uncast(self._stored_kernel)))
 
     def _saved_weights(self) -> list[keras.Variable]:
         """In the order of release 0.1.0, which is Keras's: also those that a subclass adds, but none of LoRA's."""

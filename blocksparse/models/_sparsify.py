@@ -13,6 +13,7 @@ from ..core._algorithms import read_algorithm
 from ..pruning import Choice, Kernel, LayerReport, Pruning, Report
 from ._fusion import Fuser, Fusion, follows_causal_padding
 from ._graph import Graph, Rewrite, calls
+from ._reordering import channel_orders
 from ._stock import (
     SEPARABLE,
     SPARSE,
@@ -77,23 +78,32 @@ def sparsify(
 
     with Progress(console=Console(stderr=True), disable=not verbose, redirect_stdout=False) as progress:
         advance = partial(progress.advance, progress.add_task("Sparsifying", total=2 * len(kernels) + 1))
-        choices = dict(zip(kernels, pruning.choose(list(kernels.values()), advance), strict=True))
+        # Weight files fix the order of the blocks without `fuse`.
+        chosen = pruning.choose(list(kernels.values()), advance, merges=fuse and pruning.block[0] < 8)
+        choices = dict(zip(kernels, chosen, strict=True))
         for layer in ours:
             fusion, *_ = fuser.fuse(layer)
             if fusion.after:
                 rewrites.append(fusion.rewrite([extended_copy(layer, fusion.padding, fusion.epilogue)]))
                 rows[layer] = _with_fusion(rows[layer], fusion, fuse)
         # Dense layers ask last, so that none is converted for an add that its other branch would take anyway.
+        converted: dict[keras.Layer, list[Fusion]] = {}
         for layer, choice in sorted(choices.items(), key=lambda item: item[1].why_dense is not None):
             fusions = fuser.fuse(layer) if fuse or choice.why_dense is None else []
             if choice.why_dense is None or any(fusion.after for fusion in fusions):
-                fusion = fusions[0]
-                own = "direct" if fusion.padding is None and follows_causal_padding(graph, layer) else algorithm
-                twins = sparse_twins(layer, kernels[layer], choice.channel_map, fusion.padding, fusion.epilogue, own)
-                rewrites += [each.rewrite(twins) for each in fusions]
-                rows[layer] = _with_fusion(_with_choice(rows[layer], layer, kernels[layer], choice), fusion, fuse)
+                converted[layer] = fusions
             else:
                 rows[layer] = replace(rows[layer], skipped=choice.why_dense)
+                advance()
+        orders = channel_orders(graph, converted, choices) if fuse else {}
+        for layer, fusions in converted.items():
+            fusion, kernel, choice = fusions[0], kernels[layer], choices[layer]
+            own = "direct" if fusion.padding is None and follows_causal_padding(graph, layer) else algorithm
+            twins = sparse_twins(
+                layer, kernel, choice.channel_map, fusion.padding, fusion.epilogue, own, orders.get(layer)
+            )
+            rewrites += [each.rewrite(twins) for each in fusions]
+            rows[layer] = _with_fusion(_with_choice(rows[layer], layer, kernel, choice), fusion, fuse)
             advance()
         sparse = graph.rebuild(rewrites)
         advance()

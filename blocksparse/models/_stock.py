@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..layers import BlocksparseConv, BlocksparseConvTranspose
 from ..lut import ChannelMap
+from ..lut.integers import Ints
 from ..pruning import Kernel
 from ._copies import copy_whole, from_own_config, layers_within
 from ._graph import Graph
@@ -47,7 +48,7 @@ def common_arguments(layer: keras.Layer, new_kind: type) -> dict[str, Any]:
 
 def assign_weights(layer: keras.Layer, kernel: NDArray[Any], source: keras.Layer) -> None:
     """Gives `layer` the kernel, and the bias of `source`. What is frozen there stays so."""
-    layer.kernel.assign(kernel)
+    layer._assign_kernel(kernel) if isinstance(layer, SPARSE) else layer.kernel.assign(kernel)
     layer.kernel.trainable = kernel_of(source).trainable or (
         getattr(source, "lora_enabled", False) and source.trainable
     )
@@ -85,14 +86,37 @@ class Epilogue:
     activation: Any = None
 
 
+@dataclass
+class Orders:
+    """The old channel at each place of a new layer's tensors. None leaves them as they are."""
+
+    inputs: Ints | None = None
+    outputs: Ints | None = None
+
+    def applied_to(self, channel_map: ChannelMap) -> ChannelMap:
+        """Each block lists the same channels in the same order, so the flat kernel stays as it is."""
+        counts = channel_map.in_channels, channel_map.out_channels
+        inputs, outputs = (
+            np.arange(count) if order is None else np.argsort(order)
+            for order, count in zip((self.inputs, self.outputs), counts, strict=True)
+        )
+        return ChannelMap([(inputs[list(ins)], outputs[list(outs)]) for ins, outs in channel_map.blocks], *counts)
+
+
 def sparse_twins(
-    layer: keras.Layer, kernel: Kernel, channel_map: ChannelMap, padding: Any, epilogue: Epilogue, algorithm: str
+    layer: keras.Layer,
+    kernel: Kernel,
+    channel_map: ChannelMap,
+    padding: Any,
+    epilogue: Epilogue,
+    algorithm: str,
+    orders: Orders | None = None,
 ) -> list[keras.Layer]:
     """The layers that take a stock one's place: two for a separable one, and else one."""
     kind = BlocksparseConvTranspose if is_transposed(layer) else BlocksparseConv
     geometry, is_separable = _geometry(layer) | {"padding": padding or layer.padding}, isinstance(layer, SEPARABLE)
     twin = kind(
-        channel_map,
+        orders.applied_to(channel_map) if orders else channel_map,
         **({"kernel_size": (1,) * layer.rank} if is_separable else geometry),
         activation=epilogue.activation or copy_whole(layer.activation),
         activity_regularizer=layer.activity_regularizer,
@@ -104,6 +128,9 @@ def sparse_twins(
     # A transposed layer keeps its weights in the order of the convolution that runs the other way.
     pairs = channel_map.transposed().pair_channels()[::-1] if is_transposed(layer) else channel_map.pair_channels()
     assign_weights(twin, kernel.filters_of(*pairs).ravel(), layer)
+    if orders and orders.outputs is not None:
+        for vector in twin.weights[1:]:
+            vector.assign(keras.ops.take(vector, orders.outputs))
     return [_depthwise_half(layer, geometry | {"algorithm": algorithm}), twin] if is_separable else [twin]
 
 
@@ -136,7 +163,7 @@ def _depthwise_half(layer: keras.Layer, geometry: dict[str, Any]) -> keras.Layer
         name=f"{layer.name}_depthwise",
     )
     half.build(any_shape(layer, channels))
-    half.kernel.assign(layer.depthwise_kernel.numpy().reshape(-1, channels * multiplier).T.ravel())
+    half._assign_kernel(layer.depthwise_kernel.numpy().reshape(-1, channels * multiplier).T.ravel())
     half.kernel.trainable = layer.depthwise_kernel.trainable
     return half
 

@@ -33,8 +33,8 @@ class Cut(NamedTuple):
     tiles: Tiles
     mask: Mask
 
-    def channel_map(self) -> ChannelMap:
-        return self.tiles.channel_map(self.mask)
+    def channel_map(self, merges: bool = False) -> ChannelMap:
+        return self.tiles.channel_map(self.mask, merges)
 
     def pairs(self) -> Mask:
         return self.tiles.pairs(self.mask)
@@ -59,14 +59,19 @@ class Pruning:
         self.density, self.block = float(share), integers("block", block, 2)
         self._ranks_across_layers, self._regroups = scope == "model", bool(regroup)
 
-    def choose(self, kernels: Sequence[Kernel], advance: Callable[[], None] = lambda: None) -> list[Choice]:
-        """A choice for each kernel. Calls `advance` once for each, for a progress bar."""
+    def choose(
+        self, kernels: Sequence[Kernel], advance: Callable[[], None] = lambda: None, *, merges: bool = False
+    ) -> list[Choice]:
+        """A choice for each kernel. Calls `advance` once for each, for a progress bar.
+
+        If it `merges`, the blocks of the same outputs become one, which keeps the tables of tiny blocks small.
+        """
         lossless = [lossless_map(kernel, self.block) for kernel in kernels]
         cuts = self.plan(kernels, lossless, advance)
-        return [self._choice(kernel, lossless[layer], cuts.get(layer)) for layer, kernel in enumerate(kernels)]
+        return [self._choice(kernel, lossless[layer], cuts.get(layer), merges) for layer, kernel in enumerate(kernels)]
 
-    def _choice(self, kernel: Kernel, lossless: ChannelMap, cut: Cut | None) -> Choice:
-        channel_map, own = lossless if cut is None else cut.channel_map(), kernel.own_map()
+    def _choice(self, kernel: Kernel, lossless: ChannelMap, cut: Cut | None, merges: bool) -> Choice:
+        channel_map, own = lossless if cut is None else cut.channel_map(merges), kernel.own_map()
         if kernel.groups == 1 and not is_wide(kernel):
             return Choice(own, why_dense=f"only {kernel.channels[0]} input channels")
         if kernel.groups == 1 and not pays(channel_map, own):
@@ -104,7 +109,7 @@ class Pruning:
             # A layer that would not gain stays whole, at the others' expense.
             while tiles:
                 tried = _cut(kernels, tiles, budget)
-                whole = [layer for layer in tiles if not pays(tried[layer].channel_map(), before[layer])]
+                whole = [layer for layer in tiles if not pays(tried[layer].channel_map(merges=True), before[layer])]
                 if not whole:
                     cuts |= tried
                     break

@@ -32,9 +32,17 @@ class Tiles(NamedTuple):
     def pairs(self, mask: Mask) -> Mask:
         return mask[self.inputs][:, self.outputs]
 
-    def channel_map(self, mask: Mask) -> ChannelMap:
+    def channel_map(self, mask: Mask, merges: bool = False) -> ChannelMap:
+        """A block for each tile, or if it `merges` one for all the tiles of the same outputs."""
         inputs, outputs = ([np.flatnonzero(side == tile) for tile in range(side.max() + 1)] for side in self)
-        blocks = [(inputs[row], outputs[column]) for column, row in np.argwhere(mask.T)]
+        if merges:
+            blocks = [
+                (np.flatnonzero(kept[self.inputs]), own)
+                for kept, own in zip(mask.T, outputs, strict=True)
+                if kept.any()
+            ]
+        else:
+            blocks = [(inputs[row], outputs[column]) for column, row in np.argwhere(mask.T)]
         return ChannelMap(blocks, len(self.inputs), len(self.outputs))
 
 

@@ -114,7 +114,8 @@ void CheckedCall::check_addresses() const {
   check_address("the result", call.result);
   for_each_input(call, [&](const char* name, const bs_tensor& tensor) {
     check_address(name, tensor);
-    require(!overlap(tensor, call.result), "the result must not overlap ", name);
+    const bool is_in_place = &tensor == &call.residual && tensor.data == call.result.data && call.backend == BS_CPU;
+    require(is_in_place || !overlap(tensor, call.result), "the result must not overlap ", name);
   });
 }
 

@@ -44,6 +44,11 @@ class CpuBackend final : public Backend {
     }
     require(tensors.scratch_bytes >= needed, "the call needs ", needed, " bytes of scratch, got ",
             tensors.scratch_bytes);
+    Memory residual;
+    if (tensors.epilogue.residual == tensors.result && !pass->takes_residual_in_place()) {
+      residual = scratch(bytes_of(call_.result));
+      tensors.epilogue.residual = std::memcpy(residual.get(), tensors.result, bytes_of(call_.result));
+    }
     if (pass->run(tensors, threads.count > 1 ? &threads : nullptr)) return;
 
     // Plain sums keep a NaN or an infinity to the results that depend on it. They need scratch of their own.

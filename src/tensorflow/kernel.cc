@@ -93,10 +93,12 @@ class LoadedNode {
 
   absl::Status Run(OpKernelContext* context, UseDevice use_device) const {
     bs_call call = node_.call();
+    int residual = -1;
     for (int input = 0; input < context->num_inputs(); ++input) {
       const tensorflow::Tensor& given = context->input(input);
       if (bs_tensor* tensor = node_.TensorOf(input, call)) {
         *tensor = Describe(given.dtype(), given.shape().dim_sizes(), given.data());
+        if (tensor == &call.residual) residual = input;
       } else {
         TF_RETURN_IF_ERROR(SetImageSize(given.shape().dim_sizes(), given.data(), call));
       }
@@ -107,7 +109,11 @@ class LoadedNode {
     TF_RETURN_IF_ERROR(
         tensorflow::TensorShape::BuildTensorShape(absl::MakeConstSpan(call.result.shape, call.result.rank), &shape));
     tensorflow::Tensor* result = nullptr;
-    TF_RETURN_IF_ERROR(context->allocate_output(0, shape, &result));
+    // Adding to a residual that nobody else holds spares a third of the traffic. Larger filters would have to copy it.
+    const bool may_forward = use_device == UseCpu && residual >= 0 && node_.is_pointwise();
+    if (!may_forward || !context->forward_input_to_output_with_shape(residual, 0, shape, &result)) {
+      TF_RETURN_IF_ERROR(context->allocate_output(0, shape, &result));
+    }
     if (result->NumElements() == 0) return absl::OkStatus();
     call.result.data = result->data();
 

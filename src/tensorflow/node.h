@@ -1,6 +1,7 @@
 // A node of one of the ops that ops.cc declares, in the core's terms. Shape inference, the kernels and XLA share it.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -53,6 +54,9 @@ class Node {
   // All that the attributes say: no tensors, threads or stream.
   const bs_call& call() const { return call_; }
   bool prepares() const { return prepares_; }
+  bool is_pointwise() const {
+    return std::all_of(window_.filter_size, window_.filter_size + 3, [](int64_t taps) { return taps == 1; });
+  }
 
   // Where an input goes in a call. Null for `image_size`.
   bs_tensor* TensorOf(int input, bs_call& call) const;

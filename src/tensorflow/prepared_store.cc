@@ -21,13 +21,18 @@ PreparedStore& PreparedStore::Get() {
 
 std::shared_ptr<bs_prepared> PreparedStore::Find(const Key& key, Weights weights, const bs_convolution* convolution,
                                                  const bs_call& call) {
-  bool is_borrowed = false;
+  // Memory that TensorFlow has borrowed, as from NumPy, may change behind its back.
+  uint64_t hash = 0;
   for (const tensorflow::Tensor* weight : weights) {
     if (BufferOf(*weight)->RefCountIsOne()) return nullptr;  // it ends with this call
-    is_borrowed |= !BufferOf(*weight)->root_buffer()->OwnsMemory();
+    if (BufferOf(*weight)->root_buffer()->OwnsMemory()) continue;
+    if (call.backend != BS_CPU) return nullptr;
+    if (weight != weights.front()) {
+      hash = hash * 31 + std::hash<std::string_view>{}(weight->tensor_data());
+    } else if (bs_hash_weights(convolution, &call, &hash) != BS_OK) {
+      return nullptr;
+    }
   }
-  uint64_t hash = 0;
-  if (is_borrowed && (call.backend != BS_CPU || bs_hash_weights(convolution, &call, &hash) != BS_OK)) return nullptr;
 
   std::vector<Entry> dropped;
   const std::lock_guard<std::mutex> lock(mutex_);

@@ -18,6 +18,7 @@ RNG = np.random.default_rng(0)
 # Small whole numbers, whose sums are exact.
 IMAGES, WEIGHTS = (RNG.integers(-2, 3, shape).astype(np.float32) for shape in ((2, 5, 4, 6), LAYER.weight_count))
 WANTED = answer(LAYER, "fprop", IMAGES, WEIGHTS)
+THREE_RESULTS = np.zeros((3, *WANTED.shape[1:]), "f4")
 
 
 def call_of(pass_name="fprop", channels_last=True, **arrays):
@@ -84,7 +85,7 @@ def test_strides_give_the_order_in_memory(pass_name, listed_last, stored_last):
         ({"residual": np.zeros((2, 5, 4, 10), "f2")}, "residual must be float32"),
         ({"scale": np.zeros(6, "f4")}, "scale must be a vector of 10 elements"),
         ({"gamma": np.zeros(10, "f4"), "mean": np.zeros(10, "f4")}, "needs both its mean and its variance"),
-        (dict.fromkeys(("result", "residual"), np.zeros(WANTED.shape, "f4")), "must not overlap residual"),
+        ({"result": THREE_RESULTS[:2], "residual": THREE_RESULTS[1:]}, "must not overlap residual"),
         (
             {"pass_name": "updat", "operand": WANTED.astype("f4"), "result": WEIGHTS.copy(), "bias": np.zeros(10)},
             "updat takes no epilogue",

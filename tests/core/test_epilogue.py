@@ -9,6 +9,7 @@ from blocksparse.core import CorePlan
 from blocksparse.lut import ChannelMap
 from tests.cases import DTYPES, Epilogue, make_plan
 from tests.core.algorithms import ALGORITHMS, check
+from tests.core.test_call import call_of, execute
 from tests.oracle import ACTIVATIONS
 
 # 19 and 21 channels leave a short last vector, or a last diagonal tile that overlaps. With a stride, the input
@@ -43,6 +44,18 @@ def test_each_part_and_each_activation(isa, algorithm, channel_map, strides, cha
     for fused, dtype in zip(EPILOGUES, itertools.cycle(dtypes)):
         for pass_name in ("fprop", "bprop"):
             assert ALGORITHMS[algorithm] in check(plan, pass_name, rng, dtype, 2, channels_last, threads=1, fused=fused)
+
+
+@on_store_sites
+def test_the_result_may_be_the_residual(isa, algorithm, channel_map, strides, channels_last, dtypes):
+    layer, rng = make_plan(channel_map, (3, 3), (9, 11), strides=strides), np.random.default_rng(0)
+    for pass_name, has_nan in itertools.product(("fprop", "bprop"), (False, True)):
+        plan = CorePlan(layer)
+        source, weights, both = (rng.standard_normal(s, "f4") for s in plan.shapes(pass_name, 2, channels_last))
+        source.flat[0] = np.nan if has_nan else 0  # after which a transform runs again
+        want = plan.run(pass_name, source, weights, residual=both, channels_last=channels_last)
+        execute(call_of(pass_name, channels_last, source=source, operand=weights, result=both, residual=both), layer)
+        np.testing.assert_array_equal(both, want)
 
 
 @on_store_sites

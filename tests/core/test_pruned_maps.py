@@ -18,7 +18,7 @@ SPECIAL_CASES = {
     None: ["unconnected"],
     "direct-packed": ["scattered", "unconnected", "with private weights"],
     "winograd-1d": ["scattered", "unconnected", "with private weights"],
-    "indirect": ["wide tiles", "unconnected", "with idle lanes"],
+    "indirect": [r"\d wide tiles", "unconnected", "with idle lanes"],
     "winograd-2d": [
         "folded tiles",
         GAP,

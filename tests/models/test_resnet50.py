@@ -15,7 +15,9 @@ def test_inference_is_one_op_for_each_convolution_and_packs_only_once():
     stock = resnet50.keras_model(resnet50_weights.Weights(random_weights()), image_size=32)
     sparse, report = sparsify(stock, density=0.25, block=4, fuse=True, verbose=False, return_report=True)
     assert [row.density for row in report.layers] == [1] + [0.25] * 52
-    for layer in sparse_layers(sparse):
+    for layer in sparse_layers(
+        sparsify(stock, density=0.25, block=4, verbose=False)
+    ):  # whose channels keep their order
         stock.get_layer(layer.name).kernel.assign(layer.dense_kernel())
     first, second = tf.constant(np.random.default_rng(0).standard_normal((2, 2, 32, 32, 3)), tf.float32)
 

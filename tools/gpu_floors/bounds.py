@@ -67,7 +67,7 @@ def bound_of(layer: Layer, batch: int, result: str, code: MachineCode) -> Bound:
 def bounds_of_other_kinds(layer: Layer, batch: int, result: str, code: MachineCode) -> Iterator[Bound]:
     """Of the cheapest candidate of each other kind that the chosen kernel has. The tuner times these first."""
     plan, pass_name = CorePlan(plan_of(layer)), core_call(layer, result)[0]
-    kernel, kinds = plan.explain_cuda(pass_name, batch=batch, dtype="float16").kernel, set()
+    kernel, kinds = plan.explain_cuda(pass_name, batch=batch, dtype="float16").kernel, set[tuple[str, ...]]()
     try:
         for rank in itertools.count():
             force_cuda_kernel(f"{kernel}:{rank}")

@@ -61,6 +61,16 @@ class LayerOp:
         return tensor
 
     @staticmethod
+    def in_own_memory(value: Any) -> Any:
+        """For a variable, so that the op need not look at its values to know that they are the same."""
+        return value
+
+    @staticmethod
+    def normalise(sums: Any, gamma: Any, beta: Any, epsilon: float) -> tuple[Any, Any, Any] | None:
+        """A batch norm over the last axis and its batch's mean and variance, where that is faster than Keras's."""
+        return None
+
+    @staticmethod
     def add_alike(first: Any, second: Any) -> Any:
         """Of tensors whose known sizes agree. It must not broadcast the others."""
         return first + second

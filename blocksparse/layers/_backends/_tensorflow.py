@@ -52,6 +52,21 @@ class Op(LayerOp):
         return tf.ensure_shape(tensor, [None] * rank) if tensor.shape.rank is None else tensor
 
     @staticmethod
+    def in_own_memory(value: Any) -> Any:
+        return tf.raw_ops.DeepCopy(x=value)  # TensorFlow borrows an array's memory if it happens to be aligned
+
+    @staticmethod
+    def normalise(sums: Any, gamma: Any, beta: Any, epsilon: float) -> tuple[Any, Any, Any] | None:
+        # Keras spells it out in a dozen ops, which take longer than the convolution. cuDNN has a least epsilon.
+        if sums.dtype != tf.float32 or sums.shape.rank != 4 or epsilon < 1.001e-5:
+            return None
+        outputs, mean, unbiased, *_ = tf.raw_ops.FusedBatchNormV3(
+            x=sums, scale=gamma, offset=beta, mean=[], variance=[], epsilon=epsilon
+        )
+        count = tf.cast(tf.reduce_prod(tf.shape(sums, tf.int64)[:-1]), tf.float32)
+        return outputs, mean, unbiased * ((count - 1) / count)
+
+    @staticmethod
     def add_alike(first: Any, second: Any) -> Any:
         return tf.add_n([first, second])
 

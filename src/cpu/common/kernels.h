@@ -19,10 +19,10 @@ const Kernels& compiled(int32_t dtype);
 // A call's bs_epilogue, ready for the kernels. Only kernels/epilogue.h looks inside.
 struct Epilogue {
   const void *scale, *bias;  // reals, never null, with a vector to spare behind the last channel
-  float floor;               // zero for a ReLU, and otherwise minus infinity
+  float floor, ceiling;      // of a ReLU or ReLU6, and otherwise infinite
   bool has_more;             // a residual, or `activate`
   const void* residual;
-  void (*activate)(const Epilogue&, void* vectors, int32_t count);  // null where the floor does it all
+  void (*activate)(const Epilogue&, void* vectors, int32_t count);  // null where the floor and the ceiling do it all
   bs_activation activation;
   double slope;
 };

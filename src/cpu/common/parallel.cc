@@ -6,6 +6,9 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
+
+#include "cpu/common/parts.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -13,17 +16,38 @@ namespace {
 // Waking from a sleep costs about as much as a small task, and the last tasks usually end close together.
 constexpr std::chrono::microseconds kSpinTime{300};
 
+// A worker's own run of tasks. It takes them from the front, and the others, once idle, from the back.
+struct alignas(64) Share {
+  // -1 if there is none left.
+  int64_t take(bool from_front) {
+    const std::lock_guard<std::mutex> lock(mutex);
+    return first == end ? -1 : from_front ? first++ : --end;
+  }
+
+  std::mutex mutex;
+  int64_t first, end;
+};
+
 // Outlives the call for the sake of helpers that start late. They find no task, so they never touch `body`.
 struct Team {
-  Team(int64_t count, const std::function<void(int, int64_t)>& function) : tasks(count), body(function) {}
+  Team(int workers, int64_t count, const std::function<void(int, int64_t)>& function)
+      : tasks(count), body(function), shares(workers) {
+    for (int worker = 0; worker < workers; ++worker) {
+      shares[worker].first = part_start(count, workers, worker);
+      shares[worker].end = part_start(count, workers, worker + 1);
+    }
+  }
 
   void work() {
-    const int worker = next_worker++;
-    for (int64_t task; (task = next_task++) < tasks;) {
-      body(worker, task);
-      if (++finished == tasks) {
-        const std::lock_guard<std::mutex> lock(mutex);
-        all_finished.notify_one();
+    const int worker =
+        std::this_thread::get_id() == caller && !std::exchange(has_caller_begun, true) ? 0 : next_worker++;
+    for (size_t turn = 0; turn < shares.size() && size_t(worker) < shares.size(); ++turn) {
+      for (int64_t task; (task = shares[(worker + turn) % shares.size()].take(turn == 0)) >= 0;) {
+        body(worker, task);
+        if (++finished == tasks) {
+          const std::lock_guard<std::mutex> lock(mutex);
+          all_finished.notify_one();
+        }
       }
     }
   }
@@ -37,8 +61,11 @@ struct Team {
 
   const int64_t tasks;
   const std::function<void(int, int64_t)>& body;
-  std::atomic<int> next_worker{0};
-  std::atomic<int64_t> next_task{0}, finished{0};
+  std::vector<Share> shares;
+  const std::thread::id caller = std::this_thread::get_id();
+  bool has_caller_begun = false;
+  std::atomic<int> next_worker{1};
+  std::atomic<int64_t> finished{0};
   std::mutex mutex;
   std::condition_variable all_finished;
 };
@@ -48,24 +75,13 @@ void help(void* argument) {
   (*team)->work();
 }
 
-// Always on the whole pool, since OpenMP ends the threads that a smaller team leaves out.
-void fork_and_join(const bs_threads& threads, int workers, Team& team) {
-  struct Fork {
-    Team& team;
-    std::atomic<int> free_places;
-  } fork{team, {workers}};
-  const auto join = [](void* argument) {
-    Fork& own = *static_cast<Fork*>(argument);
-    if (own.free_places-- > 0) own.team.work();
-  };
-  threads.fork_join(join, &fork, threads.count, 0);
-}
-
 }  // namespace
 
 void run_tasks(const bs_threads* threads, int workers, int64_t tasks, const std::function<void(int, int64_t)>& body) {
-  const auto team = std::make_shared<Team>(tasks, body);
-  if (workers > 1 && threads->fork_join) return fork_and_join(*threads, workers, *team);
+  const auto team = std::make_shared<Team>(workers, tasks, body);
+  // Always on the whole pool, since OpenMP ends the threads that a smaller team leaves out.
+  const auto join = [](void* own) { static_cast<Team*>(own)->work(); };
+  if (workers > 1 && threads->fork_join) return threads->fork_join(join, team.get(), threads->count, 0);
   for (int helper = 1; helper < workers; ++helper) {
     auto* reference = new (std::nothrow) std::shared_ptr<Team>(team);
     if (reference) threads->submit(threads->pool, help, reference);

@@ -10,8 +10,10 @@
 
 namespace blocksparse::cpu {
 
-// Calls body(worker, task) for every task, handed out in order, on up to `workers` threads. The body must not throw.
-// It may wait for work that another task has begun, since that task is on a running thread.
+// Calls body(worker, task) for every task, on up to `workers` threads. Each starts on its own run of neighbouring
+// tasks, the caller on the first, so one layer's results are often in the cache of the core that reads them in the
+// next. The body must not throw. It may wait for work that another task has begun, since that task is on a running
+// thread.
 void run_tasks(const bs_threads* threads, int workers, int64_t tasks, const std::function<void(int, int64_t)>& body);
 
 using Counter = std::atomic<int32_t>;

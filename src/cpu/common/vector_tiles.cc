@@ -2,12 +2,12 @@
 
 namespace blocksparse::cpu {
 
-bool has_paired_feeds(const VectorTile& tile) {
-  if (tile.feeds % 2) return false;
-  for (const int32_t* pair = tile.feed_channels; pair != tile.feed_channels + tile.feeds; pair += 2) {
-    if (pair[0] % 2 || pair[1] != pair[0] + 1) return false;
+bool has_runs_of_feeds(const VectorTile& tile, int32_t length) {
+  for (int32_t feed = 0; feed < tile.feeds; ++feed) {
+    const int32_t first = tile.feed_channels[feed - feed % length];
+    if (first % length || tile.feed_channels[feed] != first + feed % length) return false;
   }
-  return true;
+  return tile.feeds % length == 0;
 }
 
 void VectorTiling::add(VectorTile tile) {

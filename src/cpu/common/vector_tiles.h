@@ -9,8 +9,8 @@
 
 namespace blocksparse::cpu {
 
-// Whether a tile's feeds are pairs of an even channel and the next.
-bool has_paired_feeds(const VectorTile& tile);
+// Whether a tile's feeds come in runs of so many neighbouring channels, each from a multiple of that length.
+bool has_runs_of_feeds(const VectorTile& tile, int32_t length);
 
 // Has no tiles where the map does not suit the algorithm that derives from it.
 struct VectorTiling {

@@ -11,6 +11,9 @@ class DirectPass : public Pass {
   // An algorithm with a HeightTransform gets `transform_bytes` of each workspace for its own use.
   DirectPass(const Request& request, BandChoice choice, int64_t transform_bytes = 0);
 
+  // A transform may have to run again.
+  bool takes_residual_in_place() const override { return !choice_.transform; }
+
  protected:
   enum WorkspaceSection { kSources, kResults, kPrivateWeights, kTransform, kOffsets, kPieces, kColumnTiles };
 

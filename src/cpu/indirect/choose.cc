@@ -10,14 +10,22 @@ constexpr int64_t kMostTaps = 512;  // bounds the tables of addresses
 double total_cycles(const IndirectTiling& tiling, const ImageGrid& image, const Problem& call) {
   const double results = double(call.batch) * image.result_positions();
   const double products = results / image.phase_count() * image.taps();
-  const double source_bytes = double(image.source_positions()) / image.result_positions() * 4;
-  double cycles = products * kMapPixel +
-                  tiling.weight_count * image.taps() * (kGatherWeight + kWeightFetch) / (tiling.is_diagonal ? 1 : 1.5);
+  const bool streams_once = !tiling.is_diagonal && call.pass != BS_UPDAT;  // its tiles share the sources in the cache
+  double source_bytes = double(image.source_positions()) / image.result_positions() * 4;
+  if (streams_once) source_bytes = std::min(source_bytes, 4.0 * image.taps()) / 2;
+  const double weight_cycles =
+      streams_once ? kPackWeight + kWeightFetch : (kGatherWeight + kWeightFetch) / (tiling.is_diagonal ? 1 : 1.5);
+  double cycles = products * kMapPixel + tiling.weight_count * image.taps() * weight_cycles;
   for (const VectorTile& tile : tiling.tiles) {
     const int64_t vectors = tiling.vectors_of(tile);
     // The fewer products that a load serves, the more the loads count.
     const double loads = vectors == 1 ? 0.7 : vectors == 2 ? 0.25 : 0;
-    const double step = tiling.is_diagonal ? kFma + 0.5 / tile.feeds : kFma * (vectors + loads);
+    double step = tiling.is_diagonal ? kFma + 0.5 / tile.feeds : kFma * (vectors + loads);
+    if (tiling.fold > 1 && call.pass != BS_UPDAT) {
+      const int64_t folded = ceil_div(tile.channel_count * tiling.fold, tiling.lanes);
+      step = kFma * (folded + (folded == 1 ? 0.7 : 0.25)) / tiling.fold;
+      cycles += results * 1.5 * folded;
+    }
     const double weight_bytes = tiling.weights_of(tile) * image.taps() * 4.0;
     cycles += products * (tile.feeds * step / (1 + tiling.has_dot_products) + !tiling.is_diagonal) *
               (weight_bytes > kCacheFraction * cache_bytes() ? 1.5 : 1);
@@ -37,10 +45,16 @@ TaskGrid cut_tasks(const Request& request, const IndirectTiling& tiling, int64_t
   const int64_t workers = std::clamp<double>(cycles / kWakeThread, 1, request.threads);
   const int64_t tasks = workers == 1 ? 1 : 8 * workers, by_cache = std::ceil(weights * 4 / (0.3 * cache_bytes()));
   const int64_t most_groups = tiling.tiles.size() - tiling.has_overlap();
-  const int64_t most_splits = request.call.pass == BS_UPDAT
-                                  ? std::min({buffers / 2, int64_t{32}, (1 << 20) / std::max<int64_t>(weights, 1)})
-                                  : std::min(buffers, ceil_div(tasks, std::clamp<int64_t>(by_cache, 1, most_groups)));
-  const int64_t splits = std::max<int64_t>(most_splits, 1);
+  if (request.call.pass != BS_UPDAT) {
+    // Each thread reads all of the weights or all of the sources, so it should be whichever are fewer.
+    const double sources = double(request.call.batch) * request.image.source_positions() * request.grid.source_channels;
+    const int64_t wanted = weights > sources ? round_up(std::max(2 * by_cache, tasks / buffers), workers)
+                                             : std::max(by_cache, tasks / 2 / buffers);
+    const int64_t groups = std::clamp<int64_t>(wanted, 1, most_groups),
+                  splits = std::min(buffers, ceil_div(tasks, groups));
+    return {groups, splits, int32_t(std::min(workers, groups * splits))};
+  }
+  const int64_t splits = std::clamp<int64_t>(std::min(buffers / 2, (1 << 20) / std::max<int64_t>(weights, 1)), 1, 32);
   const int64_t groups = std::clamp(std::max(by_cache, tasks / 2 / splits), int64_t{1}, most_groups);
   return {groups, splits, int32_t(std::min(workers, groups * splits))};
 }
@@ -54,7 +68,7 @@ std::optional<Offer> offer_indirect(const Request& request) {
   if (tiling->tiles.empty() || (tiling->has_dot_products && request.call.pass == BS_UPDAT)) return {};
   const double cycles = total_cycles(*tiling, request.image, request.call);
   return Offer{cycles, [&request, tiling, cycles] {
-                 const Indirection indirection(request);
+                 const Indirection indirection(request, tiling->is_diagonal ? kTallestTile : 1);
                  const TaskGrid tasks = cut_tasks(request, *tiling, indirection.buffer_count(), cycles);
                  return make_indirect_pass(request, tiling, indirection, tasks);
                }};

@@ -6,7 +6,8 @@
 namespace blocksparse::cpu {
 namespace {
 
-// Tiles whose weights fit the first-level cache together take each few positions in turn, which streams the images.
+// Diagonal tiles whose weights fit the first-level cache together take each few positions in turn, which streams the
+// images.
 constexpr int64_t kStreamedWeightBytes = 20 << 10;
 // Past this, a task uses under half of what it would fetch ahead.
 constexpr double kMostBytesPerProduct = 8;
@@ -44,6 +45,8 @@ class IndirectPass final : public Pass {
                 " indirection buffers of ", kBufferPositions, " positions");
   }
 
+  bool takes_residual_in_place() const override { return !tiling_->has_overlap(); }
+
   // Tiles that overlap stay together, so that each result has one writer.
   int64_t first_tile(int64_t group) const {
     return group == tasks_.groups ? tiles_.size
@@ -74,7 +77,8 @@ class IndirectPass final : public Pass {
 
     const IndirectProducts& products = is_diagonal ? diagonal_.products : wide_.products;
     const int64_t tile_bytes = tiling_->weights_of(tiles[0]) * taps_.live.size * sizeof(float);
-    const int64_t together = std::max<int64_t>(kStreamedWeightBytes / std::max<int64_t>(tile_bytes, 1), 1);
+    const int64_t together =
+        is_diagonal ? std::max<int64_t>(kStreamedWeightBytes / std::max<int64_t>(tile_bytes, 1), 1) : tiles.size;
     int64_t feeds = 0;
     for (const VectorTile& tile : tiles) feeds += tile.feeds;
 
@@ -96,22 +100,29 @@ class IndirectPass final : public Pass {
       job.buffer = filled.buffer;
       job.first_tap = filled.first_tap;
       job.newest_tap = grid_.forward ? std::max(job.buffer.taps - 1, 0) : 0;
-      if (!is_diagonal && !is_updat) lookahead = look_past(task, filled, job.buffer.taps * feeds);
+      if (!is_diagonal && !is_updat) lookahead = look_past(task, index, filled, job.buffer.taps * feeds);
       for (int64_t tile = 0; tile < tiles.size; tile += together) {
         job.tiles = tiles.slice(tile, std::min(together, tiles.size - tile));
-        (is_updat ? products.correlate : products.multiply)(job);
+        (is_updat ? products.correlate : tiling_->fold > 1 ? wide_.multiply_folded : products.multiply)(job);
       }
       job.add = true;
     }
   }
 
-  // Each phase sweeps the tensors once, so its next buffer lies about one buffer's fraction of them further on.
-  Lookahead look_past(const Task& task, const Indirection::Filled& filled, int64_t products) const {
+  // Each phase sweeps the tensors once, so its next buffer lies about one buffer's fraction of them further on. Where
+  // the weights are the larger, they are what comes from memory.
+  Lookahead look_past(const Task& task, int64_t index, const Indirection::Filled& filled, int64_t products) const {
     const bool of_results = filled.count == indirection_.buffer_count() && all_result_bytes_ > all_source_bytes_;
-    const double span = (of_results ? all_result_bytes_ : all_source_bytes_) / filled.count;
-    const double bytes_per_product = span / std::max<int64_t>(products * kBufferPositions, 1);
-    return {reinterpret_cast<uintptr_t>(of_results ? task.result : task.source) + uintptr_t(span * (filled.place + 1)),
-            bytes_per_product <= kMostBytesPerProduct ? float(bytes_per_product) : 0};
+    double span = (of_results ? all_result_bytes_ : all_source_bytes_) / filled.count;
+    uintptr_t at =
+        reinterpret_cast<uintptr_t>(of_results ? task.result : task.source) + uintptr_t(span * (filled.place + 1));
+    const double weight_bytes = tiling_->weight_count * taps_.live.size * sizeof(float);
+    if (weight_bytes > all_source_bytes_ && task.group + 1 < tasks_.groups) {
+      span = weight_bytes / tasks_.groups / indirection_.buffer_count();
+      at = reinterpret_cast<uintptr_t>(weights_of(task, tiles_[first_tile(task.group + 1)])) + uintptr_t(span * index);
+    }
+    const double bytes_per_product = span / std::max<int64_t>(products * filled.buffer.positions, 1);
+    return {at, bytes_per_product <= kMostBytesPerProduct ? float(bytes_per_product) : 0};
   }
 
   float* weights_of(const Task& task, const VectorTile& tile) const {
@@ -128,6 +139,7 @@ class IndirectPass final : public Pass {
     if (!tiling_->is_diagonal) {
       common_.pack_tile_weights(wide_weights(task, tile, task.operand));
       if (tiling_->has_dot_products) wide_.pair_weights(wide_weights(task, tile, task.operand));
+      if (tiling_->fold > 1) wide_.fold_weights(wide_weights(task, tile, task.operand));
       return;
     }
     const int64_t count = tiling_->weights_of(tile);

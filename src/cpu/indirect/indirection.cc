@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/arithmetic.h"
+#include "cpu/common/costs.h"
+#include "cpu/common/parts.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -18,11 +19,12 @@ void fill_addresses(const char* first, uint64_t step, int64_t count, const char*
 
 }  // namespace
 
-Indirection::Indirection(const Request& request) : taps_(request.taps), batch_(request.call.batch) {
+Indirection::Indirection(const Request& request, int32_t granule)
+    : taps_(request.taps), batch_(request.call.batch), granule_(granule) {
   for (int64_t number = 0; number < request.image.phase_count(); ++number) {
     const Triple lengths = lengths_of(phase_of(number));
-    first_buffers_.push_back(buffer_count() +
-                             ceil_div(batch_ * lengths[0] * lengths[1] * lengths[2], kBufferPositions));
+    const int64_t count = ceil_div(batch_ * lengths[0] * lengths[1] * lengths[2], kBufferPositions);
+    first_buffers_.push_back(buffer_count() + (count > 2 ? round_up(count, kNominalThreads) : count));
   }
 }
 
@@ -51,11 +53,14 @@ Indirection::Filled Indirection::fill(int64_t index, const Images& images, const
   const TapRange taps = taps_->of_phase(phase);
 
   Triple at;
-  int64_t sample = place * kBufferPositions;
+  const int64_t buffers = first_buffers_[number + 1] - first_buffers_[number];
+  const int64_t granules = ceil_div(batch_ * lengths[0] * lengths[1] * lengths[2], granule_);
+  int64_t sample = part_start(granules, buffers, place) * granule_;
+  const int64_t length = part_start(granules, buffers, place + 1) * granule_ - sample;
   for (int axis = 2; axis >= 0; sample /= lengths[axis--]) at[axis] = sample % lengths[axis];
   int32_t done = 0;
-  while (done < kBufferPositions && sample < batch_) {
-    const int64_t count = std::min<int64_t>(kBufferPositions - done, lengths[2] - at[2]);
+  while (done < length && sample < batch_) {
+    const int64_t count = std::min<int64_t>(length - done, lengths[2] - at[2]);
     fill_row(phase, sample, at, count, images, sources + done);
     int64_t pixel = sample;
     for (int axis = 0; axis < 3; ++axis) {
@@ -69,11 +74,13 @@ Indirection::Filled Indirection::fill(int64_t index, const Images& images, const
     if (at[0] == lengths[0]) at[0] = 0, ++sample;
   }
   if (done < kBufferPositions) {
-    const auto repeat_last = [=](auto* table) { std::fill(table + done, table + kBufferPositions, table[done - 1]); };
+    const auto repeat_last = [=](auto* table) {
+      std::fill(table + done, table + std::min(done + kTallestTile, kBufferPositions), table[done - 1]);
+    };
     repeat_last(results);
     for (int32_t tap = 0; tap < taps.count; ++tap) repeat_last(sources + tap * kBufferPositions);
   }
-  return {{done, taps.count, sources, results}, taps.first, place, first_buffers_[number + 1] - first_buffers_[number]};
+  return {{done, taps.count, sources, results}, taps.first, place, buffers};
 }
 
 void Indirection::fill_row(const Phase& phase, int64_t sample, const Triple& at, int64_t count, const Images& images,

@@ -8,7 +8,8 @@ namespace blocksparse::cpu {
 
 class Indirection {
  public:
-  explicit Indirection(const Request& request);
+  // Buffers are nearly equal, and but for a phase's last a multiple of `granule` long.
+  Indirection(const Request& request, int32_t granule);
 
   int64_t buffer_count() const { return first_buffers_.back(); }
 
@@ -32,7 +33,7 @@ class Indirection {
                 const char** sources) const;
 
   std::shared_ptr<const ImageTaps> taps_;
-  int64_t batch_;
+  int64_t batch_, granule_;
   std::vector<int64_t> first_buffers_{0};  // of each phase, and then the end
 };
 

@@ -11,21 +11,21 @@
 
 namespace blocksparse::cpu {
 
-// Every tile's height divides it.
-constexpr int kBufferPositions = 96;
+// Every tile's height divides the first, and a diagonal one's the second.
+constexpr int kBufferPositions = 96, kTallestTile = 12;
 // The filter gradient's last few taps read this far past the live ones in `IndirectionBuffer::sources`.
 constexpr int kSpareTaps = 8;
 
 // The addresses of up to kBufferPositions positions of one phase. A tap in the padding reads a pixel of zeros. The
-// tables are full: they repeat the last position, whose results are then computed and stored more than once.
+// tables repeat the last position to the end of a tile, whose results are then computed and stored more than once.
 struct IndirectionBuffer {
   int32_t positions, taps;
   const char* const* sources;  // [tap][position]
   char* const* results;
 };
 
-// Fetches the next buffer's pixels a little with each step of the products, so that memory and arithmetic overlap.
-// The same prefetches in bursts between tiles are slower.
+// Fetches the next buffer's pixels, or the next group's weights, a little with each step of the products, so that
+// memory and arithmetic overlap. The same prefetches in bursts between tiles are slower.
 struct Lookahead {
   uintptr_t at;
   float bytes_per_product;  // of a position and a feed
@@ -57,6 +57,11 @@ struct WideKernels {
   // Set if the products are AVX-512's bfloat16 dot products, which not every such processor has. A step is then two
   // neighbouring sources, whose packed weights this puts side by side in the first half of each tap's floats.
   void (*pair_weights)(const TileWeights&);
+  // A tile of one vector needs a load for each product. *Folded*, each result has a lane for each of `fold`
+  // neighbouring feeds, so that one load of those serves up to as many vectors. The lanes are added at the end.
+  int32_t fold;
+  void (*multiply_folded)(const IndirectProduct&);
+  void (*fold_weights)(const TileWeights&);
 };
 
 struct DiagonalKernels {

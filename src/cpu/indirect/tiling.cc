@@ -12,8 +12,12 @@ IndirectTiling::IndirectTiling(const Request& request) : VectorTiling(request.ro
   if (is_diagonal || !wide.products.multiply) return;
   add_wide_tiles(wide.most_vectors);
   has_dot_products = wide.pair_weights;
+  const auto folds = [&](const VectorTile& tile) {
+    return vectors_of(tile) == 1 && has_runs_of_feeds(tile, wide.fold);
+  };
+  if (std::all_of(tiles.begin(), tiles.end(), folds)) fold = wide.fold;
   // Merged weights are sums, which bfloat16 would round.
-  const auto takes_pairs = [](const VectorTile& tile) { return has_paired_feeds(tile) && !tile.merged_feeds; };
+  const auto takes_pairs = [](const VectorTile& tile) { return has_runs_of_feeds(tile, 2) && !tile.merged_feeds; };
   if (has_dot_products && !(has_bfloat16_dot_products() && std::all_of(tiles.begin(), tiles.end(), takes_pairs))) {
     tiles.clear();
   }
@@ -51,6 +55,7 @@ bool IndirectTiling::add_diagonal_tiles(const ChannelGrid& grid) {
 std::string IndirectTiling::describe() const {
   Census kinds = census(is_diagonal        ? "diagonal tiles"
                         : has_dot_products ? "wide tiles of dot products"
+                        : fold > 1         ? "folded wide tiles"
                                            : "wide tiles");
   kinds.count("overlapping", has_overlap());
   return kinds.text();

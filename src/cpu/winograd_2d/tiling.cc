@@ -23,7 +23,7 @@ PatchTiling::PatchTiling(const Request& request) : VectorTiling(request.rows, re
 
 void PatchTiling::fold() {
   const auto is_half = [&](const VectorTile& tile) {
-    return tile.channel_count == lanes / 2 && has_paired_feeds(tile);
+    return tile.channel_count == lanes / 2 && has_runs_of_feeds(tile, 2);
   };
   if (!std::all_of(tiles.begin(), tiles.end(), is_half)) return;
   // A folded tile stores one run of channels, so a half whose neighbour is not the next tile stays alone.

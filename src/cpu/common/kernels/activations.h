@@ -48,9 +48,8 @@ struct Activations {
       case BS_ACTIVATION_COUNT:  // named, since a default would hide a missing case from the compiler
       case BS_LINEAR:
       case BS_RELU:
-        return;  // the Finisher's floor
       case BS_RELU6:
-        return each([](Reals x) { return relu6(x); });
+        return;  // the Finisher clamps
       case BS_LEAKY_RELU:
         return each([slope = Real(epilogue.slope)](Reals x) { return x < 0 ? x * slope : x; });
       case BS_SILU:

@@ -27,13 +27,14 @@ Epilogue prepare_epilogue(const bs_epilogue& given, int64_t channels, void* real
   copy(given.scale, channels, 1, scale);
   copy(given.bias, channels, 0, bias);
   const auto activation = static_cast<bs_activation>(given.activation);
-  const bool is_floor = activation == BS_LINEAR || activation == BS_RELU;
+  const bool is_clamp = activation == BS_LINEAR || activation == BS_RELU || activation == BS_RELU6;
   return {scale,
           bias,
-          activation == BS_RELU ? 0 : -__builtin_inff(),
-          given.residual || !is_floor,
+          is_clamp && activation != BS_LINEAR ? 0 : -__builtin_inff(),
+          activation == BS_RELU6 ? 6 : __builtin_inff(),
+          given.residual || !is_clamp,
           given.residual,
-          is_floor ? nullptr : Activations<Real>::apply,
+          is_clamp ? nullptr : Activations<Real>::apply,
           activation,
           given.slope};
 }

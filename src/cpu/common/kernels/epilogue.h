@@ -27,14 +27,15 @@ class Finisher {
 
   // For sums that are not complete yet.
   BS_INLINE static Finisher none() {
-    static constexpr Epilogue kNone{nullptr, nullptr, -__builtin_inff(), false, nullptr, nullptr, BS_LINEAR, 0};
+    static constexpr Epilogue kNone{nullptr,   nullptr, -__builtin_inff(), __builtin_inff(), false, nullptr, nullptr,
+                                    BS_LINEAR, 0};
     return {kNone, Reals{} + 1, Reals{}};
   }
 
   // Turns sums into results. read(tensor, i) loads what lies at the place of sums[i] in a tensor like the result.
   //
-  // A scale, a bias and a ReLU cost two instructions for each vector. The other activations are a call, since a copy of
-  // each in every unrolled kernel would multiply the size of the code.
+  // A scale, a bias and a ReLU or ReLU6 cost three instructions for each vector. The other activations are a call,
+  // since a copy of each in every unrolled kernel would multiply the size of the code.
   template <int kCount, typename Read>
   BS_INLINE void finish(Reals* sums, Read read) const {
     BS_UNROLL for (int i = 0; i < kCount; ++i) sums[i] = sums[i] * scale_ + bias_;
@@ -50,6 +51,8 @@ class Finisher {
       }
     }
     BS_UNROLL for (int i = 0; i < kCount; ++i) sums[i] = sums[i] < floor_ ? floor_ : sums[i];  // a NaN passes
+    const Reals ceiling = Real{epilogue_.ceiling} - Reals{};
+    BS_UNROLL for (int i = 0; i < kCount; ++i) sums[i] = sums[i] > ceiling ? ceiling : sums[i];
   }
 
  private:

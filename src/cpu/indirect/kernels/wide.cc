@@ -32,45 +32,96 @@ void pair_weights(const TileWeights& job) {
 }
 #endif
 
-template <typename Element, typename Step, int kVectors>
-[[gnu::noinline]] void multiply_wide(const IndirectProduct& job, const VectorTile& tile) {
-  constexpr int kHeight = wide_height(kVectors), kFeeds = sizeof(float) / sizeof(Element);
-  const int32_t* end = tile.feed_channels + tile.feeds;
-  const int last_width = tile.channel_count - (kVectors - 1) * kFloats;
-  const auto width = [=](int v) { return v < kVectors - 1 ? kFloats : last_width; };
+// kCount neighbouring words, over and over.
+template <int kCount>
+BS_INLINE Floats repeated(const void* words) {
+#ifdef __AVX512F__
+  if constexpr (kCount == 4) return _mm512_broadcast_f32x4(load_bytes<__m128>(words));
+#endif
+  if constexpr (kCount == 2) return (Floats)(load_bytes<uint64_t>(words) + Vector<uint64_t>{});
+  return load_bytes<float>(words) - Floats{};
+}
+
+// A vector of a folded tile has 4 results.
+constexpr int kFoldedFeeds = kFloats / 4;
+
+void fold_weights(const TileWeights& job) {
+  for (float* at = job.weights; at != job.weights + job.tap_count * job.tap_step; at += kFoldedFeeds * kFloats) {
+    Floats feeds[kFoldedFeeds];
+    BS_UNROLL for (int i = 0; i < kFoldedFeeds; ++i) feeds[i] = load(at + i * kFloats);
+    interleave<kFoldedFeeds, kFloats>(feeds);
+    BS_UNROLL for (int i = 0; i < kFoldedFeeds; ++i) store(at + i * kFloats, feeds[i]);
+  }
+}
+
+// Takes kHeight positions through a run of tiles, so that their sources stay in the first-level cache and their results
+// are written in order.
+template <typename Element, typename Step, int kFold, int kVectors, int kHeight>
+[[gnu::noinline]] void multiply_rows(const IndirectProduct& job, Table<VectorTile> tiles, int first) {
+  constexpr int kFeeds = kFold * sizeof(float) / sizeof(Element), kResultVectors = kFold > 1 ? 1 : kVectors;
   uintptr_t ahead = job.lookahead->at;
   const uintptr_t ahead_step = job.lookahead->bytes_per_product * kHeight * kFeeds + 0.5f;
-  for (int first = 0; first < job.buffer.positions; first += kHeight) {
+  for (const VectorTile* tile = tiles.rows; tile != tiles.rows + tiles.size; ++tile) {
+    const int32_t* end = tile->feed_channels + tile->feeds;
     Floats sums[kVectors * kHeight];
     BS_UNROLL for (auto& sum : sums) sum = Floats{};
-    BS_UNROLL for (int i = 0; i < kVectors * kHeight; ++i) {
-      prefetch<true>(reinterpret_cast<Element*>(job.buffer.results[first + i / kVectors]) + tile.first_channel,
-                     i % kVectors * kFloats);
+    BS_UNROLL for (int i = 0; i < kResultVectors * kHeight; ++i) {
+      prefetch<true>(reinterpret_cast<Element*>(job.buffer.results[first + i / kResultVectors]) + tile->first_channel,
+                     i % kResultVectors * kFloats);
     }
     for (int tap = 0; tap < job.buffer.taps; ++tap) {
-      const float* weights = weights_of(job, tile, kVectors) + int64_t{tap} * tile.feeds * kVectors * kFloats;
+      const float* weights =
+          weights_of(job, *tile, kResultVectors) + int64_t{tap} * tile->feeds * kResultVectors * kFloats;
       const Element* sources[kHeight];
       BS_UNROLL for (int p = 0; p < kHeight; ++p) {
         sources[p] = reinterpret_cast<const Element*>(job.buffer.sources[tap * kBufferPositions + first + p]);
       }
-      for (int64_t feed = -tile.feeds; feed != 0; feed += kFeeds, weights = opaque(weights + kVectors * kFloats)) {
+      for (int64_t feed = -tile->feeds; feed != 0;
+           feed += kFeeds, weights = opaque(weights + kFold * kResultVectors * kFloats)) {
         const int64_t channel = end[feed];
         prefetch<false>(reinterpret_cast<const char*>(ahead += ahead_step), 0);
         add_outer_product<kHeight, kVectors, Step>(
-            sums, [&](int p) { return load_bytes<float>(sources[p] + channel) - Floats{}; },
+            sums, [&](int p) { return repeated<kFold>(sources[p] + channel); },
             [=](int v) { return load(weights + v * kFloats); });
       }
     }
-    BS_UNROLL for (int v = 0; v < kVectors; ++v) {
-      store_results<Element, kHeight>(job, sums + v * kHeight, first, tile.first_channel + v * kFloats, width(v),
+    BS_UNROLL for (int p = 0; p < kHeight && kFold > 1; ++p) {
+      Floats parts[kVectors];
+      BS_UNROLL for (int v = 0; v < kVectors; ++v) parts[v] = sums[v * kHeight + p];
+      sum_lanes<kVectors, kFold>(parts);
+      sums[p] = parts[0];
+    }
+    BS_UNROLL for (int v = 0; v < kResultVectors; ++v) {
+      const int width = v < kResultVectors - 1 ? kFloats : tile->channel_count - v * kFloats;
+      store_results<Element, kHeight>(job, sums + v * kHeight, first, tile->first_channel + v * kFloats, width,
                                       kHeight * job.lead);
     }
   }
   job.lookahead->at = ahead;
 }
 
+// Tiles of two heights cover all but the shortest buffers exactly.
+template <typename Element, typename Step, int kFold = 1>
+void multiply_wide(const IndirectProduct& job) {
+  const auto vectors_of = [&](int64_t tile) { return (job.tiles[tile].channel_count * kFold + kFloats - 1) / kFloats; };
+  for (int64_t start = 0, end = 0; start < job.tiles.size; start = end) {
+    while (end < job.tiles.size && vectors_of(end) == vectors_of(start)) ++end;
+    with_constant<(kFold > 1 ? kFold : kWideVectors)>(vectors_of(start), [&](auto vectors) {
+      constexpr int kVectors = vectors, kHeight = wide_height(kVectors);
+      const Table<VectorTile> tiles{job.tiles.rows + start, end - start};
+      const int positions = job.buffer.positions, count = (positions + kHeight - 1) / kHeight;
+      int first = 0;
+      for (int tall = positions - count * (kHeight - 1); tall > 0; --tall, first += kHeight) {
+        multiply_rows<Element, Step, kFold, kVectors, kHeight>(job, tiles, first);
+      }
+      for (; first < positions; first += kHeight - 1)
+        multiply_rows<Element, Step, kFold, kVectors, kHeight - 1>(job, tiles, first);
+    });
+  }
+}
+
 template <int kVectors>
-[[gnu::noinline]] void correlate_wide(const IndirectProduct& job, const VectorTile& tile) {
+[[gnu::noinline]] void correlate_tile(const IndirectProduct& job, const VectorTile& tile) {
   constexpr int kHeight = wide_height(kVectors), kRow = kVectors * kFloats;
   const int positions = job.buffer.positions;
   // Side by side, the gradients spread over the sets of the cache.
@@ -106,12 +157,10 @@ template <int kVectors>
   }
 }
 
-template <bool kCorrelates, typename Element = float, typename Step = MultiplyAdd>
-void run_wide(const IndirectProduct& job) {
+void correlate_wide(const IndirectProduct& job) {
   for (const VectorTile* tile = job.tiles.rows; tile != job.tiles.rows + job.tiles.size; ++tile) {
-    with_constant<kWideVectors>((tile->channel_count + kFloats - 1) / kFloats, [&](auto vectors) {
-      kCorrelates ? correlate_wide<vectors>(job, *tile) : multiply_wide<Element, Step, vectors>(job, *tile);
-    });
+    with_constant<kWideVectors>((tile->channel_count + kFloats - 1) / kFloats,
+                                [&](auto vectors) { correlate_tile<vectors>(job, *tile); });
   }
 }
 
@@ -119,10 +168,13 @@ void run_wide(const IndirectProduct& job) {
 
 template <>
 const WideKernels& compiled<WideKernels, kThisIsa>(int32_t dtype) {
-  static constexpr WideKernels kFloat32{kWideVectors, {run_wide<false>, run_wide<true>}, nullptr}, kNone{};
+  static constexpr WideKernels kFloat32{
+      kWideVectors, {multiply_wide<float, MultiplyAdd>, correlate_wide}, nullptr,
+      kFoldedFeeds, multiply_wide<float, MultiplyAdd, kFoldedFeeds>,     fold_weights},
+      kNone{};
 #ifdef __AVX512F__
   static constexpr WideKernels kBFloat16{
-      kWideVectors, {run_wide<false, BFloat16, DotProductAdd>, nullptr}, pair_weights};
+      kWideVectors, {multiply_wide<BFloat16, DotProductAdd>, nullptr}, pair_weights, 1, nullptr, nullptr};
   if (dtype == BS_BFLOAT16) return kBFloat16;
 #endif
   return dtype == BS_FLOAT32 ? kFloat32 : kNone;

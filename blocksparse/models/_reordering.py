@@ -1,0 +1,55 @@
+"""Puts a regrouped layer's outputs side by side, where only the next convolution sees their order.
+
+Scattered outputs rule out the CPU's fastest algorithm for filters of several taps. Scattered inputs do not. A 1x1
+layer gains nothing, so its outputs stay, and with them every residual stream.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+
+import keras
+import numpy as np
+
+from ..pruning import Choice
+from ._fusion import Fusion
+from ._graph import Graph
+from ._stock import PLAIN, Orders
+
+
+def channel_orders(
+    graph: Graph, converted: Mapping[keras.Layer, list[Fusion]], choices: Mapping[keras.Layer, Choice]
+) -> dict[keras.Layer, Orders]:
+    plain = {
+        layer: fusions[0]
+        for layer, fusions in converted.items()
+        if isinstance(layer, PLAIN) and layer.groups == 1 and len(fusions) == 1 and fusions[0].node.operation is layer
+    }
+    readers = {id(fusion.source): layer for layer, fusion in plain.items()}
+    orders: dict[keras.Layer, Orders] = defaultdict(Orders)
+    for layer, fusion in plain.items():
+        (result,) = fusion.end.outputs
+        reader = readers.get(id(result)) if graph.sole_reader(result) else None
+        gains = choices[layer].regrouped and math.prod(layer.kernel_size) > 1
+        if gains and reader is not None and _treats_channels_alike(layer, fusion):
+            channel_map = choices[layer].channel_map
+            listed = np.concatenate([*(outputs for _, outputs in channel_map.blocks), range(channel_map.out_channels)])
+            orders[layer].outputs = orders[reader].inputs = listed[np.sort(np.unique(listed, return_index=True)[1])]
+    return dict(orders)
+
+
+def _treats_channels_alike(layer: keras.Layer, fusion: Fusion) -> bool:
+    """A user's own activation, regularizer or constraint might not."""
+    norm = fusion.epilogue.batch_norm
+    own = [
+        layer.activity_regularizer,
+        layer.kernel_regularizer,
+        layer.kernel_constraint,
+        layer.bias_regularizer,
+        layer.bias_constraint,
+    ]
+    own += [norm.gamma_regularizer, norm.gamma_constraint, norm.beta_regularizer, norm.beta_constraint] if norm else []
+    functions = [layer.activation, *(function for function in own if function is not None)]
+    is_stock = all(function.__module__.startswith("keras.") for function in functions)
+    mixes_channels = getattr(layer.activation, "__name__", "") in ("softmax", "log_softmax", "glu", "sparsemax")
+    return is_stock and not mixes_channels and fusion.residual is None
