@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         deconv_edge_bias_init,
     )
     from .lut import ChannelMap, CudnnRule
-    from .models import GradualPruning, densify, freeze_batch_norms, sparsify
+    from .models import GradualPruning, densify, freeze_batch_norms, recover, sparsify
     from .norms import batch_norm
 
 __all__ = [
@@ -46,6 +46,7 @@ __all__ = [
     "models",
     "norms",
     "pruning",
+    "recover",
     "sparsify",
 ]
 
@@ -63,6 +64,7 @@ _MODULE_OF = {
     "deconv_edge_bias_init": "conv",
     "densify": "models",
     "freeze_batch_norms": "models",
+    "recover": "models",
     "sparsify": "models",
 }
 

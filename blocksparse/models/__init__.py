@@ -4,6 +4,7 @@ from ..pruning import LayerReport, Report
 from ._batch_norms import freeze_batch_norms
 from ._callback import GradualPruning
 from ._densify import densify
+from ._recover import recover
 from ._sparsify import sparsify
 
-__all__ = ["GradualPruning", "LayerReport", "Report", "densify", "freeze_batch_norms", "sparsify"]
+__all__ = ["GradualPruning", "LayerReport", "Report", "densify", "freeze_batch_norms", "recover", "sparsify"]

@@ -10,6 +10,7 @@ ChannelMap(4 blocks, 64 -> 64 channels, density 0.25)
 from ._choice import Choice, Pruning
 from ._gradual import GradualMasks, Schedule
 from ._kernel import Kernel
+from ._measurements import Measurements
 from ._report import LayerReport, Report
 
-__all__ = ["Choice", "GradualMasks", "Kernel", "LayerReport", "Pruning", "Report", "Schedule"]
+__all__ = ["Choice", "GradualMasks", "Kernel", "LayerReport", "Measurements", "Pruning", "Report", "Schedule"]

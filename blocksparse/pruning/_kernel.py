@@ -41,6 +41,10 @@ class Kernel:
         """The number of weights that it would have without groups."""
         return math.prod(self.channels) * self.taps
 
+    def matrix(self) -> NDArray[Any]:
+        """([tap][input of a group], outputs)."""
+        return self._weights.reshape(-1, self.channels[1])
+
     def own_map(self) -> ChannelMap:
         return ChannelMap.grouped(*self.channels, self.groups)
 

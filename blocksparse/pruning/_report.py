@@ -1,12 +1,16 @@
 """What `sparsify` did to each layer."""
 
 import io
+import math
+import os
 from dataclasses import dataclass
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+from ._measurements import Measurements
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class LayerReport:
     regrouped: bool = False
     folded: tuple[str, ...] = ()  # the layers that it took in
     fused: tuple[str, ...] = ()  # with `fuse`, what those were: "padding", "batch norm", "add" or "activation"
+    error: float | None = None  # with `calibration`, what pruning changes of its own outputs, over their size
 
     @property
     def has_batch_norm(self) -> bool:
@@ -33,6 +38,7 @@ class Report:
     """`print` shows it as a table."""
 
     layers: tuple[LayerReport, ...]
+    measured: Measurements | None = None  # with `calibration`
 
     @property
     def flops_before(self) -> int | None:
@@ -41,6 +47,25 @@ class Report:
     @property
     def flops_after(self) -> int | None:
         return _total([layer.flops_after for layer in self.layers])
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Saves a picture of each layer's density, error and operations, in the format that the path names."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(11, 1.2 + 0.18 * len(self.layers)), layout="constrained")
+        density, error, operations = figure.subplots(1, 3, sharey=True)
+        places = range(len(self.layers))
+        density.barh(places, [layer.density for layer in self.layers])
+        density.set(title="Density", xlim=(0, 1), ylim=(len(places) - 0.5, -0.5))
+        density.set_yticks(places, [layer.name for layer in self.layers], fontsize=7, parse_math=False)
+        lost = [math.sqrt(max(1 - layer.norm_kept**2, 0)) for layer in self.layers]
+        error.barh(places, [layer.error or 0 for layer in self.layers] if self.measured else lost)
+        error.set_title("Error of its outputs" if self.measured else "Norm of its weights that is lost")
+        operations.barh(places, [(layer.flops_before or 0) / 1e6 for layer in self.layers], color="0.8", label="before")
+        operations.barh(places, [(layer.flops_after or 0) / 1e6 for layer in self.layers], label="after")
+        operations.set_title("MFLOP")
+        operations.legend()
+        figure.savefig(path)
 
     def __str__(self) -> str:
         numbers = (Column(header, justify="right") for header in ("Density", "Norm kept", "MFLOP before", "after"))
@@ -53,7 +78,13 @@ class Report:
         text = io.StringIO()
         Console(file=text, width=1000, color_system=None, force_jupyter=False).print(table)
         if any(layer.has_batch_norm for layer in self.layers):
-            text.write("Folded batch norms are not in model.layers. To freeze them, call freeze_batch_norms(model).")
+            text.write("Folded batch norms are not in model.layers. To freeze them, call freeze_batch_norms(model).\n")
+        if self.measured:
+            text.write(f"{self.measured}\n")
+        elif any(layer.norm_kept < 1 - 1e-6 for layer in self.layers):
+            text.write(
+                "The model has lost weights, and its results are probably ruined. Give calibration, or train it."
+            )
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
@@ -61,6 +92,7 @@ def _notes(layer: LayerReport) -> Text:
     notes = {
         f"skipped: {layer.skipped}": layer.skipped,
         "regrouped": layer.regrouped,
+        f"error {layer.error or 0:.0%}": layer.error and layer.density < 1,
         "batch norm folded": layer.folded and not layer.fused,
         f"fused: {' + '.join(layer.fused)}": layer.fused,
     }

@@ -26,6 +26,13 @@ class Tiles(NamedTuple):
     def sums(self, matrix: Matrix) -> Matrix:
         return sum_rows(sum_rows(matrix, self.inputs).T, self.outputs).T.astype(np.float64)
 
+    def neighbouring_sums(self, matrix: Matrix) -> Matrix:
+        """The same, and far quicker, for tiles `of_neighbours`."""
+        for axis, side in enumerate(self):
+            if side[-1] + 1 < len(side):
+                matrix = np.add.reduceat(matrix, np.flatnonzero(np.diff(side, prepend=-1)), axis)
+        return matrix
+
     def sizes(self) -> Matrix:
         return np.outer(np.bincount(self.inputs), np.bincount(self.outputs))
 
