@@ -1,4 +1,4 @@
-"""The top-1 accuracy of a pretrained ResNet-50 after `sparsify`, with and without calibration, on a folder of images."""
+"""The top-1 of a pretrained ResNet-50 after `sparsify`, with and without calibration, on a folder of images."""
 
 import argparse
 import resource
@@ -67,10 +67,8 @@ def main() -> None:
         )
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         share = report.flops_after / report.flops_before
-        print(
-            f"{report}\nDensity {density}: {top_1(sparse)}, {share:.1%} of the operations, in {seconds:.0f} s and {peak:.1f} GB",
-            flush=True,
-        )
+        print(report)
+        print(f"{top_1(sparse)} with {share:.1%} of the operations, in {seconds:.0f} s and {peak:.1f} GB", flush=True)
         if options.plot:
             report.plot(options.plot)
 

@@ -1,8 +1,8 @@
-"""A Keras model as calibration sees it. It runs a layer at a time over all samples, in the dense and the pruned form."""
+"""A Keras model as calibration sees it. It runs a layer at a time over all samples, both dense and pruned."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -82,7 +82,7 @@ class _Unit:
             read_kernel(layer), patches, positions, self.gains**2, bool(layer.use_bias or self.norm)
         )
         self._trained = layer.get_weights()
-        self._trained_means = self.norm.moving_mean.numpy() if self.norm else None
+        self._trained_means = self.norm.moving_mean.numpy() if self.norm else np.zeros(0)
 
     def change_kernel(self, fit: Fit | None) -> None:
         kernel, *bias = self._trained
@@ -133,7 +133,7 @@ class KerasNetwork:
                 )
 
         self._run(graph.model, [Both(*[[sample]] * 2)], measure)
-        self.convolutions = [unit.convolution for unit in self.units.values()]
+        self.convolutions: Sequence[Convolution] = [unit.convolution for unit in self.units.values()]
 
     def change(self, convolution: Convolution, fit: Fit | None) -> None:
         (unit,) = (unit for unit in self.units.values() if unit.convolution is convolution)

@@ -52,7 +52,7 @@ def recover(
         verbose: Prints each epoch's errors.
 
     Returns:
-        A history of `loss` and `val_loss`, the outputs' mean squared errors. `val_loss` starts with that before training.
+        A history of `loss` and `val_loss`, the outputs' mean squared errors. The second starts before training.
     """
     if not (isinstance(sparse, keras.Model) and isinstance(dense, keras.Model)) or sparse is dense:
         raise TypeError("sparse and dense must be two keras.Model objects")
@@ -121,9 +121,7 @@ def recover(
             history.history["loss"].append(float(loss))
             history.history["val_loss"].append(error)
             if verbose:
-                print(
-                    f"Epoch {epoch + 1} of {epochs}: error {float(loss):.4g}, and {error:.4g} on {len(held)} held-out samples"
-                )
+                print(f"Epoch {epoch + 1} of {epochs}: error {float(loss):.4g}, and {error:.4g} on held-out samples")
     finally:
         sparse.set_weights(best)
     if verbose and least == history.history["val_loss"][0]:

@@ -12,7 +12,7 @@ from ._moments import Moments
 from ._samples import Array
 from ._tiles import Mask, Tiles
 
-# Both are relative to each input's variance. The ridge pulls to the trained weights, which know more than a few samples.
+# Both are relative to each input's variance. The ridge pulls to the trained weights, which know more than we do.
 _RIDGE, _PENALTY = 0.03, 0.5
 _MOST_GAIN = 2
 

@@ -29,8 +29,8 @@ class Measurements:
     def __str__(self) -> str:
         return (
             f"On {self.samples} held-out samples the outputs moved by {self.output_change:.1%} of their spread, and "
-            f"{self.agreement:.0%} kept their largest.\nA batch of {self.batch} took {self.seconds_before * 1e3:.1f} ms "
-            f"before, and {self.seconds_after * 1e3:.1f} ms after."
+            f"{self.agreement:.0%} kept their largest.\nA batch of {self.batch} took "
+            f"{self.seconds_before * 1e3:.1f} ms before, and {self.seconds_after * 1e3:.1f} ms after."
         )
 
 

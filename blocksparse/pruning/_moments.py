@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -26,7 +26,7 @@ class Patches(NamedTuple):
         after = np.maximum((np.array(output_size) - 1) * self.strides + spans - self.padding - images.shape[1:-1], 0)
         if any(self.padding) or after.any():
             images = np.pad(images, [(0, 0), *zip(self.padding, after, strict=True), (0, 0)])
-        windows = sliding_window_view(images, tuple(spans), tuple(range(1, images.ndim - 1)))  # type: ignore[call-overload]
+        windows: Any = sliding_window_view(images, tuple(spans), tuple(range(1, images.ndim - 1)))
         taps = np.moveaxis(windows[..., *(slice(None, None, step) for step in self.dilations)], images.ndim - 1, -1)
         samples, *positions = places
         rows: Array = taps[samples, *(at * stride for at, stride in zip(positions, self.strides, strict=True))]
