@@ -30,7 +30,7 @@ std::vector<int32_t> pairs_of_channels(const ChannelPlan& plan) {
 }
 
 // False if there are too many columns.
-bool lay_out(Program& program, const Stencil& stencil, int32_t channels) {
+bool lay_out(Program& program, const Stencil& stencil, int32_t channels, int32_t tallest_stack) {
   const Extent order{0, 1, stencil.row_axis, 5 - stencil.row_axis};
   Columns& columns = program.columns;
   int64_t source_stride = channels, result_stride = channels;
@@ -58,7 +58,7 @@ bool lay_out(Program& program, const Stencil& stencil, int32_t channels) {
       phase.offset += phase.shifts[own] * columns.results[own].stride;
     }
   }
-  for (const Stack& planned : stencil.stacks(Stack::kTallest)) {
+  for (const Stack& planned : stencil.stacks(tallest_stack)) {
     Phase& phase = program.phases[planned.phase];
     if (phase.end_stack == 0) phase.first_stack = program.stacks.size();
     TapStack& stack = program.stacks.emplace_back();
@@ -85,7 +85,8 @@ Offer offer(const Request& request, const Kernel&) {
   if (problem.layout != BS_CHANNELS_LAST) return {{}, "it takes channels last alone"};
   if (channels * element_bytes(problem.dtype) % 16) return {{}, "its channels come in multiples of 16 bytes"};
   const std::optional<Stencil> stencil = Stencil::of(request.plan.image_grid(problem.pass), problem.batch, 1);
-  if (!stencil || request.plan.weight_count() > kMostCount || !lay_out(*program, *stencil, channels)) {
+  const int32_t tallest = problem.pass == BS_UPDAT ? longest_side(element_bytes(problem.dtype)) : Stack::kTallest;
+  if (!stencil || request.plan.weight_count() > kMostCount || !lay_out(*program, *stencil, channels, tallest)) {
     return {{}, "its channels, taps, strides or sizes are too many"};
   }
   if (problem.pass == BS_UPDAT) {

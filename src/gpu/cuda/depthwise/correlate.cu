@@ -113,8 +113,8 @@ void correlate(const Queue& queue, int32_t dtype, int32_t side, int32_t blocks, 
                void* filter_gradient) {
   with_element<false>(dtype, [&](auto element) {
     using Element = decltype(element);
-    launch(queue, side == 3 ? correlate_kernel<Element, 3> : correlate_kernel<Element, 5>, blocks, 1, kCorrelateThreads,
-           side * (kCorrelateThreads + 8) * sizeof(Sums), job);
+    launch(queue, side == 3 ? correlate_kernel<Element, 3> : correlate_kernel<Element, longest_side(sizeof(Element))>,
+           blocks, 1, kCorrelateThreads, side * (kCorrelateThreads + 8) * sizeof(Sums), job);
     launch(queue, add_splits_kernel<Element>, ceil_div(job.taps * job.columns.channels, kWarpSize), 1,
            kStripes * kWarpSize, kStripes * kWarpSize * sizeof(float), job, make_magic(job.columns.channels),
            static_cast<Element*>(filter_gradient));

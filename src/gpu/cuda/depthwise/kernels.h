@@ -13,7 +13,8 @@ constexpr int kRowAxis = 2;  // the host swaps the axes of an image whose rows r
 constexpr int kConvolveThreads = 192, kCorrelateThreads = 256;
 constexpr int kCorrelateChannels = 4;  // of a thread, which has sums for up to 25 taps of each
 
-// Of the filter gradient on one multiprocessor, as its registers allow.
+// What the filter gradient's registers allow: the side of a group of stacks, and the blocks on a multiprocessor.
+constexpr int longest_side(int element_bytes) { return element_bytes == 2 ? 5 : 3; }
 BS_ANYWHERE constexpr int resident_blocks(int side, int element_bytes) {
   return side == 3 && element_bytes == 2 ? 2 : 1;
 }
@@ -65,7 +66,7 @@ struct Correlation {
 };
 
 void convolve(const Queue& queue, int32_t dtype, int32_t blocks, const Convolution& job, const bs_epilogue& epilogue);
-// `side` is 3 or 5.
+// `side` is 3 or the longest.
 void correlate(const Queue& queue, int32_t dtype, int32_t side, int32_t blocks, const Correlation& job,
                void* filter_gradient);
 
