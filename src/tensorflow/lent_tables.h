@@ -2,6 +2,7 @@
 //
 // TensorFlow never frees an eager kernel, nor its copies of the attributes. So an eager op's attributes hold short
 // tokens in place of the tables. The tables, and all that a kernel makes of them, live here for as long as the loan.
+// A graph whose blocks move during training holds a token too, which is lent again with each new map.
 #pragma once
 
 #include <map>

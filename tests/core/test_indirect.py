@@ -34,7 +34,7 @@ def test_bfloat16_dot_products(seed):
     channels, block = 2 * rng.integers(1, 70, 2), rng.choice([2, 16, 18, 40, 70], 2)
     mask = np.eye(*-(-channels // block), dtype=bool)
     plan = CorePlan(Plan(ChannelMap.from_mask(mask, block, *channels), random_geometry(rng)))
-    for pass_name in ("fprop", "bprop"):
+    for pass_name in PASSES:
         assert ("dot products" in explained(plan, pass_name, "bfloat16")) == has_dot_products()
         check_pass(
             plan,
@@ -66,6 +66,31 @@ def test_diagonal_tiles(isa, seed):
         check_pass(
             plan, pass_name, rng, dtype, int(rng.integers(1, 6)), fused=seed % 2 and random_epilogue(rng), threads=3
         )
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_sliding_tiles(isa, seed):
+    rng, rank, stride = np.random.default_rng(seed), seed // 6 + 1, seed % 2 + 1
+    filter_size, image = (*rng.integers(1, 4, rank - 1), 3 + seed % 3 * 2), (*rng.integers(3, 6, rank - 1), 9 + seed)
+    image = (2000,) if seed == 0 else image  # one row, which tasks must share
+    padding = [rng.integers(0, 4, 2) for _ in image]
+    plan = CorePlan(make_plan(ChannelMap.depthwise(16 + 3 * seed), filter_size, image, padding, strides=stride))
+    for pass_name in ("fprop", "bprop")[: 3 - stride]:
+        dtype = rng.choice(["float32", "float16", "bfloat16"])
+        assert "sliding" in explained(plan, pass_name, dtype)
+        check_pass(plan, pass_name, rng, dtype, 1 + seed % 2, fused=seed % 4 and random_epilogue(rng), threads=3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_joined_taps(isa, seed):
+    rng, rank = np.random.default_rng(seed), seed % 3 + 1
+    filter_size, image = rng.integers(2, 6, rank), rng.integers(5, 12, rank)
+    padding, channel_map = rng.integers(0, 7, (rank, 2)), ChannelMap.grouped(seed + 1, 6 + 6 * seed, 1)
+    plan = CorePlan(make_plan(channel_map, filter_size, image, padding, strides=1 + seed % 2))
+    for pass_name in ("fprop", "updat"):
+        assert "joined taps" in explained(plan, pass_name)
+        for dtype in ("float32", "bfloat16"):
+            check_pass(plan, pass_name, rng, dtype, fused=seed % 2 and random_epilogue(rng), threads=3)
 
 
 @pytest.mark.parametrize("channel_map", [ChannelMap.grouped(72, 72, 18), ChannelMap.grouped(96, 144, 3)], ids=repr)

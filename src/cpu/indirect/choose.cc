@@ -7,7 +7,23 @@ namespace {
 
 constexpr int64_t kMostTaps = 512;  // bounds the tables of addresses
 
-double total_cycles(const IndirectTiling& tiling, const ImageGrid& image, const Problem& call) {
+// With more, a tap's products outweigh its addresses.
+constexpr int32_t kMostJoinedChannels = 12;
+
+// How many taps count as one (indirection.h).
+int32_t joined_taps(const Request& request, const IndirectTiling& tiling) {
+  const auto& taps = request.taps->axes[2].taps;
+  const int32_t channels = request.grid.source_channels, count = taps.size();
+  const auto reads_all = [&](const VectorTile& tile) {
+    return tile.feeds == channels && has_runs_of_feeds(tile, channels);
+  };
+  if (tiling.is_diagonal || tiling.has_dot_products) return 1;
+  if (channels > kMostJoinedChannels || request.image.phase_count() > 1 || count < 2) return 1;
+  const bool are_neighbours = taps.back().offset - taps.front().offset == count - 1;
+  return are_neighbours && std::all_of(tiling.tiles.begin(), tiling.tiles.end(), reads_all) ? count : 1;
+}
+
+double total_cycles(const IndirectTiling& tiling, const ImageGrid& image, const Problem& call, int32_t joined) {
   const double results = double(call.batch) * image.result_positions();
   const double products = results / image.phase_count() * image.taps();
   const bool streams_once = !tiling.is_diagonal && call.pass != BS_UPDAT;  // its tiles share the sources in the cache
@@ -15,7 +31,7 @@ double total_cycles(const IndirectTiling& tiling, const ImageGrid& image, const 
   if (streams_once) source_bytes = std::min(source_bytes, 4.0 * image.taps()) / 2;
   const double weight_cycles =
       streams_once ? kPackWeight + kWeightFetch : (kGatherWeight + kWeightFetch) / (tiling.is_diagonal ? 1 : 1.5);
-  double cycles = products * kMapPixel + tiling.weight_count * image.taps() * weight_cycles;
+  double cycles = products / joined * kMapPixel + tiling.weight_count * image.taps() * weight_cycles;
   for (const VectorTile& tile : tiling.tiles) {
     const int64_t vectors = tiling.vectors_of(tile);
     // The fewer products that a load serves, the more the loads count.
@@ -27,7 +43,7 @@ double total_cycles(const IndirectTiling& tiling, const ImageGrid& image, const 
       cycles += results * 1.5 * folded;
     }
     const double weight_bytes = tiling.weights_of(tile) * image.taps() * 4.0;
-    cycles += products * (tile.feeds * step / (1 + tiling.has_dot_products) + !tiling.is_diagonal) *
+    cycles += products * (tile.feeds * step / (1 + tiling.has_dot_products) + double(!tiling.is_diagonal) / joined) *
               (weight_bytes > kCacheFraction * cache_bytes() ? 1.5 : 1);
     cycles +=
         results * (vectors * kStreamVector +
@@ -65,10 +81,11 @@ std::optional<Offer> offer_indirect(const Request& request) {
   if (request.call.layout != BS_CHANNELS_LAST) return {};
   if (request.image.taps() > kMostTaps || request.image.phase_count() > kMostTaps) return {};
   const auto tiling = request.tiling<IndirectTiling>(request.call.dtype);
-  if (tiling->tiles.empty() || (tiling->has_dot_products && request.call.pass == BS_UPDAT)) return {};
-  const double cycles = total_cycles(*tiling, request.image, request.call);
-  return Offer{cycles, [&request, tiling, cycles] {
-                 const Indirection indirection(request, tiling->is_diagonal ? kTallestTile : 1);
+  if (tiling->tiles.empty()) return {};
+  const int32_t joined = joined_taps(request, *tiling);
+  const double cycles = total_cycles(*tiling, request.image, request.call, joined);
+  return Offer{cycles, [&request, tiling, cycles, joined] {
+                 const Indirection indirection(request, tiling->is_diagonal ? kTallestTile : 1, joined);
                  const TaskGrid tasks = cut_tasks(request, *tiling, indirection.buffer_count(), cycles);
                  return make_indirect_pass(request, tiling, indirection, tasks);
                }};

@@ -2,6 +2,9 @@
 #include "cpu/indirect/driver.h"
 
 #include <cstring>
+#include <numeric>
+
+#include "cpu/indirect/sliding.h"
 
 namespace blocksparse::cpu {
 namespace {
@@ -22,6 +25,7 @@ class IndirectPass final : public Pass {
         tiling_(std::move(tiling)),
         tiles_(table_of(tiling_->tiles)),
         indirection_(indirection),
+        sliding_(request, *tiling_),
         image_taps_(request.taps),
         taps_(image_taps_->taps()),
         source_bytes_(grid_.source_channels * element_bytes(call_.dtype)),
@@ -31,18 +35,28 @@ class IndirectPass final : public Pass {
     for (int32_t pair : tiling_->pairs) first_taps_.push_back(pair * taps_.filter_count);
     tap_places_.assign(taps_.filter_count, -1);
     for (int32_t place = 0; place < taps_.live.size; ++place) tap_places_[taps_.live[place]] = place;
+    if (indirection_.joined_taps() > 1) {
+      joined_feeds_.resize(indirection_.joined_taps() * grid_.source_channels);
+      std::iota(joined_feeds_.begin(), joined_feeds_.end(), 0);
+      joined_tiles_ = tiling_->tiles;
+      for (VectorTile& tile : joined_tiles_)
+        tile.feeds = joined_feeds_.size(), tile.feed_channels = joined_feeds_.data();
+    }
     constexpr int64_t kTableBytes = kBufferPositions * sizeof(char*), kReal = sizeof(float);
-    reserve({(taps_.live.size + kSpareTaps) * kTableBytes, kTableBytes, source_bytes_,
-             kBufferPositions * kTileChannels * kReal},
+    reserve({(taps_.live.size + kSpareTaps) * kTableBytes, kTableBytes, indirection_.joined_taps() * source_bytes_,
+             kBufferPositions * (kTileChannels + kPackedRow) * kReal,
+             joined_tiles_.empty() ? 0 : taps_.live.size * kBufferPositions * source_bytes_},
             {tiles_.size, tiling_->weight_count * taps_.live.size * kReal, false, &wide_, {image_taps_->hash()}});
   }
 
  private:
-  enum WorkspaceSection { kSourceTable, kResultTable, kZeros, kGradients };
+  enum WorkspaceSection { kSourceTable, kResultTable, kZeros, kGradients, kEdges };
 
   std::string describe() const override {
+    if (sliding_) return join("indirect convolution: ", tiling_->describe(), "; sliding along rows");
     return join("indirect convolution: ", tiling_->describe(), "; ", indirection_.buffer_count(),
-                " indirection buffers of ", kBufferPositions, " positions");
+                " indirection buffers of ", kBufferPositions, " positions",
+                joined_tiles_.empty() ? "" : ", with joined taps");
   }
 
   bool takes_residual_in_place() const override { return !tiling_->has_overlap(); }
@@ -56,22 +70,28 @@ class IndirectPass final : public Pass {
   void run_task(const Task& task) const override {
     const int64_t first = first_tile(task.group), count = first_tile(task.group + 1) - first;
     if (call_.pass == BS_UPDAT) {
-      run_products(task, tiles_.slice(first, count));
+      run_products(task, first, count);
       return finish_gradient(task, tiles_.slice(first, count));
     }
     for (int64_t turn = 0; turn < count; ++turn) {
       const int64_t tile = first + part_in_turn(task, turn, count);
       do_once(task.counters[tile], [&] { pack_weights(task, tiles_[tile]); });
     }
-    run_products(task, tiles_.slice(first, count));
+    if (!sliding_) return run_products(task, first, count);
+    sliding_.run(task, tasks_.splits, tiles_.slice(first, count), in_workspace<FilterRow>(task, kSourceTable));
   }
 
-  void run_products(const Task& task, Table<VectorTile> tiles) const {
+  void run_products(const Task& task, int64_t first, int64_t count) const {
+    const Table<VectorTile> tiles = (joined_tiles_.empty() ? tiles_ : table_of(joined_tiles_)).slice(first, count);
     const bool is_updat = call_.pass == BS_UPDAT, is_diagonal = tiling_->is_diagonal;
-    char* zeros = static_cast<char*>(std::memset(in_workspace(task, kZeros), 0, source_bytes_));
-    const Indirection::Images images{static_cast<const char*>(task.source), zeros,
+    char* zeros =
+        static_cast<char*>(std::memset(in_workspace(task, kZeros), 0, indirection_.joined_taps() * source_bytes_));
+    const Indirection::Images images{static_cast<const char*>(task.source),
+                                     zeros,
                                      static_cast<char*>(is_updat ? const_cast<void*>(task.operand) : task.result),
-                                     source_bytes_, result_bytes_};
+                                     source_bytes_,
+                                     result_bytes_,
+                                     in_workspace(task, kEdges)};
     const char** sources = in_workspace<const char*>(task, kSourceTable);
     if (is_updat) std::fill_n(sources + taps_.live.size * kBufferPositions, kSpareTaps * kBufferPositions, zeros);
 
@@ -82,7 +102,7 @@ class IndirectPass final : public Pass {
     int64_t feeds = 0;
     for (const VectorTile& tile : tiles) feeds += tile.feeds;
 
-    Lookahead lookahead{};
+    Lookahead lookahead[2]{};
     IndirectProduct job{};
     job.weights = reinterpret_cast<float*>(partial_sum(task, is_updat ? task.split : 0));
     job.live_taps = taps_.live.size;
@@ -92,7 +112,7 @@ class IndirectPass final : public Pass {
                : together >= tiles_.size ? 12 * grid_.result_channels
                                          : together * common_.lanes;
     job.gradients = in_workspace<float>(task, kGradients);
-    job.lookahead = &lookahead;
+    job.lookahead = lookahead;
 
     const int64_t end = part_start(indirection_.buffer_count(), tasks_.splits, task.split + 1);
     for (int64_t index = part_start(indirection_.buffer_count(), tasks_.splits, task.split); index < end; ++index) {
@@ -100,7 +120,13 @@ class IndirectPass final : public Pass {
       job.buffer = filled.buffer;
       job.first_tap = filled.first_tap;
       job.newest_tap = grid_.forward ? std::max(job.buffer.taps - 1, 0) : 0;
-      if (!is_diagonal && !is_updat) lookahead = look_past(task, index, filled, job.buffer.taps * feeds);
+      const int64_t steps = job.buffer.taps * feeds * job.buffer.positions;
+      if (is_updat) {
+        lookahead[0] = next_pixels(images.source, all_source_bytes_, filled, steps);
+        lookahead[1] = next_pixels(images.result, all_result_bytes_, filled, steps);
+      } else if (!is_diagonal) {
+        lookahead[0] = look_past(task, index, filled, steps);
+      }
       for (int64_t tile = 0; tile < tiles.size; tile += together) {
         job.tiles = tiles.slice(tile, std::min(together, tiles.size - tile));
         (is_updat ? products.correlate : tiling_->fold > 1 ? wide_.multiply_folded : products.multiply)(job);
@@ -109,20 +135,28 @@ class IndirectPass final : public Pass {
     }
   }
 
-  // Each phase sweeps the tensors once, so its next buffer lies about one buffer's fraction of them further on. Where
-  // the weights are the larger, they are what comes from memory.
+  static Lookahead spread_over(int64_t products, uintptr_t at, double bytes) {
+    const double bytes_per_product = bytes / std::max<int64_t>(products, 1);
+    return {at, bytes_per_product <= kMostBytesPerProduct ? float(bytes_per_product) : 0};
+  }
+
+  // Each phase sweeps the tensors once, so its next buffer lies about one buffer's fraction of them further on.
+  static Lookahead next_pixels(const void* tensor, double bytes, const Indirection::Filled& filled, int64_t products) {
+    const double span = bytes / filled.count;
+    return spread_over(products, reinterpret_cast<uintptr_t>(tensor) + uintptr_t(span * (filled.place + 1)), span);
+  }
+
+  // Where the weights are the larger, they are what comes from memory.
   Lookahead look_past(const Task& task, int64_t index, const Indirection::Filled& filled, int64_t products) const {
-    const bool of_results = filled.count == indirection_.buffer_count() && all_result_bytes_ > all_source_bytes_;
-    double span = (of_results ? all_result_bytes_ : all_source_bytes_) / filled.count;
-    uintptr_t at =
-        reinterpret_cast<uintptr_t>(of_results ? task.result : task.source) + uintptr_t(span * (filled.place + 1));
     const double weight_bytes = tiling_->weight_count * taps_.live.size * sizeof(float);
     if (weight_bytes > all_source_bytes_ && task.group + 1 < tasks_.groups) {
-      span = weight_bytes / tasks_.groups / indirection_.buffer_count();
-      at = reinterpret_cast<uintptr_t>(weights_of(task, tiles_[first_tile(task.group + 1)])) + uintptr_t(span * index);
+      const double span = weight_bytes / tasks_.groups / indirection_.buffer_count();
+      const float* next = weights_of(task, tiles_[first_tile(task.group + 1)]);
+      return spread_over(products, reinterpret_cast<uintptr_t>(next) + uintptr_t(span * index), span);
     }
-    const double bytes_per_product = span / std::max<int64_t>(products * filled.buffer.positions, 1);
-    return {at, bytes_per_product <= kMostBytesPerProduct ? float(bytes_per_product) : 0};
+    const bool of_results = filled.count == indirection_.buffer_count() && all_result_bytes_ > all_source_bytes_;
+    return of_results ? next_pixels(task.result, all_result_bytes_, filled, products)
+                      : next_pixels(task.source, all_source_bytes_, filled, products);
   }
 
   float* weights_of(const Task& task, const VectorTile& tile) const {
@@ -175,12 +209,16 @@ class IndirectPass final : public Pass {
   const std::shared_ptr<const IndirectTiling> tiling_;
   const Table<VectorTile> tiles_;
   const Indirection indirection_;
+  const Sliding sliding_;
   const std::shared_ptr<const ImageTaps> image_taps_;
   const Taps taps_;
   const int64_t source_bytes_, result_bytes_;  // of a pixel
   const double all_source_bytes_, all_result_bytes_;
   std::vector<int32_t> tap_places_;  // of the filter's taps among the live ones, or -1
   std::vector<int32_t> first_taps_;  // of the diagonal tiles' pairs, in the filter
+  // With joined taps, the tiles as the products see them. Their weights lie as they would without.
+  std::vector<VectorTile> joined_tiles_;
+  std::vector<int32_t> joined_feeds_;
 };
 
 }  // namespace

@@ -19,8 +19,8 @@ void fill_addresses(const char* first, uint64_t step, int64_t count, const char*
 
 }  // namespace
 
-Indirection::Indirection(const Request& request, int32_t granule)
-    : taps_(request.taps), batch_(request.call.batch), granule_(granule) {
+Indirection::Indirection(const Request& request, int32_t granule, int32_t joined_taps)
+    : taps_(request.taps), batch_(request.call.batch), granule_(granule), joined_taps_(joined_taps) {
   for (int64_t number = 0; number < request.image.phase_count(); ++number) {
     const Triple lengths = lengths_of(phase_of(number));
     const int64_t count = ceil_div(batch_ * lengths[0] * lengths[1] * lengths[2], kBufferPositions);
@@ -50,7 +50,8 @@ Indirection::Filled Indirection::fill(int64_t index, const Images& images, const
   const int64_t place = index - first_buffers_[number];
   const Phase phase = phase_of(number);
   const Triple lengths = lengths_of(phase);
-  const TapRange taps = taps_->of_phase(phase);
+  TapRange taps = taps_->of_phase(phase);
+  taps.count /= joined_taps_;
 
   Triple at;
   const int64_t buffers = first_buffers_[number + 1] - first_buffers_[number];
@@ -61,7 +62,7 @@ Indirection::Filled Indirection::fill(int64_t index, const Images& images, const
   int32_t done = 0;
   while (done < length && sample < batch_) {
     const int64_t count = std::min<int64_t>(length - done, lengths[2] - at[2]);
-    fill_row(phase, sample, at, count, images, sources + done);
+    fill_row(phase, sample, at, count, images, sources, done);
     int64_t pixel = sample;
     for (int axis = 0; axis < 3; ++axis) {
       const AxisRow& row = taps_->axes[axis].row;
@@ -84,7 +85,7 @@ Indirection::Filled Indirection::fill(int64_t index, const Images& images, const
 }
 
 void Indirection::fill_row(const Phase& phase, int64_t sample, const Triple& at, int64_t count, const Images& images,
-                           const char** sources) const {
+                           const char** table, int64_t place) const {
   const auto taps = [&](int axis) { return taps_->axes[axis].of_phase(phase[axis]); };
   const AxisRow &depth = taps_->axes[0].row, &height = taps_->axes[1].row, &width = taps_->axes[2].row;
   for (const AxisTaps::Tap& z_tap : taps(0)) {
@@ -93,16 +94,26 @@ void Indirection::fill_row(const Phase& phase, int64_t sample, const Triple& at,
       const bool is_inside = z >= 0 && z < depth.source_size && y >= 0 && y < height.source_size;
       const int64_t row =
           is_inside ? ((sample * depth.source_size + z) * height.source_size + y) * width.source_size : 0;
-      const uint64_t size = is_inside ? width.source_size : 0;
+      const int64_t size = is_inside ? width.source_size : 0;
       const char *start = images.source + row * images.source_bytes, *zeros = images.zeros;
       const int64_t step = width.source_step, bytes = images.source_bytes;
-      for (const AxisTaps::Tap& x_tap : taps(2)) {
-        const int64_t x = at[2] * step + x_tap.offset;
+      for (int64_t tap = 0; tap < taps(2).size; tap += joined_taps_, place += kBufferPositions) {
+        const int64_t x = at[2] * step + taps(2)[tap].offset;
+        const char** sources = table + place;
+        const auto is_outside = [&](int64_t i) { return x + i * step < 0 || x + i * step + joined_taps_ > size; };
+        const auto padded = [&](int64_t i) -> const char* {
+          const int64_t left = x + i * step, from = std::max<int64_t>(left, 0),
+                        to = std::min(left + joined_taps_, size);
+          if (from >= to) return zeros;
+          char* copy = images.edges + (place + i) * joined_taps_ * bytes;
+          std::memset(copy, 0, joined_taps_ * bytes);
+          std::memcpy(copy + (from - left) * bytes, start + from * bytes, (to - from) * bytes);
+          return copy;
+        };
         int64_t first = 0, end = count;
-        while (first < end && static_cast<uint64_t>(x + first * step) >= size) sources[first++] = zeros;
-        while (first < end && static_cast<uint64_t>(x + (end - 1) * step) >= size) sources[--end] = zeros;
+        for (; first < end && is_outside(first); ++first) sources[first] = padded(first);
+        for (; first < end && is_outside(end - 1); --end) sources[end - 1] = padded(end - 1);
         if (first < end) fill_addresses(start + (x + first * step) * bytes, step * bytes, end - first, sources + first);
-        sources += kBufferPositions;
       }
     }
   }

@@ -9,7 +9,10 @@ namespace blocksparse::cpu {
 class Indirection {
  public:
   // Buffers are nearly equal, and but for a phase's last a multiple of `granule` long.
-  Indirection(const Request& request, int32_t granule);
+  Indirection(const Request& request, int32_t granule, int32_t joined_taps);
+
+  // With few channels, as in an RGB stem, a filter row's taps count as one: their pixels are one run of memory.
+  int32_t joined_taps() const { return joined_taps_; }
 
   int64_t buffer_count() const { return first_buffers_.back(); }
 
@@ -17,6 +20,7 @@ class Indirection {
     const char *source, *zeros;
     char* result;
     int64_t source_bytes, result_bytes;  // of a pixel
+    char* edges;                         // for copies of the joined pixels that reach into the padding
   };
   struct Filled {
     IndirectionBuffer buffer;
@@ -30,10 +34,11 @@ class Indirection {
   Triple lengths_of(const Phase& phase) const;
   Phase phase_of(int64_t number) const;
   void fill_row(const Phase& phase, int64_t sample, const Triple& at, int64_t count, const Images& images,
-                const char** sources) const;
+                const char** table, int64_t place) const;
 
   std::shared_ptr<const ImageTaps> taps_;
   int64_t batch_, granule_;
+  int32_t joined_taps_;
   std::vector<int64_t> first_buffers_{0};  // of each phase, and then the end
 };
 

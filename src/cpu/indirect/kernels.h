@@ -15,6 +15,8 @@ namespace blocksparse::cpu {
 constexpr int kBufferPositions = 96, kTallestTile = 12;
 // The filter gradient's last few taps read this far past the live ones in `IndirectionBuffer::sources`.
 constexpr int kSpareTaps = 8;
+// A wide tile's filter gradient copies a few feeds at a time, into a row of this many floats for each position.
+constexpr int kPackedRow = 48;
 
 // The addresses of up to kBufferPositions positions of one phase. A tap in the padding reads a pixel of zeros. The
 // tables repeat the last position to the end of a tile, whose results are then computed and stored more than once.
@@ -41,8 +43,8 @@ struct IndirectProduct {
   bool add;              // to the gradient that is there
   int64_t lead;          // elements to what should be fetched; for wide tiles, to the phase's next position
   int32_t newest_tap;    // the one that reads furthest on
-  float* gradients;      // room for a tile at all of a buffer's positions
-  Lookahead* lookahead;  // for wide tiles
+  float* gradients;      // room for a tile and kPackedRow more, at all of a buffer's positions
+  Lookahead* lookahead;  // for wide tiles; two for the filter gradient
 };
 
 // Null where the dtype has none.
@@ -69,6 +71,30 @@ struct DiagonalKernels {
   // Between `count` floats and the elements of the filter at indices[i] + tap.
   void (*gather)(const void* filter, const int32_t* indices, int32_t tap, float* to, int64_t count);
   void (*scatter)(const float* from, const int32_t* indices, int32_t tap, void* filter, int64_t count);
+};
+
+// A row of the filter that lands in the image.
+struct FilterRow {
+  int64_t source_offset;  // in elements, of the source row that it reads
+  int32_t leftmost_tap;   // among the live ones
+};
+
+// Some neighbouring results of one row, for depthwise tiles (sliding.h).
+struct SlidingRow {
+  const void* source;
+  void* result;
+  const Epilogue* epilogue;
+  Table<VectorTile> tiles;
+  const float* weights;
+  int32_t live_taps, tap_step;  // the step is to the tap on the right: -1 in the input gradient
+  Table<FilterRow> rows;
+  int64_t channels, columns;        // of the source
+  int64_t first_column, positions;  // the column may lie in the padding
+  int64_t result_offset;
+};
+
+struct SlidingKernels {
+  void (*slide[3][2])(const SlidingRow&);  // for 3, 5 and 7 taps, and strides of 1 and 2
 };
 
 }  // namespace blocksparse::cpu

@@ -5,6 +5,8 @@
 namespace blocksparse::cpu {
 namespace {
 
+constexpr int64_t kStepsAhead = 256;
+
 // The widest tile whose sums fit the registers beside its shorter edge and one more operand.
 constexpr int tile_width(int rows, int most) {
   while (rows * most + smaller(rows, most) + 1 > kRegisters) --most;
@@ -40,6 +42,9 @@ template <typename Real, int kRows, int kVectors>
   BS_UNROLL for (auto& sum : sums) sum = Vector<Real>{};
   for (int64_t step = -operands.steps; step != 0; ++step, weights = opaque(weights + kRows)) {
     const Real* source = sources + end[step];
+    // In a network at batch 1 both come from memory, too slowly for the processor's own prefetching.
+    prefetch<false>(weights, kStepsAhead * kRows);
+    prefetch<false>(end, step + kStepsAhead);
     add_outer_product<kRows, kVectors>(
         sums, [=](int r) { return weights[r] - Vector<Real>{}; },
         [=](int v) { return load(source + v * kLanes<Real>); });

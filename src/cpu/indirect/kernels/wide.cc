@@ -120,47 +120,72 @@ void multiply_wide(const IndirectProduct& job) {
   }
 }
 
-template <int kVectors>
+// A step of the filter gradient is one position, or for dot products two neighbouring ones in each lane.
+template <typename Element>
+BS_INLINE Floats load_step(const char* const* pixels, int step, int positions, int64_t channel, int width) {
+  const auto at = [=](int p) { return load_first(reinterpret_cast<const Element*>(pixels[p]) + channel, width); };
+  if constexpr (sizeof(Element) == sizeof(float)) return at(step);
+  return (Floats)((Words)at(2 * step) >> 16 | (Words)(2 * step + 1 < positions ? at(2 * step + 1) : Floats{}));
+}
+
+// Both operands are copied side by side first. Where they lie, all positions of a channel may share a set of the cache.
+template <typename Element, typename Step, int kVectors>
 [[gnu::noinline]] void correlate_tile(const IndirectProduct& job, const VectorTile& tile) {
-  constexpr int kHeight = wide_height(kVectors), kRow = kVectors * kFloats;
-  const int positions = job.buffer.positions;
-  // Side by side, the gradients spread over the sets of the cache.
-  for (int p = 0; p < positions; ++p) {
-    const float* from = reinterpret_cast<const float*>(job.buffer.results[p]) + tile.first_channel;
+  constexpr int kHeight = wide_height(kVectors), kRow = kVectors * kFloats, kSpan = sizeof(float) / sizeof(Element);
+  constexpr int kPackedFeeds = kPackedRow - kFloats - (kPackedRow - kFloats) % kHeight;
+  const int positions = job.buffer.positions, steps = (positions + kSpan - 1) / kSpan;
+  float *const gradients = job.gradients, *const sources = gradients + steps * kRow;
+  for (int step = 0; step < steps; ++step) {
     BS_UNROLL for (int i = 0; i < kRow; i += kFloats) {
-      store(job.gradients + p * kRow + i, load_first(from + i, smaller(kFloats, tile.channel_count - i)));
+      const int width = smaller(kFloats, tile.channel_count - i);
+      store(gradients + step * kRow + i,
+            load_step<Element>(job.buffer.results, step, positions, tile.first_channel + i, width));
     }
   }
-  for (int32_t first = 0; first < tile.feeds; first += kHeight) {
-    const int count = smaller(kHeight, tile.feeds - first);
-    int64_t channels[kHeight];  // a short last tile repeats a feed
-    BS_UNROLL for (int f = 0; f < kHeight; ++f) channels[f] = tile.feed_channels[first + smaller(f, count - 1)];
-    for (int tap = 0; tap < job.buffer.taps; ++tap) {
-      Floats sums[kVectors * kHeight];
-      BS_UNROLL for (auto& sum : sums) sum = Floats{};
-      const char* const* end = job.buffer.sources + tap * kBufferPositions + positions;
-      const float* gradient = job.gradients;
-      for (int64_t p = -positions; p != 0; ++p, gradient = opaque(gradient + kRow)) {
-        const auto* source = reinterpret_cast<const float*>(end[p]);
-        add_outer_product<kHeight, kVectors>(
-            sums, [&](int f) { return source[channels[f]] - Floats{}; },
-            [=](int v) { return load(gradient + v * kFloats); });
+  uintptr_t ahead[2] = {job.lookahead[0].at, job.lookahead[1].at}, ahead_steps[2];
+  for (int i = 0; i < 2; ++i) ahead_steps[i] = job.lookahead[i].bytes_per_product * kHeight * kSpan + 0.5f;
+
+  for (int tap = 0; tap < job.buffer.taps; ++tap) {
+    const char* const* pixels = job.buffer.sources + tap * kBufferPositions;
+    float* to = weights_of(job, tile, kVectors) + int64_t{tap} * tile.feeds * kRow;
+    for (int32_t start = 0; start < tile.feeds; start += kPackedFeeds) {
+      const int feeds = smaller(kPackedFeeds, tile.feeds - start);
+      // A run of neighbours stores zeros past its end, which the next one overwrites.
+      for (int first = 0, length; first < feeds; first += length) {
+        const int32_t* channels = tile.feed_channels + start + first;
+        const int most = smaller(kFloats, feeds - first);
+        for (length = 1; length < most && channels[length] == channels[0] + length;) ++length;
+        for (int step = 0; step < steps; ++step) {
+          store(sources + step * kPackedRow + first, load_step<Element>(pixels, step, positions, channels[0], length));
+        }
       }
-      float* to = weights_of(job, tile, kVectors) + (int64_t{tap} * tile.feeds + first) * kRow;
-      BS_UNROLL for (int f = 0; f < kHeight; ++f) {
-        if (f >= count) break;
-        BS_UNROLL for (int v = 0; v < kVectors; ++v, to += kFloats) {
-          store(to, job.add ? load(to) + sums[v * kHeight + f] : sums[v * kHeight + f]);
+      for (int first = 0; first < feeds; first += kHeight) {
+        Floats sums[kVectors * kHeight];
+        BS_UNROLL for (auto& sum : sums) sum = Floats{};
+        const float* source = sources + first;
+        for (const float* gradient = gradients; gradient != sources; gradient += kRow, source += kPackedRow) {
+          BS_UNROLL for (int i = 0; i < 2; ++i) prefetch<false>(reinterpret_cast<char*>(ahead[i] += ahead_steps[i]), 0);
+          add_outer_product<kHeight, kVectors, Step>(
+              sums, [=](int f) { return repeated<1>(source + f); },
+              [=](int v) { return load(gradient + v * kFloats); });
+        }
+        BS_UNROLL for (int f = 0; f < kHeight; ++f) {
+          if (first + f >= feeds) break;
+          BS_UNROLL for (int v = 0; v < kVectors; ++v, to += kFloats) {
+            store(to, job.add ? load(to) + sums[v * kHeight + f] : sums[v * kHeight + f]);
+          }
         }
       }
     }
   }
+  for (int i = 0; i < 2; ++i) job.lookahead[i].at = ahead[i];
 }
 
+template <typename Element, typename Step>
 void correlate_wide(const IndirectProduct& job) {
   for (const VectorTile* tile = job.tiles.rows; tile != job.tiles.rows + job.tiles.size; ++tile) {
     with_constant<kWideVectors>((tile->channel_count + kFloats - 1) / kFloats,
-                                [&](auto vectors) { correlate_tile<vectors>(job, *tile); });
+                                [&](auto vectors) { correlate_tile<Element, Step, vectors>(job, *tile); });
   }
 }
 
@@ -168,13 +193,18 @@ void correlate_wide(const IndirectProduct& job) {
 
 template <>
 const WideKernels& compiled<WideKernels, kThisIsa>(int32_t dtype) {
-  static constexpr WideKernels kFloat32{
-      kWideVectors, {multiply_wide<float, MultiplyAdd>, correlate_wide}, nullptr,
-      kFoldedFeeds, multiply_wide<float, MultiplyAdd, kFoldedFeeds>,     fold_weights},
+  static constexpr WideKernels kFloat32{kWideVectors,
+                                        {multiply_wide<float, MultiplyAdd>, correlate_wide<float, MultiplyAdd>},
+                                        nullptr,
+                                        kFoldedFeeds,
+                                        multiply_wide<float, MultiplyAdd, kFoldedFeeds>,
+                                        fold_weights},
       kNone{};
 #ifdef __AVX512F__
   static constexpr WideKernels kBFloat16{
-      kWideVectors, {multiply_wide<BFloat16, DotProductAdd>, nullptr}, pair_weights, 1, nullptr, nullptr};
+      kWideVectors, {multiply_wide<BFloat16, DotProductAdd>, correlate_wide<BFloat16, DotProductAdd>},
+      pair_weights, 1,
+      nullptr,      nullptr};
   if (dtype == BS_BFLOAT16) return kBFloat16;
 #endif
   return dtype == BS_FLOAT32 ? kFloat32 : kNone;
