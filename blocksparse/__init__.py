@@ -23,7 +23,7 @@ if TYPE_CHECKING:
         deconv_edge_bias_init,
     )
     from .lut import ChannelMap, CudnnRule
-    from .models import GradualPruning, densify, freeze_batch_norms, recover, sparsify
+    from .models import GradualPruning, PruneAndRegrow, densify, for_inference, freeze_batch_norms, recover, sparsify
     from .norms import batch_norm
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "ConvEdgeBias",
     "CudnnRule",
     "GradualPruning",
+    "PruneAndRegrow",
     "batch_norm",
     "conv",
     "conv_edge_bias_init",
@@ -40,6 +41,7 @@ __all__ = [
     "cwise_linear",
     "deconv_edge_bias_init",
     "densify",
+    "for_inference",
     "freeze_batch_norms",
     "layers",
     "lut",
@@ -58,11 +60,13 @@ _MODULE_OF = {
     "ConvEdgeBias": "conv",
     "CudnnRule": "lut",
     "GradualPruning": "models",
+    "PruneAndRegrow": "models",
     "batch_norm": "norms",
     "conv_edge_bias_init": "conv",
     "cwise_linear": "conv",
     "deconv_edge_bias_init": "conv",
     "densify": "models",
+    "for_inference": "models",
     "freeze_batch_norms": "models",
     "recover": "models",
     "sparsify": "models",

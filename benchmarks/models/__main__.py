@@ -13,6 +13,7 @@ from ..worker import Worker, WorkerError
 from .case import CASES, PASSES, Job
 
 _MODULES = {"ours": "keras", "openvino": "onnx", "onnxruntime": "onnx", "torch": "torch", "keras": "keras"}
+_OURS = ("ours", "for_inference")  # in one worker: the model in tf.function, and with its weights built in
 _TURN_SECONDS = 0.5
 _MOST_SECONDS = 40  # for a peer's first call. Keras takes minutes for a step of a grouped network
 _TOLERANCE = 2e-3  # of the norm: a random network magnifies rounding errors a thousandfold
@@ -41,16 +42,16 @@ def entrants(workers: dict[str, Worker], pass_name: str, answers: dict[str, Any]
     """Those that have the pass and get it right."""
     names = []
     for name, worker in workers.items():
-        if _MODULES[name] == "onnx" and pass_name.startswith("step"):
+        if _MODULES.get(name) in (None, "onnx") and pass_name.startswith("step"):
             continue
         try:
-            (got,) = worker.ask("result", name, pass_name, limit=None if name == "ours" else _MOST_SECONDS)
+            (got,) = worker.ask("result", name, pass_name, limit=None if name in _OURS else _MOST_SECONDS)
         except WorkerError as error:
-            if name == "ours":
+            if name in _OURS:
                 raise
             print(f"{name} is left out of {pass_name}: {error}", file=sys.stderr)
             continue
-        want = answers["ours" if name == "ours" else "stock"][list(PASSES).index(pass_name)]
+        want = answers["ours" if name in _OURS else "stock"][list(PASSES).index(pass_name)]
         if not (distance := np.linalg.norm(got - want) / np.linalg.norm(want)) < _TOLERANCE:
             sys.exit(f"in {pass_name}, {name} differs from stock layers by {distance:.1e} of the norm")
         names.append(name)
@@ -64,18 +65,20 @@ def contest(title: str, workers: dict[str, Worker], options: argparse.Namespace)
     job = Job(case, ours.ask("result", "stock", "steps"))
     for name in list(workers)[1:]:
         workers[name].load(job)
+    workers = dict.fromkeys(_OURS, ours) | workers
     for pass_name, target in zip(list(PASSES)[: 2 if options.inference_only else 3], case.targets, strict=False):
         seconds: dict[str, list[float]] = {name: [] for name in entrants(workers, pass_name, answers)}
         for turn in range(options.rounds):
             for name, own in seconds.items():
-                peers = [statistics.median(times) for peer, times in seconds.items() if times and peer != "ours"]
-                if name == "ours" or turn == 0 or statistics.median(own) < 1.4 * min(peers):
+                peers = [statistics.median(times) for peer, times in seconds.items() if times and peer not in _OURS]
+                if name in _OURS or turn == 0 or statistics.median(own) < 1.4 * min(peers):
                     own += workers[name].ask("sample", name, pass_name, _TURN_SECONDS)
         times = {name: statistics.median(own) * 1e3 for name, own in seconds.items()}
         line = f"{title}, {pass_name}: " + ", ".join(f"{name} {time:.1f} ms" for name, time in times.items())
-        if len(times) > 1:
-            ratio = min(time for name, time in times.items() if name != "ours") / times["ours"]
+        if peers := [time for name, time in times.items() if name not in _OURS]:
+            ratio = min(peers) / times["ours"]
             line += f"; {ratio:.2f}x (target {target}x: {'met' if ratio >= target else 'missed'})"
+            line += f", for_inference {min(peers) / times['for_inference']:.2f}x" if "for_inference" in times else ""
         print(line, flush=True)
 
 

@@ -1,23 +1,24 @@
 """The stock network and ours, in `tf.function`."""
 
+from functools import lru_cache
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from blocksparse import densify, sparsify
+from blocksparse import densify, for_inference, sparsify
 
 from ..keras_calls import configure
 from ..problem import Call
-from .case import LEARNING_RATE, PASSES, Job, images
+from .case import LEARNING_RATE, PASSES, Case, Job, images
 from .networks import fit_statistics, steps_of, stock
 
 __all__ = ["build", "configure"]
 
 
-def ours(job: Job) -> keras.Model:
-    case = job.case
+@lru_cache(maxsize=1)
+def ours(case: Case) -> keras.Model:
     model: keras.Model = sparsify(stock(case.network), case.density, case.block, fuse=True, verbose=False)
     if case.density:
         fit_statistics(model)
@@ -25,8 +26,8 @@ def ours(job: Job) -> keras.Model:
 
 
 def build(job: Job, name: str) -> dict[str, Call]:
-    model = ours(job) if name == "ours" else stock(job.case.network)
-    infer = tf.function(model)
+    model = ours(job.case) if name in ("ours", "for_inference") else stock(job.case.network)
+    infer = for_inference(model) if name == "for_inference" else tf.function(model)
     model.compile(keras.optimizers.SGD(LEARNING_RATE), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
 
     def call(pass_name: str, batch: int) -> Call:

@@ -1,6 +1,7 @@
-"""Lends tables to eager ops, whose attributes TensorFlow never frees. See src/tensorflow/lent_tables.h."""
+"""Lends tables to eager ops, and to graphs whose blocks move. See src/tensorflow/lent_tables.h."""
 
 import ctypes
+import itertools
 import weakref
 from typing import Any
 
@@ -16,7 +17,22 @@ class _Loan:
         if not glue.bs_tensorflow_lend(name, tables, len(tables)):
             raise MemoryError(f"the host has no room for {len(tables)} bytes of tables")
         self.tables = tables
-        weakref.finalize(self, glue.bs_tensorflow_end_loan, name).atexit = False
+        self.end = weakref.finalize(self, glue.bs_tensorflow_end_loan, name)
+        self.end.atexit = False
+
+
+class Slot:
+    """A token whose tables change between the calls of a graph. Kernels load them again once a loan has ended."""
+
+    _numbers = itertools.count()
+
+    def __init__(self, tables: bytes) -> None:
+        self.token = f"BSREF slot {next(self._numbers)}".encode()
+        self._loan = _Loan(self.token, tables)
+
+    def fill(self, tables: bytes) -> None:
+        self._loan.end()
+        self._loan = _Loan(self.token, tables)
 
 
 class _Token(bytes):

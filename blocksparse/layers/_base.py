@@ -1,8 +1,10 @@
 """What block-sparse convolution layers share, whichever way they run: their arguments and their call."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import keras
@@ -151,8 +153,8 @@ class BaseConv(FlatKernelLayer):
 
         if self.batch_norm is not None:
             if training and self.batch_norm.trainable:  # the batch's own statistics need all the sums first
-                sums = self._convolve(images, kernel, Epilogue(vectors))
-                normalised = keras.ops.cast(_batch_norm.train(self.batch_norm, sums), dtype)
+                convolve = partial(self._convolve, images, kernel)
+                normalised = keras.ops.cast(_batch_norm.train(self.batch_norm, images, convolve, vectors), dtype)
                 return self.activation(normalised if residual is None else self._op.add_alike(normalised, residual))
             vectors |= {name: read_uncast(weight) for name, weight in _batch_norm.weights(self.batch_norm).items()}
             epsilon = self.batch_norm.epsilon
@@ -233,12 +235,34 @@ class BaseConv(FlatKernelLayer):
 
     def _describe_op(self) -> None:
         self._window = self._kernel_window(self.rank)
+        self._op = self._op_for(self._kernel_layout.channel_map)
+
+    def _op_for(self, kernel_map: ChannelMap) -> LayerOp:
         options = {
             name: getattr(self, name) for name in ("cudnn_rule", "cudnn_prefer", "workspace_byte_limit", "algorithm")
         }
-        self._op = op_class()(
-            self._kernel_layout.channel_map, self._window, self._is_transposed, self.data_format, **options
-        )
+        return op_class()(kernel_map, self._window, self._is_transposed, self.data_format, **options)
+
+    def _move_blocks(self, kernel_map: ChannelMap) -> None:
+        vars(self)["channel_map"] = kernel_map.transposed() if self._is_transposed else kernel_map
+        self._kernel_layout, self._has_moved = KernelLayout(kernel_map, self._window.filter_size), True
+        self._op.move(kernel_map)
+
+    def _take_saved_blocks(self, kernel_map: ChannelMap) -> None:
+        if (notify := self._op.after_loaded_move) and _sizes_of(kernel_map) == _sizes_of(self._kernel_map()):
+            self._move_blocks(kernel_map)
+            notify()
+
+    @contextmanager
+    def _standing_in(self, kernel_map: ChannelMap, kernel: Any) -> Iterator[None]:
+        """Meanwhile its calls run another map, with that flat kernel."""
+        own = self._op
+        vars(self).update(_op=self._op_for(kernel_map), _read_kernel=lambda: kernel)
+        try:
+            yield
+        finally:
+            vars(self)["_op"] = own
+            del vars(self)["_read_kernel"]
 
     def _kernel_window(self, rank: int) -> Window:
         """The window of the convolution from the inputs of `_kernel_map` to its outputs."""
@@ -284,6 +308,10 @@ class BaseConv(FlatKernelLayer):
         if self.padding == "causal" and rank != 1:
             raise ValueError(f'padding "causal" needs 1 image axis, got {rank}')
         return Window(integers("kernel_size", self.kernel_size, rank), self.strides, self.dilation_rate, self.padding)
+
+
+def _sizes_of(channel_map: ChannelMap) -> tuple[int, int, int]:
+    return channel_map.in_channels, channel_map.out_channels, channel_map.pair_count
 
 
 def _number_or_tuple(name: str, value: Any) -> int | tuple[int, ...]:

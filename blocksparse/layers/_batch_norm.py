@@ -1,9 +1,11 @@
 """A batch norm inside a convolution layer. Once its statistics are fixed, it is part of the op's epilogue."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
+from ..core._epilogue import Epilogue
 from ._backends import op_class
 
 
@@ -23,19 +25,22 @@ def build(batch_norm: keras.Layer, shape: tuple[int | None, ...], channel_axis: 
         raise ValueError(f"batch_norm must have the map's {shape[channel_axis]} outputs, got {channels}")
 
 
-def train(batch_norm: keras.Layer, sums: Any) -> Any:
-    """What `batch_norm(sums, training=True)` does."""
-    is_plain = not (batch_norm.synchronized or getattr(batch_norm, "renorm", False) or batch_norm.activity_regularizer)
-    if is_plain and batch_norm.axis in (-1, len(sums.shape) - 1) and batch_norm.compute_dtype == "float32":
-        read, shape = op_class().read, batch_norm.moving_mean.shape
-        gamma = read(batch_norm.gamma) if batch_norm.scale else keras.ops.ones(shape, "float32")
-        beta = read(batch_norm.beta) if batch_norm.center else keras.ops.zeros(shape, "float32")
-        if fused := op_class().normalise(sums, gamma, beta, batch_norm.epsilon):
-            outputs, *moments = fused
-            for moving, moment in zip((batch_norm.moving_mean, batch_norm.moving_variance), moments, strict=True):
-                moving.assign(moving * batch_norm.momentum + moment * (1 - batch_norm.momentum))
-            return outputs
-    return batch_norm(sums, training=True)
+def train(batch_norm: keras.Layer, images: Any, convolve: Callable[[Epilogue], Any], vectors: dict[str, Any]) -> Any:
+    """What `batch_norm(convolve(Epilogue(vectors)), training=True)` does. `vectors` holds the bias, if there is one."""
+    has_extras = batch_norm.synchronized or getattr(batch_norm, "renorm", False) or batch_norm.activity_regularizer
+    is_plain = not has_extras and batch_norm.axis in (-1, 3) and batch_norm.compute_dtype == "float32"
+    if not (is_plain and op_class().can_normalise(images, batch_norm.epsilon)):
+        return batch_norm(convolve(Epilogue(vectors)), training=True)
+    read, shape = op_class().read, batch_norm.moving_mean.shape
+    gamma = read(batch_norm.gamma) if batch_norm.scale else keras.ops.ones(shape, "float32")
+    beta = read(batch_norm.beta) if batch_norm.center else keras.ops.zeros(shape, "float32")
+    if "bias" in vectors:
+        # The batch's mean takes the bias away again, so its gradient is zero, and needs no pass over the images.
+        beta, vectors = beta + 0 * vectors["bias"], {"bias": keras.ops.stop_gradient(vectors["bias"])}
+    outputs, *moments = op_class().normalise(convolve(Epilogue(vectors)), gamma, beta, batch_norm.epsilon)
+    for moving, moment in zip((batch_norm.moving_mean, batch_norm.moving_variance), moments, strict=True):
+        moving.assign(moving * batch_norm.momentum + moment * (1 - batch_norm.momentum))
+    return outputs
 
 
 def weights(batch_norm: keras.Layer) -> dict[str, keras.Variable]:

@@ -1,6 +1,7 @@
 """Ties saved weights to their channel map. A flat kernel of the right length fits any map, rightly or not."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from ..lut import ChannelMap
 
 KEY = "channel_map_fingerprint"  # beside the weights, in a weight file or a checkpoint
+MAP_KEY = "moved_channel_map"  # in a weight file, if the blocks have moved during training
 _VERSION = 1
 
 
@@ -29,6 +31,17 @@ def check(saved: bytes, own: bytes, layer_name: str) -> None:
         raise ValueError(_mismatch(layer_name))
 
 
+def write_map(kernel_map: ChannelMap) -> Any:
+    return np.frombuffer(json.dumps(kernel_map.to_config()).encode(), np.uint8)
+
+
+def read_map(saved: Any, layer_name: str) -> ChannelMap:
+    try:
+        return ChannelMap.from_config(json.loads(np.asarray(saved).tobytes()))
+    except ValueError as problem:
+        raise ValueError(f"the saved blocks of layer {layer_name!r} are damaged: {problem}") from problem
+
+
 def as_tensor(own: bytes) -> Any:
     """For TensorFlow's checkpoints, which may be saved and restored by a graph."""
     import tensorflow as tf
@@ -47,5 +60,6 @@ def check_tensor(saved: Any, own: bytes, layer_name: str) -> Any:
 def _mismatch(layer_name: str) -> str:
     return (
         f"the saved weights of layer {layer_name!r} belong to another channel map or kernel size. Load them into a "
-        "model with the same blocks: sparsify chooses them by the dense weights, and a .keras file holds both"
+        "model with the same blocks: sparsify and PruneAndRegrow choose them by the weights, and a .keras "
+        "file holds both"
     )

@@ -25,6 +25,7 @@ class FlatKernelLayer(keras.layers.Layer):
 
     _kernel_layout: KernelLayout
     bias: keras.Variable | None
+    _has_moved = False  # whether its blocks have, since it was built
 
     def __init__(self, lora_rank: int | None, lora_alpha: float | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -126,12 +127,19 @@ class FlatKernelLayer(keras.layers.Layer):
         for number, weight in enumerate(self._saved_weights()):
             store[str(number)] = self._read_kernel() if weight is self._stored_kernel else weight
         store[_fingerprint.KEY] = np.frombuffer(self._fingerprint, np.uint8)
+        if self._has_moved:
+            store[_fingerprint.MAP_KEY] = _fingerprint.write_map(self._kernel_map())
 
     def load_own_variables(self, store: Any) -> None:
         keys, weights = set(store.keys()), self._saved_weights()
         if _fingerprint.KEY in keys:
-            _fingerprint.check(np.asarray(store[_fingerprint.KEY]).tobytes(), self._fingerprint, self.name)
-        if (count := len(keys - {_fingerprint.KEY})) != len(weights):
+            saved = np.asarray(store[_fingerprint.KEY]).tobytes()
+            if saved != self._fingerprint and _fingerprint.MAP_KEY in keys and self.built:
+                moved = _fingerprint.read_map(store[_fingerprint.MAP_KEY], self.name)
+                if saved == _fingerprint.fingerprint(moved, self.kernel_size):
+                    self._take_saved_blocks(moved)
+            _fingerprint.check(saved, self._fingerprint, self.name)
+        if (count := len(keys - {_fingerprint.KEY, _fingerprint.MAP_KEY})) != len(weights):
             state = f"has {len(weights)} weights" if self.built else "is not built"
             raise ValueError(f"layer {self.name!r} {state}, but the file holds {count} weights for it")
         for number, weight in enumerate(weights):
@@ -145,10 +153,14 @@ class FlatKernelLayer(keras.layers.Layer):
         return _fingerprint.check_tensor(restored_tensors[_fingerprint.KEY], self._fingerprint, self.name)
 
     def _copy_trackable_to_cpu(self, object_map: dict[Any, Any]) -> None:
-        object_map[self] = self  # for an asynchronous checkpoint; the fingerprint never changes
+        object_map[self] = self  # for an asynchronous checkpoint; the fingerprint is no variable
 
     def _kernel_map(self) -> ChannelMap:
         """The map whose inputs and outputs are the last two axes of the dense kernel."""
+        raise NotImplementedError
+
+    def _take_saved_blocks(self, kernel_map: ChannelMap) -> None:
+        """Only where no trace of the old blocks would be left behind."""
         raise NotImplementedError
 
     @property

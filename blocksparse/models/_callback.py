@@ -12,10 +12,11 @@ from ..layers._backends import op_class
 from ..lut.integers import integer
 from ..pruning import GradualMasks, Pruning, Schedule
 from ._graph import Graph
+from ._hooks import LastWord
 from ._stock import SPARSE, find_convolutions, in_layout_of, kernel_of, read_exclusions, read_kernel
 
 
-class GradualPruning(keras.callbacks.Callback):
+class GradualPruning(LastWord):
     """Zeroes the weakest blocks of a model's stock convolutions during `fit`, a few at a time, and holds them at zero.
 
     Afterwards `sparsify(model)` converts the model without loss. The schedule is Zhu and Gupta's cubic: fast at first,
@@ -105,28 +106,13 @@ class GradualPruning(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._advance(self._epochs_done + 1)
         self._epochs_done += 1
-        history = getattr(self.model, "history", None)
-        self._is_before_history = history is not None and getattr(history, "epoch", [epoch])[-1:] != [epoch]
-
-    def on_train_end(self, logs: Any = None) -> None:
-        """Later callbacks may still restore weights. `fit` runs its `History` after them all, so the check waits."""
-        if not self._is_before_history:
-            return self._check_result()
-        history = self.model.history
-
-        def check_and_end(logs: Any = None) -> None:
-            del history.on_train_end
-            history.on_train_end(logs)
-            self._check_result()
-
-        history.on_train_end = check_and_end
-        return None
+        super().on_epoch_end(epoch, logs)
 
     def _restore_train_function(self) -> None:
         while self._set_aside:
             self._trained.train_function = self._set_aside.pop()
 
-    def _check_result(self) -> None:
+    def _finish(self) -> None:
         if not self._is_ready or self._schedule is None:
             return
         remedy = f"Give EarlyStopping start_from_epoch={max(math.ceil(self._schedule.end) - 1, 0)}"
@@ -172,7 +158,7 @@ class GradualPruning(keras.callbacks.Callback):
         graph = Graph(
             keras.Model(model.inputs, model.outputs, name=model.name) if isinstance(model, keras.Function) else model
         )
-        excluded = read_exclusions(graph, self._exclude)
+        excluded = read_exclusions(graph.model, self._exclude)
         found = find_convolutions(graph, excluded)
         trainable = [layer for layer in found if layer not in excluded and kernel_of(layer).trainable]
         self._fused = fused = [each for each in trainable if isinstance(each, SPARSE) and each.channel_map.density == 1]

@@ -87,7 +87,7 @@ def sparsify(
         raise ValueError("calibration needs a density: without one nothing is pruned")
     read_algorithm(algorithm)
     graph = Graph(model)
-    excluded = read_exclusions(graph, exclude)
+    excluded = read_exclusions(graph.model, exclude)
     if calibrates:
         samples, held_out = hold_out(samples_for(model, "calibration", calibration))
         graph = Graph(graph.rebuild([]))  # whose weights may change

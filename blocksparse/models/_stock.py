@@ -173,13 +173,13 @@ def any_shape(layer: keras.Layer, channels: int) -> tuple[int | None, ...]:
     return (None, *image, channels) if layer.data_format == "channels_last" else (None, channels, *image)
 
 
-def read_exclusions(graph: Graph, exclude: Any) -> set[keras.Layer]:
-    every, excluded = layers_within(graph.model), set()
+def read_exclusions(model: keras.Model, exclude: Any) -> set[keras.Layer]:
+    every, excluded = layers_within(model), set()
     is_one = isinstance(exclude, str) or not isinstance(exclude, Iterable)
     for entry in () if exclude is None else [exclude] if is_one else exclude:
         matches = [layer for layer in every if layer is entry or (isinstance(entry, str) and layer.name == entry)]
         if not matches:
-            raise ValueError(f"exclude must hold layers of model {graph.model.name!r} or their names, got {entry!r}")
+            raise ValueError(f"exclude must hold layers of model {model.name!r} or their names, got {entry!r}")
         excluded |= {part for layer in matches for part in layers_within(layer)}
     return excluded
 

@@ -16,7 +16,7 @@ from tools.gpu_check.step import Check, FailedError, Step
 
 ONE_TEST = "test_gpu_arrays_give_a_gpu_array and float64"
 CUDNN_TESTS = "(each_preference_allocates and fastest or a_full_gpu) and fprop"
-TMA_TEST = "strips_and_boxes and dead and fprop"
+PERSISTENT_TEST = "strips_and_boxes and dead and fprop"
 FRONT_ENDS = ["torch", "jax", "keras"]  # the shim cannot stand in for their GPU
 TINY_CROSSOVER = "--crossover=--widths 4 8 --channels 16 --batch 1 --size 3 --repeats 1"
 
@@ -56,7 +56,7 @@ def test_a_whole_run(machine, capsys):
     pytest.importorskip("torch")
     (machine.folder / "staged" / "pycuda").mkdir(parents=True)
     benchmark = "--benchmark=--device=tests.cuda.host_device --batch=1 --layers shuffle --dtypes bfloat16"
-    tests = f"({ONE_TEST}) or ({CUDNN_TESTS}) or ({TMA_TEST}) or test_the_example and TestOn or own_stream"
+    tests = f"({ONE_TEST}) or ({CUDNN_TESTS}) or ({PERSISTENT_TEST}) or test_the_example and TestOn or own_stream"
     wanted = {step.name: "passed" for step in steps.STEPS if step.name not in FRONT_ENDS} | {"tensorflow": "skipped"}
     status, verdicts = machine.check(benchmark, TINY_CROSSOVER, "--steps", *wanted, tests=tests)
     assert verdicts == wanted, machine.summary
@@ -138,7 +138,7 @@ def test_the_op_is_built_and_tested_where_tensorflow_sees_a_gpu(machine, monkeyp
     monkeypatch.setenv("PYTHONPATH", str(machine.folder))
     monkeypatch.setattr(steps, "is_installed", lambda module: True)
     tested = []
-    monkeypatch.setattr(steps, "run_tests", lambda check, path, may_skip: str(tested.append(path)))
+    monkeypatch.setattr(steps, "run_tests", lambda check, path, **_: str(tested.append(path)))
     assert machine.check("--steps", "tensorflow")[1]["tensorflow"] == ["skipped", "passed"][gpus]
     assert [call.split()[3] for call in machine.calls("make")] == ["core", "tensorflow"][: 1 + gpus]
     assert [(steps.ROOT / path).is_file() for path in tested] == [True] * gpus

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import keras
 from keras import ops
+from numpy.typing import NDArray
 
 from ...core._c_api import DTYPES
 from ...core._epilogue import Epilogue
@@ -17,6 +18,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 class LayerOp:
     """The convolution of `window` over `kernel_map`, or its transpose. `options` are those of `Spec.for_any_size`."""
+
+    follows_moves = False
+    after_loaded_move: Callable[[], None] | None = None  # set where a weight file may bring other blocks
 
     def __init__(
         self,
@@ -31,6 +35,11 @@ class LayerOp:
         self.channels_last, self.cudnn_rule, self.options = data_format == "channels_last", cudnn_rule, options
         self.start(data_format)
 
+    def move(self, kernel_map: ChannelMap) -> None:
+        """To a map of as many pairs. Traces keep the old one, unless they were made while it `follows_moves`."""
+        self.kernel_map = kernel_map
+        self.start("channels_last" if self.channels_last else "channels_first")
+
     def start(self, data_format: str) -> None:
         raise NotImplementedError
 
@@ -41,9 +50,24 @@ class LayerOp:
         """`size` is that of the image that the window slides over. `prepare` says that the weights may come again."""
         raise NotImplementedError
 
+    @staticmethod
+    def gradients(function: Callable[[list[Any]], Any], arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+        """Of a function from tensors to a number, run eagerly. They are zero for the arrays that it ignores."""
+        raise NotImplementedError
+
+    @staticmethod
+    def compiled(function: Function) -> Function:
+        """For inference."""
+        raise NotImplementedError
+
     # The rest is the same for every op. Only TensorFlow differs from these.
 
+    can_follow_moves = False
     end_of_data: tuple[type[Exception], ...] = (StopIteration,)  # what a training step raises then
+
+    def fixed_traces(self) -> list[str]:
+        """The names of the live traces that do not follow moves, where the framework can tell."""
+        return []
 
     @staticmethod
     def supports_jit() -> bool:
@@ -66,9 +90,14 @@ class LayerOp:
         return value
 
     @staticmethod
-    def normalise(sums: Any, gamma: Any, beta: Any, epsilon: float) -> tuple[Any, Any, Any] | None:
-        """A batch norm over the last axis and its batch's mean and variance, where that is faster than Keras's."""
-        return None
+    def can_normalise(images: Any, epsilon: float) -> bool:
+        """Whether `normalise` takes such images, and is faster than Keras's batch norm."""
+        return False
+
+    @staticmethod
+    def normalise(sums: Any, gamma: Any, beta: Any, epsilon: float) -> tuple[Any, Any, Any]:
+        """A batch norm over the last axis, and its batch's mean and variance."""
+        raise NotImplementedError
 
     @staticmethod
     def add_alike(first: Any, second: Any) -> Any:

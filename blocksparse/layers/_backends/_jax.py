@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from ...core._epilogue import Epilogue
 from ...jax._primitive import convolve
@@ -37,3 +38,11 @@ class Op(LayerOp):
         fused = jax.custom_jvp(whole)
         fused.defjvp(lambda primals, tangents: jax.jvp(apart, primals, tangents))
         return fused(images, kernel, dict(epilogue.vectors), epilogue.residual)
+
+    @staticmethod
+    def gradients(function: Any, arrays: Any) -> Any:
+        return list(map(np.asarray, jax.grad(function)(list(map(jax.numpy.asarray, arrays)))))
+
+    @staticmethod
+    def compiled(function: Any) -> Any:
+        return jax.jit(function)

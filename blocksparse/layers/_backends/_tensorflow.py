@@ -1,29 +1,47 @@
 """The layers on TensorFlow, whose graphs may leave sizes unknown until they run."""
 
+import weakref
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from ... import _ops
 from ..._ops.library import has_an_unused_gpu
+from ..._ops.loans import Slot
 from ...core._epilogue import Epilogue
 from ...lut import Plan
 from ._common import Function, LayerOp, Shape
+
+# Of its shape inference and its steps. They outlive the model's hold on them.
+_TRACES_OF_KERAS = ("scratch_graph", "one_step_on_", "multi_step_on_")
 
 
 class Op(LayerOp):
     end_of_data = (StopIteration, tf.errors.OutOfRangeError)  # by Keras's version
 
+    can_follow_moves = True
+    _slot: Slot | None = None
+
     def start(self, data_format: str) -> None:
         self.any_size = _ops.Convolution(**self.spec_for_any_size(data_format).attributes())
+        self._fixed_graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+        if self._slot:
+            self._slot.fill(self.any_size.channel_tables)
 
     def __call__(self, images: Any, kernel: Any, epilogue: Epilogue, size: Shape, prepare: bool) -> Any:
         # To an eager call every size is a run-time size: TensorFlow never frees an eager kernel, so tables for each
         # size would cost a kernel each, where the core's derived plans are bounded.
         convolution = self.any_size
-        if tf.is_symbolic_tensor(images) and None not in size:
-            plan = Plan(self.kernel_map, self.window.on(size), self.cudnn_rule)
-            convolution = _ops.Convolution.for_plan(plan, convolution.data_format, **self.options)
+        if tf.is_symbolic_tensor(images) and self.follows_moves:
+            self._slot = self._slot or Slot(convolution.channel_tables)
+            convolution = replace(convolution, channel_tables=self._slot.token, route_tables=b"")
+        elif tf.is_symbolic_tensor(images):
+            self._fixed_graphs.add(images.graph)
+            if None not in size:
+                plan = Plan(self.kernel_map, self.window.on(size), self.cudnn_rule)
+                convolution = _ops.Convolution.for_plan(plan, convolution.data_format, **self.options)
         image_size = self._filled(size, images) if self.is_transposed else None
         return convolution.fused(images, kernel, _ops.Epilogue(**vars(epilogue)), image_size, prepare)
 
@@ -37,6 +55,23 @@ class Op(LayerOp):
             return tf.stack(
                 [known or self.window.transposed_length(axis, given[axis]) for axis, known in enumerate(size)]
             )
+
+    def fixed_traces(self) -> list[str]:
+        names = (getattr(graph, "name", "a graph") for graph in self._fixed_graphs)
+        return [name for name in names if not name.startswith(_TRACES_OF_KERAS)]
+
+    @staticmethod
+    def gradients(function: Any, arrays: Any) -> Any:
+        tensors = list(map(tf.convert_to_tensor, arrays))
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(tensors)
+            result = function(tensors)
+        return [np.asarray(own) for own in tape.gradient(result, tensors, unconnected_gradients="zero")]
+
+    @staticmethod
+    def compiled(function: Function) -> Function:
+        traced: Function = tf.function(function)
+        return traced
 
     @staticmethod
     def supports_jit() -> bool:
@@ -56,10 +91,12 @@ class Op(LayerOp):
         return tf.raw_ops.DeepCopy(x=value)  # TensorFlow borrows an array's memory if it happens to be aligned
 
     @staticmethod
-    def normalise(sums: Any, gamma: Any, beta: Any, epsilon: float) -> tuple[Any, Any, Any] | None:
+    def can_normalise(images: Any, epsilon: float) -> bool:
         # Keras spells it out in a dozen ops, which take longer than the convolution. cuDNN has a least epsilon.
-        if sums.dtype != tf.float32 or sums.shape.rank != 4 or epsilon < 1.001e-5:
-            return None
+        return bool(images.dtype == tf.float32 and images.shape.rank == 4 and epsilon >= 1.001e-5)
+
+    @staticmethod
+    def normalise(sums: Any, gamma: Any, beta: Any, epsilon: float) -> tuple[Any, Any, Any]:
         outputs, mean, unbiased, *_ = tf.raw_ops.FusedBatchNormV3(
             x=sums, scale=gamma, offset=beta, mean=[], variance=[], epsilon=epsilon
         )

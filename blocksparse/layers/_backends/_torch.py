@@ -3,6 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+from keras import ops
+
 from ...core._epilogue import Epilogue
 from ...torch import _ops
 from ...torch._runner import runner_for
@@ -22,3 +25,14 @@ class Op(LayerOp):
         vectors = dict(epilogue.vectors)
         sums = _ops.convolve(key, images, kernel, vectors.pop("bias", None), image_size)
         return finish(sums, replace(epilogue, vectors=vectors), channels_last=False).movedim(1, axis)
+
+    @staticmethod
+    def gradients(function: Any, arrays: Any) -> Any:
+        tensors = [ops.convert_to_tensor(array).requires_grad_() for array in arrays]
+        with torch.enable_grad():
+            found = torch.autograd.grad(function(tensors), tensors, materialize_grads=True)
+        return list(map(ops.convert_to_numpy, found))
+
+    @staticmethod
+    def compiled(function: Any) -> Any:
+        return torch.no_grad()(function)
