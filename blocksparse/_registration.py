@@ -4,7 +4,7 @@ import importlib
 from contextlib import suppress
 from typing import Any
 
-_LAYERS = ("BlocksparseConv", "BlocksparseConvTranspose")
+_LAYERS = ("BlocksparseConv", "BlocksparseConvTranspose", "Converted")
 
 
 class _StandIn:

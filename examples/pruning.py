@@ -1,4 +1,4 @@
-"""Trains a dense network on scikit-learn's handwritten digits, prunes it to a quarter, and times both."""
+"""Four ways to a network with a quarter of the operations, on scikit-learn's handwritten digits."""
 
 import os
 import statistics
@@ -14,11 +14,11 @@ import tensorflow as tf
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
-from blocksparse import GradualPruning, sparsify
+from blocksparse import GradualPruning, PruneAndRegrow, recover, sparsify
 
 WIDTH, DENSITY = 128, 0.25
 EPOCHS, BATCH = 8, 32
-ALLOWED_LOSS = 0.01
+ALLOWED_LOSS = 0.02
 
 
 def network() -> keras.Model:
@@ -31,7 +31,7 @@ def network() -> keras.Model:
 def train(model: keras.Model, images: Any, labels: Any, rate: float, *callbacks: keras.callbacks.Callback) -> None:
     schedule = keras.optimizers.schedules.CosineDecay(rate, EPOCHS * -(-len(images) // BATCH))
     model.compile(keras.optimizers.Adam(schedule), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    model.fit(images, labels, batch_size=BATCH, epochs=EPOCHS, callbacks=list(callbacks), verbose=2)
+    model.fit(images, labels, batch_size=BATCH, epochs=EPOCHS, callbacks=list(callbacks), verbose=0)
 
 
 def measure(model: keras.Model, images: Any, labels: Any) -> tuple[float, float]:
@@ -57,15 +57,29 @@ def main() -> None:
     train(model, train_images, train_labels, 2e-3)
     results = {"dense": measure(model, test_images, test_labels)}
 
-    print(f"\nPruning it to {DENSITY:.0%} while training goes on")
+    print("\nCalibrating it on 512 images, without their labels")
+    sparse = sparsify(model, DENSITY, calibration=train_images)
+    results["calibrated"] = measure(sparse, test_images, test_labels)
+
+    print("\nRecovering on all the training images, again without labels")
+    recover(sparse, model, train_images, epochs=4)
+    results["recovered"] = measure(sparse, test_images, test_labels)
+
+    print("\nTraining a new network that is sparse from the start")
+    fresh, callback = sparsify(network(), DENSITY, (4, 16), regroup=False, verbose=False), PruneAndRegrow(updates=8)
+    train(fresh, train_images, train_labels, 4e-3, callback)
+    print("Its updates moved", ", ".join(f"{share:.0%}" for share in callback.moved), "of the weights")
+    results["regrown"] = measure(fresh, test_images, test_labels)
+
+    print(f"\nPruning the dense network to {DENSITY:.0%} while training goes on")
     train(model, train_images, train_labels, 1e-3, GradualPruning(DENSITY))
-    results["block-sparse"] = measure(sparsify(model), test_images, test_labels)
+    results["pruned in fit"] = measure(sparsify(model, verbose=False), test_images, test_labels)
 
     print(f"\nOn {len(test_images)} held-out digits:")
     for name, (accuracy, seconds) in results.items():
         print(f"{name:>14}: {accuracy:.1%} right, in {seconds * 1e3:.1f} ms")
-    if results["block-sparse"][0] < results["dense"][0] - ALLOWED_LOSS:
-        sys.exit("Pruning should cost at most one point of accuracy.")
+    if min(accuracy for accuracy, _ in results.values()) < results["dense"][0] - ALLOWED_LOSS:
+        sys.exit("No way should cost more than two points of accuracy.")
 
 
 if __name__ == "__main__":

@@ -2,5 +2,6 @@
 
 from ._conv import BlocksparseConv
 from ._conv_transpose import BlocksparseConvTranspose
+from ._holders import Converted as Converted  # for files only
 
 __all__ = ["BlocksparseConv", "BlocksparseConvTranspose"]

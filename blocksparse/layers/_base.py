@@ -1,8 +1,8 @@
 """What block-sparse convolution layers share, whichever way they run: their arguments and their call."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from ._backends._common import dtype_of
 from ._flat_kernel import FlatKernelLayer, read_uncast
 from ._kernel_functions import flat_constraint, flat_initializer, flat_regularizer
 from ._kernel_layout import KernelLayout
+from ._overrides import overridden
 
 # Importing it registers the ops, which an exported model needs. On another back end, making a layer is the error.
 _OP = op_class() if keras.config.backend() in BACKENDS else LayerOp
@@ -244,7 +245,7 @@ class BaseConv(FlatKernelLayer):
         return op_class()(kernel_map, self._window, self._is_transposed, self.data_format, **options)
 
     def _move_blocks(self, kernel_map: ChannelMap) -> None:
-        vars(self)["channel_map"] = kernel_map.transposed() if self._is_transposed else kernel_map
+        self.__dict__["channel_map"] = kernel_map.transposed() if self._is_transposed else kernel_map
         self._kernel_layout, self._has_moved = KernelLayout(kernel_map, self._window.filter_size), True
         self._op.move(kernel_map)
 
@@ -253,16 +254,9 @@ class BaseConv(FlatKernelLayer):
             self._move_blocks(kernel_map)
             notify()
 
-    @contextmanager
-    def _standing_in(self, kernel_map: ChannelMap, kernel: Any) -> Iterator[None]:
+    def _standing_in(self, kernel_map: ChannelMap, kernel: Any) -> AbstractContextManager[None]:
         """Meanwhile its calls run another map, with that flat kernel."""
-        own = self._op
-        vars(self).update(_op=self._op_for(kernel_map), _read_kernel=lambda: kernel)
-        try:
-            yield
-        finally:
-            vars(self)["_op"] = own
-            del vars(self)["_read_kernel"]
+        return overridden(self, _op=self._op_for(kernel_map), _read_kernel=lambda: kernel)
 
     def _kernel_window(self, rank: int) -> Window:
         """The window of the convolution from the inputs of `_kernel_map` to its outputs."""

@@ -8,6 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from ..layers._holders import leaves_of
+
 _PLAIN_DATA = (type(None), bool, int, float, complex, str, bytes, np.ndarray, np.generic)
 
 
@@ -113,6 +115,7 @@ def _custom_objects(layer: keras.Layer) -> dict[str, Any]:
     """The classes and functions within a layer that are not Keras's, by the names that a configuration has for them."""
     values = [value for part in layers_within(layer) for value in (part, *vars(part).values())]
     custom = {_definition_of(value) for value in values if callable(value) and not _is_stock(value)}
+    custom = {getattr(definition, "_original_class", definition) for definition in custom}
     return {keras.saving.get_registered_name(definition): definition for definition in custom}
 
 
@@ -132,9 +135,11 @@ def _loose_variables(layer: keras.Layer) -> list[Any]:
 def _plain_attributes(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
     """A custom layer's configuration may miss some, or they may have been drawn at random or changed since."""
     for name, value in vars(layer).items():
-        if name in _attributes_of_any_layer() or name.startswith("_self_"):  # TensorFlow's tracking
+        if name in _attributes_of_keras(isinstance(layer, keras.Model)) or name.startswith(
+            "_self_"
+        ):  # TensorFlow's tracking
             continue
-        if (leaves := keras.tree.flatten(value)) and all(map(_is_plain_data, leaves)):
+        if (leaves := leaves_of(value)) and all(map(_is_plain_data, leaves)):
             yield name, value
 
 
@@ -146,5 +151,9 @@ def _is_plain_data(value: Any) -> bool:
 
 
 @cache
-def _attributes_of_any_layer() -> frozenset[str]:
-    return frozenset(vars(keras.Layer(name="bare")))
+def _attributes_of_keras(of_a_model: bool) -> frozenset[str]:
+    """A copy of a model is not compiled."""
+    bare = type("Bare", (keras.Model if of_a_model else keras.Layer,), {})(name="bare")
+    if of_a_model:
+        bare.compile(optimizer=None, jit_compile=False)
+    return frozenset(vars(bare))

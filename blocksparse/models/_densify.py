@@ -36,8 +36,11 @@ def densify(model: keras.Model) -> keras.Model:
                     f"layer {layer.name!r} cannot be replaced, since it is a subclass or lies inside a custom layer; "
                     "its dense_kernel() has the weights for a stock layer"
                 )
-    names = Counter(layer.name for layer in layers_within(model))
-    ours = [layer for layer in graph.nodes if isinstance(layer, SPARSE)]
+    return with_stock_layers(graph, [layer for layer in graph.nodes if isinstance(layer, SPARSE)])
+
+
+def with_stock_layers(graph: Graph, ours: list[keras.Layer]) -> keras.Model:
+    names = Counter(layer.name for layer in layers_within(graph.model))
     return graph.rebuild(rewrite for layer in ours for rewrite in _rewrites(layer, graph.nodes[layer], names))
 
 

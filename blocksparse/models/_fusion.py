@@ -62,9 +62,9 @@ class Fuser:
         self._taken: set[Node] = set()
 
     def fuse(self, layer: keras.Layer) -> list[Fusion]:
-        """For each call of the layer. One that is shared or wrapped takes nothing in."""
-        fusions = [Fusion.of_nothing(node) for node in self._graph.nodes[layer]]
-        if len(fusions) > 1 or fusions[0].node.operation is not layer:
+        """For each call of the layer. One that is shared, wrapped or hidden takes nothing in."""
+        fusions = [Fusion.of_nothing(node) for node in self._graph.nodes.get(layer, [])]
+        if len(fusions) != 1 or fusions[0].node.operation is not layer:
             return fusions
         (fusion,) = fusions
         if layer.activation is keras.activations.linear and layer.activity_regularizer is None:
@@ -143,7 +143,7 @@ class Fuser:
 
 def follows_causal_padding(graph: Graph, layer: keras.Layer) -> bool:
     """Whether a layer before it pads one side of an axis by the filter's whole reach, which the kernels cannot see."""
-    for node in graph.nodes[layer]:
+    for node in graph.nodes.get(layer, []):
         source = graph.source(node.input_tensors[0])
         if source is not None and type(step := unwrapped(source.operation)) is ZERO_PADDING[layer.rank - 1]:
             reach = (np.array(layer.kernel_size) - 1) * layer.dilation_rate

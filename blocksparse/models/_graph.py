@@ -1,13 +1,15 @@
 """Reads and rebuilds a model's graph. Keras has no public way to replace several layers by one, or one by several."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 from keras.src.models import Functional
 
-from ._copies import copy_state, copy_without_state, distributed_like
+from ..layers._holders import replace_parts
+from ._copies import copy_state, copy_without_state, distributed_like, layers_within
+from ._hidden import Call, calls_within, replaceable_parts
 
 Node = Any  # Keras's record of one call of a layer or operation
 
@@ -22,13 +24,10 @@ class Rewrite(NamedTuple):
     adder: Any  # which of the layers takes the residual
     training: bool | None
 
-
-class Call(NamedTuple):
-    """One place where a layer runs. In a `TimeDistributed` it repeats for each step, which may be an unknown number."""
-
-    input_shape: tuple[int | None, ...]
-    output_shape: tuple[int | None, ...]
-    repeats: int | None
+    @classmethod
+    def of(cls, node: Node, layers: Sequence[keras.Layer]) -> "Rewrite":
+        """Of a node with one input."""
+        return cls([node], layers, node.input_tensors[0], None, None, None)
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
@@ -47,9 +46,9 @@ def unwrapped(layer: Any) -> Any:
 
 
 class Graph:
-    """A model and those nested in it."""
+    """A model and those nested in it. If it is `thorough`, it also looks into custom layers."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, thorough: bool = False) -> None:
         if not isinstance(model, keras.Model):
             raise TypeError(f"model must be a keras.Model, got {type(model).__name__}")
         if type(model) is keras.Sequential and not is_graph(model):
@@ -67,11 +66,46 @@ class Graph:
         self._writers: dict[int, Node] = {}
         self._inputs: dict[int, frozenset[int]] = {}
         self._visit(model)
+        self._hidden: list[keras.Layer] = []  # those in custom layers that can be replaced
+        self._hidden_calls: dict[keras.Layer, list[Call]] = {}
+        for layer, nodes in list(self.nodes.items()) if thorough else ():
+            if isinstance(layer, keras.Layer) and not is_graph(layer) and layer._layers and nodes[0].operation is layer:
+                self._look_into(layer, nodes)
+
+    def _look_into(self, holder: keras.Layer, nodes: list[Node]) -> None:
+        if not any("kernel" in weight.name for part in holder._layers for weight in part.weights):
+            return
+        for node in nodes:
+            for layer, own in calls_within(holder, node.arguments).items():
+                self._hidden_calls.setdefault(layer, []).extend(own)
+        waiting = [holder]
+        while waiting:
+            for part in replaceable_parts(waiting.pop()):
+                if part in self.nodes or part in self._hidden:
+                    continue
+                if is_graph(part):
+                    known = set(self.nodes)
+                    self._visit(part)
+                    waiting += [
+                        own
+                        for own in self.nodes
+                        if own not in known and isinstance(own, keras.Layer) and not is_graph(own)
+                    ]
+                else:
+                    self._hidden.append(part)
+                    waiting.append(part)
+
+    def replaceable(self) -> list[Any]:
+        """A hidden layer that never runs may be there for its weights."""
+        return [*self.nodes, *(layer for layer in self._hidden if layer in self._hidden_calls)]
+
+    def calls(self, layer: keras.Layer) -> list[Call]:
+        return [*calls(self.model, layer), *self._hidden_calls.get(layer, ())]
 
     def _visit(self, model: keras.Model) -> None:
         for tensor in _functional(model).outputs:
             self._readers.setdefault(id(tensor), []).append(None)
-        for node in _nodes_in_order(model):
+        for node in nodes_in_order(model):
             inputs = frozenset().union(*map(self.inputs_of, node.input_tensors))
             for tensor in node.input_tensors:
                 self._readers.setdefault(id(tensor), []).append(node)
@@ -102,22 +136,24 @@ class Graph:
         """The ids of those inputs of its own model that a tensor depends on."""
         return self._inputs.get(id(tensor), frozenset([id(tensor)]))
 
-    def rebuild(self, rewrites: Iterable[Rewrite]) -> keras.Model:
-        """A model with weights of its own. The rewrites' layers must have theirs already."""
+    def rebuild(
+        self, rewrites: Iterable[Rewrite], hidden: Mapping[keras.Layer, Sequence[keras.Layer]] | None = None
+    ) -> keras.Model:
+        """A model with weights of its own. The new layers must have theirs already. Those of `hidden` have no nodes."""
         holders: dict[int, keras.Layer] = {}
-        for layer in self.nodes:
+        for layer in _outer_layers(self.model):
             for weight in layer.weights if isinstance(layer, keras.Layer) and not is_graph(layer) else ():
                 if (other := holders.setdefault(id(weight), layer)) is not layer:
                     raise ValueError(
                         f"layers {other.name!r} and {layer.name!r} hold the same weight, {weight.path!r}, which their "
                         "copies could not; share a whole layer by calling it twice instead"
                     )
-        return _Rebuilding(rewrites).run(self.model)
+        return _Rebuilding(rewrites, hidden or {}).run(self.model)
 
 
 def calls(model: keras.Model, layer: keras.Layer) -> Iterator[Call]:
     """Also where a nested model is called more than once."""
-    for node in _nodes_in_order(model):
+    for node in nodes_in_order(model):
         inner = unwrapped(node.operation)
         if inner is not layer and not is_graph(inner):
             continue
@@ -129,7 +165,13 @@ def calls(model: keras.Model, layer: keras.Layer) -> Iterator[Call]:
             yield call._replace(repeats=call.repeats and steps and call.repeats * steps)
 
 
-def _nodes_in_order(model: keras.Model) -> list[Node]:
+def _outer_layers(model: keras.Model) -> Iterator[Any]:
+    """Those of its graph and of the graphs nested in that, as against those inside custom layers."""
+    for layer in (unwrapped(node.operation) for node in nodes_in_order(model)):
+        yield from _outer_layers(layer) if is_graph(layer) else [layer]
+
+
+def nodes_in_order(model: keras.Model) -> list[Node]:
     """Each comes after those that it reads from."""
     by_depth = _functional(model)._nodes_by_depth
     return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
@@ -139,18 +181,44 @@ def _functional(model: keras.Model) -> Any:
     return model._functional if isinstance(model, keras.Sequential) else model
 
 
+def _as_one(old: keras.Layer, layers: Sequence[keras.Layer]) -> keras.Layer:
+    if len(layers) == 1:
+        return layers[0]
+    return keras.Sequential(
+        [keras.Input(batch_shape=layers[0].get_build_config()["input_shape"]), *layers], name=old.name
+    )
+
+
 class _Rebuilding:
-    def __init__(self, rewrites: Iterable[Rewrite]) -> None:
+    def __init__(self, rewrites: Iterable[Rewrite], hidden: Mapping[keras.Layer, Sequence[keras.Layer]]) -> None:
         self._rewrites = {node: rewrite for rewrite in rewrites for node in rewrite.nodes}
+        self._hidden = {layer: _as_one(layer, parts) for layer, parts in hidden.items()}
+        self._changed = {*self._hidden, *(unwrapped(node.operation) for node in self._rewrites)}
         self._copies: dict[Any, Any] = {}
         self._wrappers: dict[tuple[Any, Any], keras.Layer] = {}
 
     def run(self, model: keras.Model) -> keras.Model:
         rebuilt = self._copy(model)
-        for layer, copy in self._copies.items():
+        filled = 0
+        while filled < len(self._copies):  # a custom layer may hold further graphs
+            layer, copy = list(self._copies.items())[filled]
+            filled += 1
             if isinstance(layer, keras.Layer) and not is_graph(layer):
                 copy_state(layer, copy)
+                self._replace_within(layer, copy)
         return rebuilt
+
+    def _replace_within(self, holder: keras.Layer, copy: keras.Layer) -> None:
+        parts = {}
+        for place, part in enumerate(holder._layers):
+            if part in self._hidden:
+                parts[place] = self._hidden[part]
+            elif not self._changed.isdisjoint(layers_within(part)[1:]):
+                if not is_graph(part):
+                    self._replace_within(part, copy._layers[place])
+                parts[place] = self._copy(part) if is_graph(part) else copy._layers[place]
+        if parts:
+            replace_parts(copy, parts)
 
     def _copy(self, layer: Any) -> Any:
         if (inner := unwrapped(layer)) is not layer:
@@ -178,7 +246,7 @@ class _Rebuilding:
         graph = _functional(model)
         inputs = keras.tree.map_structure(lambda x: copy_without_state(x._keras_history.operation).output, graph.input)
         # A rewrite runs where its chain ended, since only there is its residual sure to exist.
-        nodes = [node for node in _nodes_in_order(model) if not node.is_input]
+        nodes = [node for node in nodes_in_order(model) if not node.is_input]
         nodes = [node for node in nodes if node not in self._rewrites or node is self._rewrites[node].nodes[-1]]
         if isinstance(model, keras.Sequential):
             parts = [self._layers_for(node) for node in nodes]

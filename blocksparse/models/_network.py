@@ -1,209 +1,121 @@
-"""A Keras model as calibration sees it. It runs a layer at a time over all samples, both dense and pruned."""
+"""A Keras model as calibration sees it."""
 
-import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 from keras.src.ops.numpy import Add as AddOperation
 
-from ..pruning._calibration import MOST_FEEDS, Convolution
-from ..pruning._cost import is_wide
-from ..pruning._fitting import Fit
-from ..pruning._moments import Example, Patches
-from ..pruning._samples import Array, in_batches
-from ._graph import Graph, Node, calls, is_graph
-from ._stock import PLAIN, read_kernel
-
-Batches = list[Array]
-Fitter = Callable[[Convolution, Iterator[Example]], Fit | None]
+from ..layers._backends import op_class
+from ..layers._overrides import overridden
+from ..pruning._network import INPUT, Convolution, Hook, Network, Step, Tail
+from ..pruning._observations import Patches
+from ..pruning._samples import Array
+from ._graph import Graph, Node, is_graph, nodes_in_order
+from ._stock import read_kernel
 
 
-class Both(NamedTuple):
-    """A tensor's values. They are one list until a layer before it has changed."""
+class KerasNetwork(Network):
+    def __init__(self, graph: Graph, layers: Sequence[keras.Layer]) -> None:
+        self._graph, self._steps = graph, list[Step]()
+        self._keys: dict[int, Hashable] = {}  # by a tensor's id; of its last call, if its model has several
+        self._norms: dict[keras.Layer, keras.Layer] = {}
+        outputs = self._add_steps(graph.model, [INPUT])
+        super().__init__(self._steps, outputs)
+        self.layers = {self._describe(layer): layer for layer in layers}
 
-    dense: Batches
-    pruned: Batches
+    def _add_steps(self, model: keras.Model, inputs: list[Hashable]) -> list[Hashable]:
+        self._keys.update(zip(map(id, model.inputs), inputs, strict=True))
+        for node in (node for node in nodes_in_order(model) if not node.is_input):
+            given = [self._keys[id(tensor)] for tensor in node.input_tensors]
+            results: list[Hashable] = [(len(self._steps), place) for place in range(len(node.outputs))]
+            if is_graph(node.operation):
+                results = self._add_steps(node.operation, given)
+            else:
+                self._steps.append(Step(partial(_run, node), given, results))
+            self._keys.update(zip(map(id, node.outputs), results, strict=True))
+        return [self._keys[id(tensor)] for tensor in model.outputs]
 
+    def _describe(self, layer: keras.Layer) -> Convolution:
+        reach = tuple((np.array(layer.kernel_size) - 1) * layer.dilation_rate)
+        padding = {"same": None, "causal": reach, "valid": (0,) * layer.rank}[layer.padding]
+        patches = Patches(layer.kernel_size, layer.strides, layer.dilation_rate, padding)
+        tail = self._tail(layer)
+        has_offsets = layer.use_bias or layer in self._norms
+        return Convolution(read_kernel(layer), patches, layer.data_format == "channels_last", tail, has_offsets)
 
-def obstacle_to_calibration(graph: Graph, layer: keras.Layer) -> str | None:
-    if not isinstance(layer, PLAIN) or layer.groups > 1:
-        return "calibration takes only plain convolutions without groups"
-    if not is_wide(kernel := read_kernel(layer)):
-        return f"only {kernel.channels[0]} input channels"
-    if [call.repeats for call in calls(graph.model, layer)] != [1] or graph.nodes[layer][0].operation is not layer:
-        return "calibration takes no layer that is shared or wrapped"
-    return f"over {MOST_FEEDS} inputs times taps" if kernel.channels[0] * kernel.taps > MOST_FEEDS else None
-
-
-def predictor(model: keras.Model) -> Callable[[Array], Array]:
-    """Compiled, and with a row for each sample. It leaves the model's own `predict_function` alone."""
-    own = keras.Model(model.inputs[0], model.outputs)
-    own.jit_compile = keras.config.backend() == "jax"
-
-    def predict(batch: Array) -> Array:
-        return np.hstack(
-            [np.reshape(output, (len(batch), -1)) for output in keras.tree.flatten(own.predict_on_batch(batch))]
-        )
-
-    return predict
-
-
-class _Unit:
-    """A convolution, with the batch norm and the residual add that follow it."""
-
-    def __init__(self, graph: Graph, layer: keras.Layer, input_size: tuple[int, ...], positions: int) -> None:
-        self.layer, self.norm, self.residual = layer, None, None
-        self._is_last, (result,) = layer.data_format == "channels_last", graph.nodes[layer][0].outputs
-        reader = graph.sole_reader(result) if layer.activation is keras.activations.linear else None
-        self.gains = np.ones(layer.filters, np.float32)
-        is_norm = reader and type(reader.operation) is keras.layers.BatchNormalization
-        if (
-            reader
-            and is_norm
-            and len(graph.nodes[norm := reader.operation]) == 1
-            and norm.axis % (layer.rank + 2) == (layer.rank + 1 if self._is_last else 1)
-        ):
-            self.norm, (result,) = norm, reader.outputs
-            self.gains = (norm.gamma.numpy() if norm.scale else 1) / np.sqrt(
-                norm.moving_variance.numpy() + norm.epsilon
-            )
+    def _tail(self, layer: keras.Layer) -> Tail:
+        graph, gains = self._graph, np.ones(layer.filters, np.float32)
+        nodes = [node for node in graph.nodes.get(layer, []) if node.operation is layer]
+        if not nodes or layer.activation is not keras.activations.linear:
+            return Tail(gains)
+        (result,) = nodes[0].outputs
+        reader, axis = graph.sole_reader(result), layer.rank + 1 if layer.data_format == "channels_last" else 1
+        norm: Any = reader and reader.operation
+        is_own_norm = type(norm) is keras.layers.BatchNormalization and len(graph.nodes[norm]) == 1
+        if reader and is_own_norm and norm.axis % (layer.rank + 2) == axis:
+            self._norms[layer], (result,) = norm, reader.outputs
+            gains = (norm.gamma.numpy() if norm.scale else 1) / np.sqrt(norm.moving_variance.numpy() + norm.epsilon)
             reader = graph.sole_reader(result)
         if reader and type(reader.operation) in (keras.layers.Add, AddOperation) and len(reader.input_tensors) == 2:
-            self.residual = next(term for term in reader.input_tensors if term is not result)
+            term = next(term for term in reader.input_tensors if term is not result)
+            return Tail(gains, self._keys.get(id(term)))
+        return Tail(gains)
 
-        reach = (np.array(layer.kernel_size) - 1) * layer.dilation_rate
-        same = np.maximum(reach - (np.array(input_size) - 1) % layer.strides, 0) // 2
-        padding = {"same": same, "causal": reach, "valid": 0 * reach}[layer.padding]
-        patches = Patches(layer.kernel_size, layer.strides, layer.dilation_rate, tuple(padding.tolist()))
-        self.convolution = Convolution(
-            read_kernel(layer), patches, positions, self.gains**2, bool(layer.use_bias or self.norm)
-        )
-        self._trained = layer.get_weights()
-        self._trained_means = self.norm.moving_mean.numpy() if self.norm else np.zeros(0)
+    def assign(self, convolution: Convolution, weights: Array, offsets: Array) -> None:
+        layer = self.layers[convolution]
+        layer.kernel.assign(weights.reshape(layer.kernel.shape))
+        if layer.use_bias:
+            layer.bias.assign(layer.bias.numpy() + offsets)
+        elif norm := self._norms.get(layer):
+            norm.moving_mean.assign(norm.moving_mean.numpy() - offsets)
 
-    def change_kernel(self, fit: Fit | None) -> None:
-        kernel, *bias = self._trained
-        if fit is not None:
-            kernel, bias = fit.weights.reshape(kernel.shape), [own + fit.offsets for own in bias]
-        self.layer.set_weights([kernel, *bias])
+    @contextmanager
+    def intercepting(self, hooks: Mapping[Convolution, Hook]) -> Iterator[None]:
+        def call(own: Convolution, inputs: Any) -> Any:
+            layer, sums = self.layers[own], hooks[own](inputs)
+            if layer.use_bias:
+                sums = sums + ops.cast(own.along_channels(layer.bias.numpy()), sums.dtype)
+            return layer.activation(sums)
 
-    def change_norm(self, fit: Fit | None) -> None:
-        if self.norm and not self.layer.use_bias:
-            self.norm.moving_mean.assign(self._trained_means - (0 if fit is None else fit.offsets))
+        with ExitStack() as stack:
+            for own in hooks:
+                stack.enter_context(overridden(self.layers[own], call=partial(call, own)))
+            yield
 
-    def examples(self, images: Both, residual: Both | None) -> Iterator[Example]:
-        """With a residual, the layer is aimed at the dense sum, and so makes up for the other term's error."""
-        undoing = self.gains / (self.gains**2 + (0.05 * np.mean(self.gains**2) or 1))
-        for index, (dense, pruned) in enumerate(zip(*images, strict=True)):
-            targets = outputs = self._channels_last(self._trained_sums(dense))
-            if residual is not None and residual.dense is not residual.pruned:
-                owed = self._channels_last(residual.dense[index] - residual.pruned[index])
-                targets = outputs + owed * undoing if owed.shape == outputs.shape else outputs
-            yield Example(self._channels_last(pruned), outputs, targets)
+    def hook(self, convolution: Convolution, weights: Array, added: Any = None) -> Hook:
+        layer = self.layers[convolution]
+        kernel = ops.convert_to_tensor(weights.reshape(layer.kernel.shape))
+        padding = "valid" if layer.padding == "causal" else layer.padding
 
-    def _trained_sums(self, images: Array) -> Any:
-        layer, padding = self.layer, self.layer.padding
-        if padding == "causal":
-            images, padding = np.pad(images, layer._compute_causal_padding()), "valid"
-        operands = (keras.ops.cast(own, "float32") for own in (images, self._trained[0]))
-        return keras.ops.convert_to_numpy(
-            keras.ops.conv(*operands, layer.strides, padding, layer.data_format, layer.dilation_rate)
-        )
+        def convolve(images: Any) -> Any:
+            cast = partial(ops.cast, dtype=images.dtype)
+            images = ops.pad(images, layer._compute_causal_padding()) if layer.padding == "causal" else images
+            sums = ops.conv(images, cast(kernel), layer.strides, padding, layer.data_format, layer.dilation_rate)
+            return sums if added is None else sums + cast(added)
 
-    def _channels_last(self, values: Array) -> Array:
-        return np.asarray(values if self._is_last else np.moveaxis(values, 1, -1), np.float32)
+        return convolve
 
+    def tensor(self, array: Array) -> Any:
+        return ops.convert_to_tensor(array)
 
-class KerasNetwork:
-    """Changes the weights of `graph`'s model, in `layers` and their batch norms."""
+    def array(self, tensor: Any) -> Array:
+        return np.asarray(ops.convert_to_numpy(tensor), np.float32)
 
-    def __init__(self, graph: Graph, layers: list[keras.Layer], sample: Array) -> None:
-        self._graph, self.predict = graph, predictor(graph.model)
-        self.units: dict[keras.Layer, _Unit] = {}
+    def gradients(
+        self, function: Callable[[list[Any]], Sequence[Any]], arrays: list[Array], seeds: list[Array]
+    ) -> list[Array]:
+        def total(tensors: list[Any]) -> Any:
+            pairs = zip(function(tensors), seeds, strict=True)
+            return sum(ops.sum(ops.cast(output, "float32") * self.tensor(seed)) for output, seed in pairs)
 
-        def measure(node: Node, values: dict[int, Both]) -> None:
-            if (layer := node.operation) in layers:
-                shape = values[id(node.input_tensors[0])].dense[0].shape
-                image = slice(1, -1) if layer.data_format == "channels_last" else slice(2, None)
-                self.units[layer] = _Unit(
-                    graph, layer, shape[image], math.prod(layer.compute_output_shape(shape)[image])
-                )
-
-        self._run(graph.model, [Both(*[[sample]] * 2)], measure)
-        self.convolutions: Sequence[Convolution] = [unit.convolution for unit in self.units.values()]
-
-    def change(self, convolution: Convolution, fit: Fit | None) -> None:
-        (unit,) = (unit for unit in self.units.values() if unit.convolution is convolution)
-        unit.change_kernel(fit)
-        unit.change_norm(fit)
-
-    def sweep(self, samples: Array, fit: Fitter) -> None:
-        changes: dict[keras.Layer, Callable[[], None]] = {}
-
-        def prepare(node: Node, values: dict[int, Both]) -> Callable[[], None] | None:
-            if unit := self.units.get(node.operation):
-                examples = unit.examples(values[id(node.input_tensors[0])], values.get(id(unit.residual)))
-                if found := fit(unit.convolution, examples):
-                    changes[unit.layer], changes[unit.norm] = (
-                        lambda: unit.change_kernel(found),
-                        lambda: unit.change_norm(found),
-                    )
-            return changes.pop(node.operation, None)
-
-        self._run(self._graph.model, [Both(*[in_batches(samples)] * 2)], prepare)
-
-    def _run(
-        self, model: keras.Model, inputs: list[Both], prepare: Callable[[Node, dict[int, Both]], Any]
-    ) -> list[Both]:
-        """`prepare` may return a change of weights, which comes between a node's dense run and its pruned one."""
-        nodes = self._branch_by_branch(model)
-        values = dict(zip(map(id, model.inputs), inputs, strict=True))
-        readers = Counter(map(id, [*model.outputs, *(tensor for node in nodes for tensor in node.input_tensors)]))
-        for node in nodes:
-            given = [values[id(tensor)] for tensor in node.input_tensors]
-            change = prepare(node, values)
-            readers.subtract(map(id, node.input_tensors))
-            values = {key: both for key, both in values.items() if readers[key] > 0}
-            if is_graph(node.operation):
-                results = self._run(node.operation, given, prepare)
-            else:
-                is_alike = not change and all(both.dense is both.pruned for both in given)
-                # Lists of their own, which alone hold the batches that no later node reads.
-                dense_inputs, pruned_inputs = ([list(side) for side in sides] for sides in zip(*given, strict=True))
-                del given
-                dense = pruned = _apply(node, dense_inputs)
-                if change:
-                    change()
-                if not is_alike:
-                    pruned = _apply(node, pruned_inputs)
-                del pruned_inputs
-                results = list(map(Both, dense, pruned))
-                del dense, pruned
-            values.update(zip(map(id, node.outputs), results, strict=False))
-            del results
-        return [values[id(tensor)] for tensor in model.outputs]
-
-    def _branch_by_branch(self, model: keras.Model) -> list[Node]:
-        """So that one term of an add is whole before the last layer of the other is fitted."""
-        done: dict[Node, None] = {}
-        waiting: list[Node] = [self._graph.source(tensor) for tensor in model.outputs]
-        while waiting:
-            sources = map(self._graph.source, waiting[-1].input_tensors)
-            if missing := [node for node in sources if node is not None and node not in done]:
-                waiting.append(missing[-1])
-            else:
-                done[waiting.pop()] = None
-        return [node for node in done if not node.is_input]
+        return op_class().gradients(total, arrays)
 
 
-def _apply(node: Node, inputs: list[Batches]) -> list[Batches]:
-    """Empties the lists as it goes, so that a layer's inputs and outputs need not fit memory together."""
-    results = []
-    while inputs[0]:
-        tensors = [keras.ops.convert_to_tensor(batches.pop(0)) for batches in inputs]
-        args, kwargs = node.arguments.fill_in(dict(zip(map(id, node.input_tensors), tensors, strict=True)))
-        results.append([keras.ops.convert_to_numpy(y) for y in keras.tree.flatten(node.operation(*args, **kwargs))])
-    return [list(batches) for batches in zip(*results, strict=True)]
+def _run(node: Node, *tensors: Any) -> list[Any]:
+    args, kwargs = node.arguments.fill_in(dict(zip(map(id, node.input_tensors), tensors, strict=True)))
+    return list(keras.tree.flatten(node.operation(*args, **kwargs)))

@@ -8,25 +8,11 @@ import keras
 import numpy as np
 
 from ..lut.integers import integer
-from ..pruning._samples import LEAST_SAMPLES, Array, batches_in, in_batches
-from ._calibration import sample_shape
-from ._network import predictor
+from ..pruning._samples import LEAST_SAMPLES, Array, batches_in, in_batches, without_labels
+from ._calibration import Rows, predictor, sample_shape
 
 _MOST_HELD_OUT = 512
 _HELD_EVERY = 16  # of the first samples
-
-
-class _Student(keras.Model):
-    """Its batch norms keep their statistics, so it trains just as it will infer, and on the fused kernels."""
-
-    def __init__(self, sparse: keras.Model) -> None:
-        super().__init__(name="student")
-        self.sparse = sparse
-
-    def call(self, images: Any) -> Any:
-        outputs = keras.tree.flatten(self.sparse(images, training=False))
-        rows = [keras.ops.reshape(output, (keras.ops.shape(output)[0], -1)) for output in outputs]
-        return keras.ops.concatenate([keras.ops.cast(own, "float32") for own in rows], axis=1)
 
 
 def recover(
@@ -59,13 +45,7 @@ def recover(
     epochs, batch_size = integer("epochs", epochs, 1), integer("batch_size", batch_size, 1)
     if isinstance(data, Iterator):
         raise TypeError("data is gone through more than once, so it cannot be an iterator; give a list or a dataset")
-    if sparse.output_shape != dense.output_shape:
-        raise ValueError(
-            f"sparse and dense must have the same outputs, got {sparse.output_shape} and {dense.output_shape}"
-        )
-    shape, teach = sample_shape(dense, "recover"), predictor(dense)
-    if isinstance(data, tuple) and len(getattr(data[0], "shape", ())) == len(shape) + 1:
-        data = data[0]
+    shape, teach, data = sample_shape(dense, "recover"), predictor(dense), without_labels(data)
 
     def split() -> Iterator[tuple[Array, Array]]:
         """Each batch's samples to train on, and those to hold out."""
@@ -83,6 +63,9 @@ def recover(
         raise ValueError(
             f"data must hold at least {LEAST_SAMPLES} samples, and better thousands, got {sum(counts) + len(held)}"
         )
+    shapes = [[tuple(own.shape) for own in keras.tree.flatten(model(held[0][None]))] for model in (sparse, dense)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"sparse and dense must have the same outputs, got {shapes[0]} and {shapes[1]}")
     checks = [(batch, teach(batch)) for batch in in_batches(np.stack(held), batch_size)]
 
     rng = np.random.default_rng(0)
@@ -99,7 +82,7 @@ def recover(
         def lessons() -> Iterator[tuple[Array, Array]]:
             return ((batch, teach(batch)) for batch, _ in split() if len(batch))
 
-    student = _Student(sparse)
+    student = Rows(sparse)  # its batch norms keep their statistics, so it trains just as it will infer
     warmup = max(epochs * steps // 20, 1)  # Adam's first steps are of the full size, whatever the gradient
     rate = keras.optimizers.schedules.CosineDecay(0.0, epochs * steps, warmup_target=learning_rate, warmup_steps=warmup)
     student.compile(keras.optimizers.Adam(rate), "mse")

@@ -70,7 +70,7 @@ class PruneAndRegrow(LastWord):
         self._fraction, self._exclude, self._updates = float(share), exclude, integer("updates", updates, 1)
         self._start = integer("start_epoch", start_epoch, 0)
         self._end = None if end_epoch is None else integer("end_epoch", end_epoch, self._start + 1)
-        self._is_ready = False
+        self._is_ready, self._progress = False, 0.0
         self.moved: list[float] = []
 
     def set_model(self, model: keras.Model) -> None:
@@ -176,7 +176,7 @@ class PruneAndRegrow(LastWord):
         if not self._tiles:
             return
         share, moved = self._fraction * (1 + math.cos(math.pi * self._earlier_progress)) / 2, 0
-        wholes = [ChannelMap.grouped(*map(len, tiles), 1) for tiles in self._tiles.values()]
+        wholes = [ChannelMap.grouped(len(tiles.inputs), len(tiles.outputs), 1) for tiles in self._tiles.values()]
         kernels = [
             carried(layer.kernel.numpy(), layer._kernel_map(), whole)
             for layer, whole in zip(self._tiles, wholes, strict=True)
@@ -186,7 +186,7 @@ class PruneAndRegrow(LastWord):
             shape, old = (len(tiles.outputs), len(tiles.inputs), -1), layer._kernel_map()
             energies = (np.square(own.reshape(shape), dtype=np.float64).sum(axis=2).T for own in dense)
             if (new := regrown(old, tiles, next(energies), next(energies), share)) is not old:
-                moved += np.count_nonzero(carried(np.ones(old.pair_count), old, new) == 0) * layer._kernel_layout.taps
+                moved += int(np.sum(carried(np.ones(layer._kernel_layout.size), old, new) == 0))
                 self._move(layer, new)
         self.moved.append(float(moved / sum(layer._kernel_layout.size for layer in self._tiles)))
         if self._follows_moves:

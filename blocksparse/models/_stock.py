@@ -23,6 +23,7 @@ DEPTHWISE = (stock.DepthwiseConv1D, stock.DepthwiseConv2D)
 SEPARABLE = (stock.SeparableConv1D, stock.SeparableConv2D)
 ZERO_PADDING = (stock.ZeroPadding1D, stock.ZeroPadding2D, stock.ZeroPadding3D)
 SPARSE = (BlocksparseConv, BlocksparseConvTranspose)
+CONVOLUTIONS = (*PLAIN, *TRANSPOSED, *DEPTHWISE, *SEPARABLE)
 
 _KERNEL_ARGUMENTS = ("initializer", "regularizer", "constraint")
 
@@ -66,8 +67,8 @@ def groups_of(layer: keras.Layer) -> int:
 
 
 def read_kernel(layer: keras.Layer) -> Kernel:
-    """A stock layer's weights as they are now."""
-    weights = kernel_of(layer).numpy()
+    """A layer's weights as they are now."""
+    weights = keras.ops.convert_to_numpy(layer.dense_kernel() if isinstance(layer, SPARSE) else kernel_of(layer))
     if isinstance(layer, DEPTHWISE):
         weights = weights.reshape(*weights.shape[:-2], 1, -1)
     return Kernel(weights.swapaxes(-1, -2) if is_transposed(layer) else weights, groups_of(layer), layer.name)
@@ -125,22 +126,31 @@ def sparse_twins(
         **common_arguments(layer, kind),
     )
     twin.build(any_shape(layer, channel_map.in_channels))
-    # A transposed layer keeps its weights in the order of the convolution that runs the other way.
-    pairs = channel_map.transposed().pair_channels()[::-1] if is_transposed(layer) else channel_map.pair_channels()
-    assign_weights(twin, kernel.filters_of(*pairs).ravel(), layer)
+    assign_weights(twin, _flat_kernel(layer, kernel, channel_map), layer)
     if orders and orders.outputs is not None:
         for vector in twin.weights[1:]:
             vector.assign(keras.ops.take(vector, orders.outputs))
     return [_depthwise_half(layer, geometry | {"algorithm": algorithm}), twin] if is_separable else [twin]
 
 
-def extended_copy(layer: keras.Layer, padding: Any, epilogue: Epilogue) -> keras.Layer:
-    """Of a block-sparse layer that has no activation."""
+def _flat_kernel(layer: keras.Layer, kernel: Kernel, channel_map: ChannelMap) -> NDArray[Any]:
+    # A transposed layer keeps its weights in the order of the convolution that runs the other way.
+    pairs = channel_map.transposed().pair_channels()[::-1] if is_transposed(layer) else channel_map.pair_channels()
+    return kernel.filters_of(*pairs).ravel()
+
+
+def extended_copy(
+    layer: keras.Layer, padding: Any, epilogue: Epilogue, channel_map: ChannelMap | None = None
+) -> keras.Layer:
+    """Of a block-sparse layer, perhaps with fewer blocks."""
     norm = copy_whole(epilogue.batch_norm or layer.batch_norm)
-    copy = from_own_config(layer, padding=padding or layer.padding, batch_norm=norm, activation=epilogue.activation)
+    changes = {"padding": padding or layer.padding, "activation": epilogue.activation or copy_whole(layer.activation)}
+    changes["channel_map"] = (channel_map or layer.channel_map).to_config()
+    copy = from_own_config(layer, batch_norm=norm, **changes)
     copy.build(any_shape(layer, layer.channel_map.in_channels))
     for weight, copied in zip(layer.weights, copy.weights, strict=False):  # a batch norm's come last
-        copied.assign(weight.numpy())
+        is_cut = channel_map is not None and weight is kernel_of(layer)
+        copied.assign(_flat_kernel(layer, read_kernel(layer), copy.channel_map) if is_cut else weight.numpy())
         copied.trainable = weight.trainable
     return copy
 
@@ -187,19 +197,19 @@ def read_exclusions(model: keras.Model, exclude: Any) -> set[keras.Layer]:
 def find_convolutions(graph: Graph, excluded: set[keras.Layer]) -> dict[keras.Layer, str | None]:
     """Every convolution layer in the model, with the reason to leave it alone if there is one."""
     every = [part for layer in graph.nodes if isinstance(layer, keras.Layer) for part in layers_within(layer)]
-    stock_kinds = (*PLAIN, *TRANSPOSED, *DEPTHWISE, *SEPARABLE)
+    replaceable = set(graph.replaceable())
 
     def obstacle(layer: keras.Layer) -> str | None:
         if isinstance(layer, SPARSE):
             return "already block-sparse"
         if layer in excluded:
             return "excluded"
-        if layer not in graph.nodes:
+        if layer not in replaceable:
             return "inside a custom layer"
-        if type(layer) not in stock_kinds:
+        if type(layer) not in CONVOLUTIONS:
             return f"a subclass, {type(layer).__name__}"
         if getattr(layer, "lora_enabled", False):
             return "uses LoRA"
         return "constrained in the depthwise layout" if getattr(layer, "depthwise_constraint", None) else None
 
-    return {layer: obstacle(layer) for layer in every if isinstance(layer, (*stock_kinds, *SPARSE)) and layer.built}
+    return {layer: obstacle(layer) for layer in every if isinstance(layer, (*CONVOLUTIONS, *SPARSE)) and layer.built}

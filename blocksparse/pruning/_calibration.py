@@ -1,67 +1,46 @@
 """Prunes a whole network with a few hundred unlabelled samples and no training.
 
-1. Each layer is pruned on trial to two densities, which gives the slope of its own error.
-2. One trial at a time goes into the network, which shows how much of that error reaches the outputs.
-3. The operations that may stay go to the layers where they remove most error.
-4. Layer after layer is fitted, from what the pruned ones before it give to what the dense one gave.
+1. Gradients tell what an error in each channel does to the outputs.
+2. Each layer is pruned on trial to two densities, which gives the slope of its own error.
+3. One trial at a time goes into the network, which shows how much of that error reaches the outputs.
+4. The operations that may stay go to the layers where they remove most error.
+5. Layer after layer is fitted, from what the pruned ones before it give to what the dense one gave.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ._choice import Choice
-from ._cost import PAYS
 from ._fitting import Fit, Regression
-from ._kernel import Kernel
-from ._moments import Example, Moments, Patches
-from ._samples import Array, in_batches
+from ._network import Convolution, Hook, Network
+from ._observations import Observations
+from ._samples import Array
+from ._sensitivity import importances, output_errors
+from ._sweep import Sweep
 from ._tiles import Tiles
 
 MOST_SAMPLES = 512
-DEFAULT_BLOCK = (1, 4)  # wider ones lose far more, and narrower ones are no faster than dense layers
-MOST_FEEDS = 16384  # inputs times taps, whose covariance takes 1 GB
-_TRIAL_DENSITIES, _TRIAL_ROUNDS, _TRIAL_ROWS, _TRIAL_SAMPLES = (0.5, 0.25), 8, 16_000, 16
-_ROUNDS, _ROWS = 32, 60_000
-_DENSITIES = np.append(np.linspace(0.05, PAYS, 76), 1)
-
-
-@dataclass(eq=False)
-class Convolution:
-    """A dense one. `importance` is what an error in each output counts, as by the gain of a batch norm after it."""
-
-    kernel: Kernel
-    patches: Patches
-    positions: int  # of one sample's output
-    importance: Array
-    has_offsets: bool  # a bias or a batch norm, to take a change of the outputs' means
-
-
-class Network(Protocol):
-    """A framework's copy of a model, whose weights may change."""
-
-    convolutions: Sequence[Convolution]
-
-    def predict(self, batch: Array) -> Array:
-        """All the outputs, as a row for each sample."""
-
-    def change(self, convolution: Convolution, fit: Fit | None) -> None:
-        """None restores the trained weights."""
-
-    def sweep(self, samples: Array, fit: Callable[[Convolution, Iterator[Example]], Fit | None]) -> None:
-        """Goes through the convolutions in order, and changes each before the next sees its outputs."""
+DEFAULT_BLOCK = (1, 4)  # wider ones lose far more for little speed, and narrower ones are no faster than dense layers
+_GRADIENT_SAMPLES, _GAINS_SHARE = 64, 0.1
+_TRIAL_DENSITIES, _TRIAL_ROUNDS, _TRIAL_ROWS, _TRIAL_SAMPLES = (0.5, 0.25), 8, 12_000, 16
+_ROUNDS, _ROWS = 32, 40_000
+# A product in a narrow block takes about 1.4 times as long as a dense one, so the densities in the gap gain nothing.
+_DENSITIES = np.append(np.linspace(0.05, 0.7, 66), 1)
 
 
 class Calibrated(NamedTuple):
     choice: Choice
+    weights: Array  # ([tap][input], outputs)
+    offsets: Array  # to add to the sums
     error: float  # of the layer's outputs, as a share of their standard deviation
 
 
 def calibrate(
     network: Network,
+    convolutions: Sequence[Convolution],
     samples: Array,
     density: float | Mapping[Convolution, float],
     block: Sequence[int],
@@ -69,73 +48,78 @@ def calibrate(
 ) -> dict[Convolution, Calibrated]:
     """`density` is the share of these convolutions' operations that stays, or each one's own.
 
-    Calls `advance` three times for each convolution.
+    They have been surveyed, and come in the order of their calls. Calls `advance` twice for each.
     """
+    if not convolutions:
+        return {}
+    by_gradient = importances(network, convolutions, samples[:_GRADIENT_SAMPLES])
 
-    def tiles_of(convolution: Convolution) -> Tiles:
-        return Tiles.of_neighbours(convolution.kernel.channels, block)
+    def tiles_of(own: Convolution) -> Tiles:
+        return Tiles.of_neighbours(own.kernel.channels, block)
 
-    def regression(convolution: Convolution, examples: Iterable[Example], rows: int) -> Regression:
-        share = min(rows / (len(samples) * convolution.positions), 1)
-        moments = Moments(convolution.patches, examples, share, convolution.has_offsets)
-        if not (np.isfinite(moments.gram).all() and np.isfinite(moments.cross).all()):
-            raise ValueError(f"layer {convolution.kernel.name!r} meets a NaN or an infinity on these samples")
-        return Regression(moments, convolution.kernel.matrix(), convolution.importance, tiles_of(convolution))
+    def regression(own: Convolution, seen: Observations) -> Regression:
+        # A channel that these few samples never turn on still counts by its gain.
+        parts = [np.nan_to_num(part, posinf=0) for part in (by_gradient[own], own.tail.gains.astype(float) ** 2)]
+        measured, assumed = (part / (part @ seen.variances or 1) for part in parts)
+        found = Regression(
+            seen, own.kernel.matrix(), (1 - _GAINS_SHARE) * measured + _GAINS_SHARE * assumed, tiles_of(own)
+        )
+        if not found.is_finite():
+            raise ValueError(f"layer {own.kernel.name!r} meets a NaN or an infinity on these samples")
+        return found
 
-    trials: dict[Convolution, tuple[Fit, float]] = {}
+    def hook_of(own: Convolution, fit: Fit) -> Hook:
+        return network.hook(own, fit.weights, own.along_channels(fit.offsets))
 
-    def try_out(convolution: Convolution, examples: Iterator[Example]) -> None:
-        own = regression(convolution, examples, _TRIAL_ROWS)
-        denser, sparser = (own.fit(share, _TRIAL_ROUNDS) for share in _TRIAL_DENSITIES)
-        trials[convolution] = denser, sparser.error / denser.error if denser.error > 0 else 1
+    trials: dict[Convolution, Hook] = {}
+    growths: dict[Convolution, float] = {}
+
+    def try_out(own: Convolution, seen: Observations) -> None:
+        found = regression(own, seen)
+        denser, sparser = (found.fit(share, _TRIAL_ROUNDS) for share in _TRIAL_DENSITIES)
+        trials[own], growths[own] = hook_of(own, denser), sparser.error / denser.error if denser.error > 0 else 1
         advance()
 
     if isinstance(density, Mapping):
         densities = density
-        for _ in range(2 * len(network.convolutions)):
+        for _ in convolutions:
             advance()
     else:
-        network.sweep(samples, try_out)
-        curves = _error_curves(network, samples[:_TRIAL_SAMPLES], trials, advance)
-        costs = [own.kernel.dense_size * own.positions for own in trials]
-        densities = dict(zip(trials, spread(curves, np.array(costs, float), density), strict=True))
+        Sweep(network, convolutions, samples, _TRIAL_ROWS).run(try_out)
+        errors = output_errors(network, trials, samples[:_TRIAL_SAMPLES])
+        curves = np.array([_error_curve(errors[own], growths[own]) for own in trials])
+        costs = np.array([own.kernel.dense_size * own.positions for own in trials], float)
+        densities = dict(zip(trials, spread(curves, costs, density), strict=True))
         trials.clear()
 
     results: dict[Convolution, Calibrated] = {}
 
-    def fit(convolution: Convolution, examples: Iterator[Example]) -> Fit:
-        share, tiles = densities[convolution], tiles_of(convolution)
-        found = regression(convolution, examples, _ROWS).fit(share, _ROUNDS)
-        choice = Choice(convolution.kernel.own_map(), why_dense="its operations are worth more than others'")
+    def fit(own: Convolution, seen: Observations) -> Hook:
+        share, tiles = densities[own], tiles_of(own)
+        found = regression(own, seen).fit(share, _ROUNDS)
+        choice = Choice(own.kernel.own_map(), why_dense="its operations are worth more than others'")
         if share < 1:
-            energy = tiles.neighbouring_sums(convolution.kernel.energy())
+            energy = tiles.neighbouring_sums(own.kernel.energy())
             norm_kept = math.sqrt(energy[found.mask].sum() / energy.sum()) if energy.any() else 1.0
             choice = Choice(tiles.channel_map(found.mask, merges=True), norm_kept)
-        results[convolution] = Calibrated(choice, math.sqrt(max(found.error, 0)))
+        results[own] = Calibrated(choice, found.weights, found.offsets, math.sqrt(max(found.error, 0)))
         advance()
-        return found
+        return hook_of(own, found)
 
-    network.sweep(samples, fit)
+    Sweep(network, convolutions, samples, _ROWS).run(fit)
     return results
 
 
-def _error_curves(
-    network: Network, samples: Array, trials: Mapping[Convolution, tuple[Fit, float]], advance: Callable[[], Any]
-) -> Array:
-    """For each layer and each of _DENSITIES, the outputs' squared error: `(1 - density)^2 * exp(-slope * density)`."""
+def share_of(density: float, taken_operations: int | None, all_operations: int | None) -> float:
+    """The layers that are pruned make up for those that are not, where it is known how much those cost."""
+    return 1 - (1 - density) * all_operations / taken_operations if taken_operations and all_operations else density
 
-    def outputs() -> Array:
-        return np.concatenate([network.predict(batch) for batch in in_batches(samples)], dtype=np.float64)
 
-    dense, curves, (high, low) = outputs(), [], _TRIAL_DENSITIES
-    for convolution, (trial, growth) in trials.items():
-        network.change(convolution, trial)
-        error = np.square(outputs() - dense).mean()
-        network.change(convolution, None)
-        slope = math.log(max(growth * ((1 - high) / (1 - low)) ** 2, 1)) / (high - low)
-        curves.append(error * ((1 - _DENSITIES) / (1 - high)) ** 2 * np.exp(slope * (high - _DENSITIES)))
-        advance()
-    return np.array(curves)
+def _error_curve(error: float, growth: float) -> Array:
+    """The outputs' squared error at each of _DENSITIES, as `(1 - density)^2 * exp(-slope * density)`."""
+    high, low = _TRIAL_DENSITIES
+    slope = math.log(max(growth * ((1 - high) / (1 - low)) ** 2, 1)) / (high - low)
+    return np.asarray(error * ((1 - _DENSITIES) / (1 - high)) ** 2 * np.exp(slope * (high - _DENSITIES)))
 
 
 def spread(curves: Array, costs: Array, density: float) -> list[float]:

@@ -36,8 +36,7 @@ def regrown(channel_map: ChannelMap, tiles: Tiles, weights: Matrix, gradients: M
     mask, is_whole = tiles.sums(held_pairs(channel_map)) > 0, sizes == sizes.max()
     may_go, may_come = mask & is_whole, ~mask & is_whole & (pull > 0) & np.isfinite(pull)
     may_go[np.where(mask, strength, -1).argmax(axis=0), np.arange(mask.shape[1])] = False
-    # Rounding up lets a layer of few blocks move at all.
-    count = min(int(np.ceil(share * mask.sum())), may_go.sum(), may_come.sum())
+    count = min(round(share * mask.sum()), may_go.sum(), may_come.sum())
     if not count:
         return channel_map
     mask.flat[np.argsort(np.where(may_go, strength, np.inf), axis=None, kind="stable")[:count]] = False
@@ -50,4 +49,4 @@ def carried(values: Matrix, old: ChannelMap, new: ChannelMap) -> Matrix:
     by_pair = values.reshape(old.pair_count, -1)
     places = np.full((old.in_channels, old.out_channels), old.pair_count)
     places[old.pair_channels()] = np.arange(old.pair_count)
-    return np.concatenate([by_pair, np.zeros_like(by_pair[:1])])[places[new.pair_channels()]].ravel()
+    return np.ravel(np.concatenate([by_pair, np.zeros_like(by_pair[:1])])[places[new.pair_channels()]])

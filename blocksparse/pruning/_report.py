@@ -27,6 +27,9 @@ class LayerReport:
     folded: tuple[str, ...] = ()  # the layers that it took in
     fused: tuple[str, ...] = ()  # with `fuse`, what those were: "padding", "batch norm", "add" or "activation"
     error: float | None = None  # with `calibration`, what pruning changes of its own outputs, over their size
+    # With `calibration`, the layer alone on our CPU kernels, for a batch of 8.
+    seconds_before: float | None = None
+    seconds_after: float | None = None
 
     @property
     def has_batch_norm(self) -> bool:
@@ -39,6 +42,7 @@ class Report:
 
     layers: tuple[LayerReport, ...]
     measured: Measurements | None = None  # with `calibration`
+    notes: tuple[str, ...] = ()  # on layers that have no row
 
     @property
     def flops_before(self) -> int | None:
@@ -49,11 +53,11 @@ class Report:
         return _total([layer.flops_after for layer in self.layers])
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Saves a picture of each layer's density, error and operations, in the format that the path names."""
+        """Saves a picture of each layer's density, error and time, or without calibration its operations."""
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(11, 1.2 + 0.18 * len(self.layers)), layout="constrained")
-        density, error, operations = figure.subplots(1, 3, sharey=True)
+        density, error, costs = figure.subplots(1, 3, sharey=True)
         places = range(len(self.layers))
         density.barh(places, [layer.density for layer in self.layers])
         density.set(title="Density", xlim=(0, 1), ylim=(len(places) - 0.5, -0.5))
@@ -61,10 +65,17 @@ class Report:
         lost = [math.sqrt(max(1 - layer.norm_kept**2, 0)) for layer in self.layers]
         error.barh(places, [layer.error or 0 for layer in self.layers] if self.measured else lost)
         error.set_title("Error of its outputs" if self.measured else "Norm of its weights that is lost")
-        operations.barh(places, [(layer.flops_before or 0) / 1e6 for layer in self.layers], color="0.8", label="before")
-        operations.barh(places, [(layer.flops_after or 0) / 1e6 for layer in self.layers], label="after")
-        operations.set_title("MFLOP")
-        operations.legend()
+        name, scale, title = ("seconds", 1e3, "Milliseconds") if self.measured else ("flops", 1e-6, "MFLOP")
+        for when, color, height in (("before", "0.8", 0.8), ("after", "C0", 0.5)):
+            costs.barh(
+                places,
+                [(getattr(own, f"{name}_{when}") or 0) * scale for own in self.layers],
+                label=when,
+                color=color,
+                height=height,
+            )
+        costs.set_title(title)
+        costs.legend()
         figure.savefig(path)
 
     def __str__(self) -> str:
@@ -79,6 +90,7 @@ class Report:
         Console(file=text, width=1000, color_system=None, force_jupyter=False).print(table)
         if any(layer.has_batch_norm for layer in self.layers):
             text.write("Folded batch norms are not in model.layers. To freeze them, call freeze_batch_norms(model).\n")
+        text.writelines(f"{note}\n" for note in self.notes)
         if self.measured:
             text.write(f"{self.measured}\n")
         elif any(layer.norm_kept < 1 - 1e-6 for layer in self.layers):

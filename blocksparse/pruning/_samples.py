@@ -8,16 +8,22 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 LEAST_SAMPLES = 8
-_BATCH = 8
+BATCH = 8
 
 
-def batches_in(name: str, data: Any, shape: Sequence[int | None] | None, batch: int = _BATCH) -> Iterator[Array]:
-    """Checked batches, without their labels. `shape` is one sample's, if the model says."""
-    data = (
+def without_labels(data: Any) -> Any:
+    """Of `(samples, labels)`, as against a tuple of batches, which are alike."""
+    shapes = [getattr(own, "shape", None) for own in data] if isinstance(data, tuple) else []
+    return (
         data[0]
-        if isinstance(data, tuple) and data and len(getattr(data[0], "shape", ())) == len(shape or ()) + 1
+        if shapes and shapes[0] is not None and any(own is None or own[1:] != shapes[0][1:] for own in shapes)
         else data
     )
+
+
+def batches_in(name: str, data: Any, shape: Sequence[int | None] | None, batch: int = BATCH) -> Iterator[Array]:
+    """Checked batches, without their labels. `shape` is one sample's, if the model says."""
+    data = without_labels(data)
     if isinstance(data, str | bytes | dict) or not isinstance(data, Iterable):
         raise TypeError(f"{name} must be an array of samples or an iterable of batches, got {type(data).__name__}")
     seen = 0
@@ -56,5 +62,5 @@ def read_samples(name: str, data: Any, shape: Sequence[int | None] | None, most:
     return np.concatenate(batches)
 
 
-def in_batches(samples: Any, batch: int = _BATCH) -> list[Any]:
+def in_batches(samples: Any, batch: int = BATCH) -> list[Any]:
     return [samples[first : first + batch] for first in range(0, len(samples), batch)]

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,10 @@ from torch import nn
 from ..core._algorithms import read_algorithm
 from ..lut import ChannelMap
 from ..pruning import Kernel, LayerReport, Pruning, Report
+from ..pruning._calibration import DEFAULT_BLOCK, MOST_SAMPLES
+from ..pruning._measurements import hold_out
+from ..pruning._samples import read_samples
+from ._calibration import Calibration, calibrate_modules, evaluating, measure_modules
 from ._modules import BlocksparseConv, BlocksparseConvTranspose
 
 # By rank, from 1.
@@ -24,9 +29,10 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 def sparsify(
     model: nn.Module,
     density: float | None = None,
+    calibration: Any = None,
     *,
-    block: Any = (16, 16),
-    scope: str = "layer",
+    block: Any = None,
+    scope: str | None = None,
     exclude: Any = None,
     regroup: bool = True,
     algorithm: str = "auto",
@@ -40,30 +46,45 @@ def sparsify(
     >>> sparsify(nn.Conv2d(64, 64, 3), density=0.25, verbose=False).channel_map
     ChannelMap(4 blocks, 64 -> 64 channels, density 0.25)
     """
+    calibrates, original = calibration is not None, model
+    block = (DEFAULT_BLOCK if calibrates else 16) if block is None else block
+    scope = ("model" if calibrates else "layer") if scope is None else scope
     pruning, algorithm = Pruning(density, block, scope, regroup), read_algorithm(algorithm)
-    names = _names_in(model)
+    if calibrates and density is None:
+        raise ValueError("calibration needs a density: without one nothing is pruned")
+    _names_in(model)
     excluded = _read_exclusions(model, exclude)
+    if calibrates:
+        samples, held_out = hold_out(read_samples("calibration", calibration, None, MOST_SAMPLES))
+        model, excluded = copy.deepcopy((model, excluded))  # whose weights may change
+    names = _names_in(model)
     holders = Counter(id(weight) for module in names for weight in module.parameters(recurse=False))
     found = [module for module in names if isinstance(module, (*_PLAIN, *_TRANSPOSED, *_SPARSE))]
     reasons = {module: "excluded" if module in excluded else _obstacle(module, holders) for module in found}
     kernels = {module: _read_kernel(module, names[module]) for module in found if reasons[module] is None}
-    choices = dict(zip(kernels, pruning.choose(list(kernels.values())), strict=True))
+    calibrated = Calibration()
+    if calibrates:
+        with evaluating(model):
+            calibrated = calibrate_modules(model, kernels, samples, pruning, scope, verbose)
+        kernels, pruning = {module: _read_kernel(module, names[module]) for module in kernels}, Pruning(None, block)
+    others = [module for module in kernels if module not in calibrated.choices]
+    choices = calibrated.choices | dict(zip(others, pruning.choose([kernels[own] for own in others]), strict=True))
 
     twins, rows = {}, []
     for module in found:
-        if (choice := choices.get(module)) and choice.why_dense is None:
+        share = module.channel_map.density if isinstance(module, _SPARSE) else 1 / module.groups
+        flops, choice = calibrated.flops.get(module), choices.get(module)
+        row = LayerReport(names[module], share, 1.0, flops, flops, **calibrated.figures.get(module, {}))
+        if choice and choice.why_dense is None:
             twins[id(module)] = _sparse_twin(module, kernels[module], choice.channel_map, algorithm)
-            rows.append(
-                LayerReport(
-                    names[module], choice.channel_map.density, choice.norm_kept, None, None, regrouped=choice.regrouped
-                )
-            )
+            kept = choice.channel_map.density
+            after = flops and round(flops * kept / share)
+            row = replace(row, density=kept, norm_kept=choice.norm_kept, flops_after=after, regrouped=choice.regrouped)
         else:
-            share = module.channel_map.density if isinstance(module, _SPARSE) else 1 / module.groups
-            rows.append(
-                LayerReport(names[module], share, 1.0, None, None, choice.why_dense if choice else reasons[module])
-            )
-    sparse, report = copy.deepcopy(model, twins), Report(tuple(rows))  # the copy takes what its memo holds
+            row = replace(row, skipped=calibrated.reasons.get(module, choice.why_dense) if choice else reasons[module])
+        rows.append(row)
+    sparse = copy.deepcopy(model, twins)  # the copy takes what its memo holds
+    report = Report(tuple(rows), measure_modules(original, sparse, held_out) if calibrates else None)
     if verbose:
         print(report)
     return (sparse, report) if return_report else sparse

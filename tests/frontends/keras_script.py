@@ -18,7 +18,7 @@ if os.environ["KERAS_BACKEND"] == "torch":
 
 import keras  # noqa: E402
 
-from blocksparse import ChannelMap, GradualPruning, densify, layers, sparsify  # noqa: E402
+from blocksparse import ChannelMap, GradualPruning, PruneAndRegrow, densify, for_inference, layers, sparsify  # noqa: E402
 
 
 def assert_same(model, wanted):
@@ -50,6 +50,17 @@ assert_same(sparse, wanted)
 accuracy = np.mean(sparse.predict(images[1::2], verbose=0).argmax(1) == labels[1::2])
 print(f"accuracy {accuracy:.3f}")
 assert accuracy > 0.9, accuracy
+
+calibrated = sparsify(densify(sparse), 0.5, calibration=images[:32], verbose=False)
+assert (
+    np.mean(np.argmax(keras.ops.convert_to_numpy(for_inference(calibrated)(images[:8])), 1) == wanted.argmax(1)) > 0.8
+)
+
+regrown, callback = calibrated, PruneAndRegrow(updates=1, end_epoch=1)
+regrown.compile("sgd", model.loss)
+regrown.fit(images[:32], labels[:32], epochs=2, verbose=0, callbacks=[callback])
+assert callback.moved[0] > 0
+assert_same(regrown, densify(regrown).predict(images[:8], verbose=0))
 
 for path in folder.glob("*.keras"):
     assert_same(keras.saving.load_model(path), np.load(path.with_suffix(".npy")))

@@ -24,5 +24,5 @@ def test_it_keeps_the_weights_of_its_day_reads_no_variable_and_packs_once():
 def test_it_needs_a_built_model():
     with pytest.raises(ValueError, match="is not built"):
         for_inference(keras.Sequential([stock.Dense(1)]))
-    with pytest.raises(TypeError, match="must be a keras.Model, got Dense"):
+    with pytest.raises(TypeError, match=r"must be a keras\.Model, got Dense"):
         for_inference(stock.Dense(1))

@@ -1,0 +1,34 @@
+"""What one convolution takes on the CPU with each of two maps, for a report."""
+
+import statistics
+import time
+
+import numpy as np
+
+from .core import CorePlan, PreparedWeights
+from .lut import ChannelMap, Plan, Window
+from .pruning._network import Convolution
+
+_ROUNDS = 5
+
+
+def seconds_with(channel_map: ChannelMap, convolution: Convolution, batch: int) -> float:
+    """On our kernels, with prepared weights, in float32."""
+    patches = convolution.patches
+    window = Window(patches.size, patches.strides, patches.dilations, "same")
+    image_size = tuple((np.array(convolution.output_size) * patches.strides).tolist())
+    plan, prepared, seconds = CorePlan(Plan(channel_map, window.on(image_size))), PreparedWeights(), []
+    images, weights, result = (
+        np.ones(shape, np.float32) for shape in plan.shapes("fprop", batch * convolution.sums_shape[0], True)
+    )
+    for _ in range(_ROUNDS):
+        start = time.perf_counter()
+        plan.run("fprop", images, weights, out=result, prepared=prepared)
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def times_of(convolution: Convolution, channel_map: ChannelMap, batch: int) -> tuple[float, float]:
+    """Dense, and with that map."""
+    before = seconds_with(dense := convolution.kernel.own_map(), convolution, batch)
+    return before, before if channel_map == dense else seconds_with(channel_map, convolution, batch)
