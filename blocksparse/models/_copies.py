@@ -88,7 +88,7 @@ def copy_state(layer: keras.Layer, copy: keras.Layer) -> None:
         copied_part.load_own_variables(
             {key: value.numpy() if isinstance(value, keras.Variable) else value for key, value in store.items()}
         )
-        copied_part._trainable = part.trainable
+        copied_part._trainable, copied_part.name = part.trainable, part.name  # a custom layer numbers its parts anew
         for variable, copied_variable in zip(_loose_variables(part), _loose_variables(copied_part), strict=True):
             copied_variable.assign(variable.numpy())
         if not _is_stock(part):

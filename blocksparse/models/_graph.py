@@ -9,7 +9,7 @@ from keras.src.models import Functional
 
 from ..layers._holders import replace_parts
 from ._copies import copy_state, copy_without_state, distributed_like, layers_within
-from ._hidden import Call, calls_within, replaceable_parts
+from ._hidden import Call, calls_within, is_linear, replaceable_parts
 
 Node = Any  # Keras's record of one call of a layer or operation
 
@@ -67,17 +67,22 @@ class Graph:
         self._inputs: dict[int, frozenset[int]] = {}
         self._visit(model)
         self._hidden: list[keras.Layer] = []  # those in custom layers that can be replaced
+        self.untraceable: dict[keras.Layer, Exception] = {}  # custom layers
         self._hidden_calls: dict[keras.Layer, list[Call]] = {}
         for layer, nodes in list(self.nodes.items()) if thorough else ():
             if isinstance(layer, keras.Layer) and not is_graph(layer) and layer._layers and nodes[0].operation is layer:
                 self._look_into(layer, nodes)
 
     def _look_into(self, holder: keras.Layer, nodes: list[Node]) -> None:
-        if not any("kernel" in weight.name for part in holder._layers for weight in part.weights):
+        if not any(map(is_linear, layers_within(holder)[1:])):
             return
-        for node in nodes:
-            for layer, own in calls_within(holder, node.arguments).items():
-                self._hidden_calls.setdefault(layer, []).extend(own)
+        try:
+            found = [calls_within(holder, node.arguments) for node in nodes]
+        except Exception as problem:  # a user's call can raise anything
+            self.untraceable[holder] = problem
+            return
+        for layer, own in (item for calls_of_node in found for item in calls_of_node.items()):
+            self._hidden_calls.setdefault(layer, []).extend(own)
         waiting = [holder]
         while waiting:
             for part in replaceable_parts(waiting.pop()):

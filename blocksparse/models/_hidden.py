@@ -20,8 +20,13 @@ class Call(NamedTuple):
     repeats: int | None
 
 
+def is_linear(layer: keras.Layer) -> bool:
+    """A convolution of any kind, or a `Dense` layer."""
+    return isinstance(layer, keras.layers.Dense) or (hasattr(layer, "kernel_size") and hasattr(layer, "use_bias"))
+
+
 def calls_within(holder: keras.Layer, arguments: Any) -> dict[keras.Layer, list[Call]]:
-    """Of the inner layers that have a kernel, found by tracing it with a node's arguments."""
+    """Of the linear layers in it, found by tracing it with a node's arguments."""
     calls: dict[keras.Layer, list[Call]] = {}
 
     def noting(layer: keras.Layer, call: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,7 +38,7 @@ def calls_within(holder: keras.Layer, arguments: Any) -> dict[keras.Layer, list[
 
         return noted
 
-    # Some back ends trace twice, with stand-ins for the sizes that are unknown.
+    # Given unknown sizes, some back ends trace twice, with stand-ins for them.
     is_known = all(None not in own.shape[1:] for own in arguments.keras_tensors)
     singles = {
         id(own): keras.KerasTensor((own.shape[0] or 1, *own.shape[1:]) if own.shape else (), own.dtype)
@@ -41,9 +46,8 @@ def calls_within(holder: keras.Layer, arguments: Any) -> dict[keras.Layer, list[
     }
     args, kwargs = arguments.fill_in(singles)
     with ExitStack() as stack:
-        for layer in layers_within(holder)[1:]:
-            if any("kernel" in weight.name for weight in layer._trainable_variables + layer._non_trainable_variables):
-                stack.enter_context(overridden(layer, call=noting(layer, layer.call)))
+        for layer in filter(is_linear, layers_within(holder)[1:]):
+            stack.enter_context(overridden(layer, call=noting(layer, layer.call)))
         compute_output_spec(holder, *args, **kwargs)
     return {layer: [call if is_known else call._replace(repeats=None) for call in own] for layer, own in calls.items()}
 

@@ -10,7 +10,8 @@ from keras.src.models import Functional
 from ..lut.integers import is_sequence
 from ._copies import copy_whole, layers_within
 from ._graph import Graph, Node, Rewrite, is_graph, nodes_in_order
-from ._stock import CONVOLUTIONS, PLAIN, any_shape, assign_weights
+from ._hidden import is_linear
+from ._stock import PLAIN, any_shape, assign_weights
 
 _OWN_BEHAVIOUR = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics", "compute_mask")
 
@@ -55,7 +56,7 @@ def inlined(graph: Graph, excluded: Collection[str]) -> keras.Model:
 def _traced(layer: Any, node: Node) -> keras.Model | None:
     if not isinstance(layer, keras.Layer) or is_graph(layer) or node.operation is not layer:
         return None
-    if not any(isinstance(part, (*CONVOLUTIONS, keras.layers.Dense)) for part in layers_within(layer)[1:]):
+    if not any(map(is_linear, layers_within(layer)[1:])):
         return None
     base, (source, *others) = keras.Model if isinstance(layer, keras.Model) else keras.Layer, node.arguments.args or [0]
     has_extras = others or layer.activity_regularizer or any(own is not None for own in node.arguments.kwargs.values())

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..core._algorithms import read_algorithm
+from ..layers._holders import Converted
 from ..pruning import Choice, Pruning, Report
 from ..pruning._calibration import DEFAULT_BLOCK
 from ..pruning._measurements import hold_out, measure
@@ -158,12 +159,11 @@ def _restated(
 
 
 def _check_custom_layers(sparse: keras.Model) -> None:
-    try:
-        Graph(sparse, thorough=True)  # which traces them
-    except Exception as problem:  # a user's call can raise anything
-        raise ValueError(
-            f"a custom layer needs its inner layers as they were, so name it in exclude. The cause: {problem}"
-        ) from problem
+    for holder, problem in Graph(sparse, thorough=True).untraceable.items():
+        if isinstance(holder, Converted):
+            raise ValueError(
+                f"layer {holder.name!r} needs its inner layers as they were, so name it in exclude: {problem}"
+            ) from problem
 
 
 def _notes(graph: Graph, excluded: Collection[keras.Layer], thorough: bool) -> tuple[str, ...]:

@@ -185,7 +185,7 @@ def test_a_model_that_cannot_be_rebuilt_gets_a_clear_message(convert):
 
     dense = stock.Dense(4, name="first")
     for model, message in [
-        (Subclassed(), "its class, Subclassed, is neither Functional nor Sequential"),
+        (Subclassed(), "no input shape" if convert is sparsify else "Subclassed, is neither Functional nor Sequential"),
         (keras.Sequential([grouped()]), "no input shape"),
         (stack((4,), Forgetful(3, name="forgetful")), "'forgetful' cannot be rebuilt from its configuration"),
         (stack((4,), dense, Tied(dense, name="second")), "'first' and 'second' hold the same weight"),

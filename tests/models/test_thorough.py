@@ -104,6 +104,15 @@ def test_a_subclassed_model_is_calibrated_and_recovered(quirk):
     assert len(recover(sparse, dense, images, verbose=False).history["val_loss"]) == 2
 
 
+@pytest.mark.parametrize("fuse", [False, True])
+def test_inner_layers_keep_their_names_so_they_can_be_excluded(fuse):
+    dense = net()
+    kept, mix = dense.unit.parts[0], dense.unit.parts[1]["mix"]
+    _, report = sparsify(dense, 0.25, 8, exclude=kept, fuse=fuse, verbose=False, return_report=True)
+    densities = {row.name: row.density for row in report.layers}
+    assert (densities[kept.name], densities[mix.name]) == (1, 0.25)
+
+
 def test_a_custom_layer_that_reads_an_inner_kernel():
     class Reader(keras.Layer):
         def __init__(self, also_calls, **options):
