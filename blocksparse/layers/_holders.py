@@ -16,6 +16,7 @@ _register = keras.saving.register_keras_serializable("blocksparse", "Converted")
 
 @_register
 class Converted:
+    name: str
     _original_class: type
 
     def get_config(self) -> dict[str, Any]:
