@@ -254,7 +254,8 @@ class _Rebuilding:
         nodes = [node for node in nodes_in_order(model) if not node.is_input]
         nodes = [node for node in nodes if node not in self._rewrites or node is self._rewrites[node].nodes[-1]]
         if isinstance(model, keras.Sequential):
-            parts = [self._layers_for(node) for node in nodes]
+            # Older releases of Keras also record the operations that compute a mask.
+            parts = [self._layers_for(node) for node in nodes if isinstance(node.operation, keras.Layer)]
             copy = keras.Sequential([inputs, *(layer for part in parts for layer in part)], name=model.name)
         else:
             tensors = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=True))

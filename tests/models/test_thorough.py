@@ -18,19 +18,19 @@ class Unit(keras.Layer):
     def __init__(self, quirk=None, **options):
         super().__init__(**options)
         self.quirk, self.norm = quirk, stock.BatchNormalization()
-        self.parts = [stock.Conv1D(32, 3, padding="same"), {"mix": stock.Dense(32)}]
+        self.parts, self.named = [stock.Conv1D(32, 3, padding="same")], {"mix": stock.Dense(32)}
 
     def build(self, shape):
         self.tail = keras.Sequential([keras.Input(shape[1:]), stock.Conv1D(32, 1), stock.ReLU()])
         self.scale = self.add_weight((), "ones") if self.quirk == "weight" else 1.0
-        for part in (self.norm, self.parts[0], self.parts[1]["mix"]):
+        for part in (self.norm, self.parts[0], self.named["mix"]):
             part.build(shape)
 
     def call(self, x, training=None):
         y = self.norm(self.parts[0](x), training=False if self.quirk == "frozen" else training) + x
         y = tf.nn.relu(y) if self.quirk == "tensorflow" else keras.ops.relu(y)
         y = y * 2 if self.quirk == "mode" and training else y
-        return self.tail(self.parts[1]["mix"](y)) * self.scale
+        return self.tail(self.named["mix"](y)) * self.scale
 
     def get_config(self):
         return super().get_config() | {"quirk": self.quirk}
@@ -107,7 +107,7 @@ def test_a_subclassed_model_is_calibrated_and_recovered(quirk):
 @pytest.mark.parametrize("fuse", [False, True])
 def test_inner_layers_keep_their_names_so_they_can_be_excluded(fuse):
     dense = net()
-    kept, mix = dense.unit.parts[0], dense.unit.parts[1]["mix"]
+    kept, mix = dense.unit.parts[0], dense.unit.named["mix"]
     _, report = sparsify(dense, 0.25, 8, exclude=kept, fuse=fuse, verbose=False, return_report=True)
     densities = {row.name: row.density for row in report.layers}
     assert (densities[kept.name], densities[mix.name]) == (1, 0.25)
