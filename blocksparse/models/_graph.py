@@ -206,11 +206,11 @@ class _Rebuilding:
         rebuilt = self._copy(model)
         filled = 0
         while filled < len(self._copies):  # a custom layer may hold further graphs
-            layer, copy = list(self._copies.items())[filled]
-            filled += 1
-            if isinstance(layer, keras.Layer) and not is_graph(layer):
-                copy_state(layer, copy)
-                self._replace_within(layer, copy)
+            waiting, filled = list(self._copies.items())[filled:], len(self._copies)
+            for layer, copy in waiting:
+                if isinstance(layer, keras.Layer) and not is_graph(layer):
+                    copy_state(layer, copy)
+                    self._replace_within(layer, copy)
         return rebuilt
 
     def _replace_within(self, holder: keras.Layer, copy: keras.Layer) -> None:
