@@ -111,7 +111,7 @@ def sparsify(
         if calibrates:
             shares = {layer: rule.density for layer, rule in rules.items()}
             wanted = shares if is_by_name or scope == "layer" else pruning.density
-            choices, reasons = calibrate_layers(graph, layers, rows, samples, wanted, pruning.block, advance)
+            choices, reasons = calibrate_layers(graph, layers, rows, samples, wanted, pruning, advance)
             rules = dict.fromkeys(reasons, Pruning(None, block))
 
         kernels = {layer: read_kernel(layer) for layer in layers}

@@ -14,19 +14,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._choice import Choice
-from ._fitting import Fit, Regression
+from ._fitting import Effort, Fit, Regression
 from ._network import Convolution, Hook, Network
 from ._observations import Observations
 from ._samples import Array
 from ._sensitivity import importances, output_errors
 from ._sweep import Sweep
-from ._tiles import Tiles
 
 MOST_SAMPLES = 512
 DEFAULT_BLOCK = (1, 4)  # wider ones lose far more for little speed, and narrower ones are no faster than dense layers
 _GRADIENT_SAMPLES, _GAINS_SHARE = 64, 0.1
-_TRIAL_DENSITIES, _TRIAL_ROUNDS, _TRIAL_ROWS, _TRIAL_SAMPLES = (0.5, 0.25), 8, 12_000, 16
-_ROUNDS, _ROWS = 32, 40_000
+_TRIAL_DENSITIES, _TRIAL_EFFORT, _TRIAL_ROWS, _TRIAL_SAMPLES = (0.5, 0.25), Effort((1.0,), 8), 12_000, 16
+_EFFORT, _ROWS = Effort((0.3, 0.6, 1.2), 8), 40_000
 # A product in a narrow block takes about 1.4 times as long as a dense one, so the densities in the gap gain nothing.
 _DENSITIES = np.append(np.linspace(0.05, 0.7, 66), 1)
 
@@ -44,6 +43,7 @@ def calibrate(
     samples: Array,
     density: float | Mapping[Convolution, float],
     block: Sequence[int],
+    regroups: bool,
     advance: Callable[[], Any] = lambda: None,
 ) -> dict[Convolution, Calibrated]:
     """`density` is the share of these convolutions' operations that stays, or each one's own.
@@ -54,16 +54,12 @@ def calibrate(
         return {}
     by_gradient = importances(network, convolutions, samples[:_GRADIENT_SAMPLES])
 
-    def tiles_of(own: Convolution) -> Tiles:
-        return Tiles.of_neighbours(own.kernel.channels, block)
-
     def regression(own: Convolution, seen: Observations) -> Regression:
         # A channel that these few samples never turn on still counts by its gain.
         parts = [np.nan_to_num(part, posinf=0) for part in (by_gradient[own], own.tail.gains.astype(float) ** 2)]
         measured, assumed = (part / (part @ seen.variances or 1) for part in parts)
-        found = Regression(
-            seen, own.kernel.matrix(), (1 - _GAINS_SHARE) * measured + _GAINS_SHARE * assumed, tiles_of(own)
-        )
+        importance = (1 - _GAINS_SHARE) * measured + _GAINS_SHARE * assumed
+        found = Regression(seen, own.kernel.matrix(), importance, own.kernel.channels[0])
         if not found.is_finite():
             raise ValueError(f"layer {own.kernel.name!r} meets a NaN or an infinity on these samples")
         return found
@@ -76,7 +72,7 @@ def calibrate(
 
     def try_out(own: Convolution, seen: Observations) -> None:
         found = regression(own, seen)
-        denser, sparser = (found.fit(share, _TRIAL_ROUNDS) for share in _TRIAL_DENSITIES)
+        denser, sparser = (found.fit(share, block, regroups, _TRIAL_EFFORT) for share in _TRIAL_DENSITIES)
         trials[own], growths[own] = hook_of(own, denser), sparser.error / denser.error if denser.error > 0 else 1
         advance()
 
@@ -95,13 +91,13 @@ def calibrate(
     results: dict[Convolution, Calibrated] = {}
 
     def fit(own: Convolution, seen: Observations) -> Hook:
-        share, tiles = densities[own], tiles_of(own)
-        found = regression(own, seen).fit(share, _ROUNDS)
+        found = regression(own, seen).fit(densities[own], block, regroups, _EFFORT)
         choice = Choice(own.kernel.own_map(), why_dense="its operations are worth more than others'")
-        if share < 1:
-            energy = tiles.neighbouring_sums(own.kernel.energy())
+        if densities[own] < 1:
+            energy = found.tiles.quick_sums(own.kernel.energy())
             norm_kept = math.sqrt(energy[found.mask].sum() / energy.sum()) if energy.any() else 1.0
-            choice = Choice(tiles.channel_map(found.mask, merges=True), norm_kept)
+            regrouped = bool((np.diff(found.tiles.outputs) < 0).any())
+            choice = Choice(found.tiles.channel_map(found.mask, merges=True), norm_kept, regrouped=regrouped)
         results[own] = Calibrated(choice, found.weights, found.offsets, math.sqrt(max(found.error, 0)))
         advance()
         return hook_of(own, found)

@@ -26,11 +26,12 @@ class Tiles(NamedTuple):
     def sums(self, matrix: Matrix) -> Matrix:
         return sum_rows(sum_rows(matrix, self.inputs).T, self.outputs).T.astype(np.float64)
 
-    def neighbouring_sums(self, matrix: Matrix) -> Matrix:
-        """The same, and far quicker, for tiles `of_neighbours`."""
+    def quick_sums(self, matrix: Matrix) -> Matrix:
+        """The same in the matrix's own precision, and far quicker for narrow tiles."""
         for axis, side in enumerate(self):
-            if side[-1] + 1 < len(side):
-                matrix = np.add.reduceat(matrix, np.flatnonzero(np.diff(side, prepend=-1)), axis)
+            if (np.diff(side) != 1).any():
+                starts = np.flatnonzero(np.diff(np.sort(side), prepend=-1))
+                matrix = np.add.reduceat(matrix.take(np.argsort(side, kind="stable"), axis), starts, axis)
         return matrix
 
     def sizes(self) -> Matrix:

@@ -65,7 +65,7 @@ def calibrate_modules(
     wanted = dict.fromkeys(taken, pruning.density) if scope == "layer" else share
     with Progress(console=Console(stderr=True), disable=not verbose, redirect_stdout=False) as progress:
         advance = partial(progress.advance, progress.add_task("Calibrating", total=2 * len(taken)))
-        results = calibrate(network, taken, samples, wanted, pruning.block, advance)
+        results = calibrate(network, taken, samples, wanted, pruning.block, pruning.regroup, advance)
     for own, result in results.items():
         network.assign(own, result.weights, result.offsets)
         done.choices[module := network.modules[own]] = result.choice
