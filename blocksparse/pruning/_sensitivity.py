@@ -8,11 +8,18 @@ from ._network import Convolution, Hook, Network, Tensor, Values
 from ._samples import Array, in_batches
 
 _BATCH = 4  # a gradient keeps every layer's outputs
+_LEAST_CLASSES, _COMMON_SHIFT_WEIGHT = 8, 0.1
 
 
 def _is_probability(output: Array) -> bool:
     """Those are compared as logarithms, or only the few samples that are in doubt would count."""
     return bool(output.shape[-1] > 1 and output.min() >= 0 and np.allclose(output.sum(axis=-1), 1, atol=1e-2))
+
+
+def _weighted(change: Array) -> Array:
+    """A shift of all the classes' scores together changes no ranking, and yet is often most of their error."""
+    is_scores = change.ndim == 2 and change.shape[1] >= _LEAST_CLASSES
+    return change - (1 - _COMMON_SHIFT_WEIGHT) * change.mean(axis=1, keepdims=True) if is_scores else change
 
 
 def importances(network: Network, convolutions: Sequence[Convolution], samples: Array) -> dict[Convolution, Array]:
@@ -26,7 +33,7 @@ def importances(network: Network, convolutions: Sequence[Convolution], samples: 
             return [values[key] for key in network.outputs]
 
         seeds = [
-            rng.standard_normal(own.shape, np.float32) / (np.maximum(own, 1e-12) if _is_probability(own) else 1)
+            _weighted(rng.standard_normal(own.shape, np.float32)) / (np.maximum(own, 1e-12) if _is_probability(own) else 1)
             for own in network.outputs_in(network.run(batch, {}))
         ]
         zeros = [np.zeros((own.sums_shape[0] * len(batch), *own.sums_shape[1:]), np.float32) for own in convolutions]
@@ -53,6 +60,6 @@ def output_errors(network: Network, trials: Mapping[Convolution, Hook], samples:
         for step in range(len(network.steps)):
             for own in (own for own in trials if own.step == step):
                 pairs = zip(finished(dict(values), step, {own: trials[own]}), dense, strict=True)
-                errors[own] += sum(float(np.square(new - old, dtype=np.float64).sum()) for new, old in pairs)
+                errors[own] += sum(float(np.square(_weighted(new - old), dtype=np.float64).sum()) for new, old in pairs)
             network.advance(values, step, {})
     return errors
