@@ -12,7 +12,7 @@ from ..layers._backends import op_class
 from ..lut.integers import integer
 from ..pruning import GradualMasks, Pruning, Schedule
 from ._graph import Graph
-from ._hooks import LastWord
+from ._hooks import LastWord, optimizer_state_of
 from ._stock import SPARSE, find_convolutions, in_layout_of, kernel_of, read_exclusions, read_kernel
 
 
@@ -206,7 +206,8 @@ class GradualPruning(LastWord):
 
     def _zero_pruned_blocks(self, masks: list[Any]) -> None:
         for kernel, mask in zip(self._kernels, masks, strict=True):
-            for variable in (kernel, *_averages_of(kernel, self._trained.optimizer)):
+            state = optimizer_state_of(kernel, self._trained.optimizer)
+            for variable in (kernel, *(own for own in state if own.name.endswith("_average"))):  # may take its place
                 variable.assign(keras.ops.where(mask, variable.value, keras.ops.zeros((), variable.dtype)))
 
 
@@ -222,17 +223,6 @@ def _on_state(update: Callable[[], None], model: keras.Model, state: tuple[list[
     with keras.StatelessScope([pair for group in pairs for pair in group]) as scope:
         update()
     return tuple([scope.get_current_value(variable) for variable, _ in group] for group in pairs)
-
-
-def _averages_of(weight: keras.Variable, optimizer: Any) -> list[keras.Variable]:
-    """The moving averages that may take a weight's place. Keras has no public way to find them."""
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    if inner := getattr(optimizer, "optimizers", None):
-        return [average for own in inner for average in _averages_of(weight, own)]
-    if not getattr(optimizer, "use_ema", False) or not optimizer.built:
-        return []
-    pairs = zip(optimizer._trainable_variables, optimizer._model_variables_moving_average, strict=True)
-    return [average for own, average in pairs if own is weight and average is not None]
 
 
 def _warn(message: str) -> None:

@@ -26,6 +26,8 @@ from ._hooks import LastWord, optimizer_state_of
 from ._stock import SPARSE, read_exclusions
 
 MOST_DENSE_WEIGHTS = 2**26  # each update holds the dense kernel and its gradient
+# How Keras's optimizers end the names of the state that says how large a weight's gradients are.
+_GRADIENT_SIZES = ("_velocity", "_velocity_hat", "_norm", "_accumulator", "_accumulated_grad", "_accumulated_delta_var")
 
 
 class PruneAndRegrow(LastWord):
@@ -37,7 +39,7 @@ class PruneAndRegrow(LastWord):
     Args:
         fraction: The share of a layer's blocks that the first update moves. It falls to zero on a cosine.
         start_epoch: Updates begin once this many epochs are done. The default is 0.
-        end_epoch: They end once this many are done. The default leaves a quarter of the epochs to settle.
+        end_epoch: They end once this many are done. The default is a third of the way from there.
         updates: How many there are, evenly spaced in between.
         exclude: Layers whose blocks stay, or their names.
 
@@ -60,7 +62,7 @@ class PruneAndRegrow(LastWord):
         *,
         start_epoch: int = 0,
         end_epoch: int | None = None,
-        updates: int = 20,
+        updates: int = 8,
         exclude: Any = None,
     ) -> None:
         super().__init__()
@@ -131,7 +133,7 @@ class PruneAndRegrow(LastWord):
             raise ValueError("on JAX, PruneAndRegrow needs steps_per_execution=1")
         if self._end is None and self._start >= epochs:
             raise ValueError(f"start_epoch must be less than fit's epochs, {epochs}, got {self._start}")
-        end = self._end or self._start + (epochs - self._start) * 3 / 4
+        end = self._end or self._start + (epochs - self._start) / 3
         self._schedule = Schedule(self._start, end, self._updates)
         self._progress = self._schedule.progress(self._epoch)
 
@@ -197,7 +199,10 @@ class PruneAndRegrow(LastWord):
     def _move(self, layer: keras.Layer, new: ChannelMap, keeps_kernel: bool = False) -> None:
         state = optimizer_state_of(layer.kernel, self.model.optimizer)
         for variable in state if keeps_kernel else (layer.kernel, *state):
-            variable.assign(carried(variable.numpy(), layer._kernel_map(), new))
+            # Adam divides by these. From zero, a new block's steps would be several times too long, and for long.
+            values = variable.numpy()
+            start = values.mean() if variable is not layer.kernel and variable.name.endswith(_GRADIENT_SIZES) else 0
+            variable.assign(carried(values, layer._kernel_map(), new, start))
         layer._move_blocks(new)
 
     def _hash_of_kernels(self) -> bytes:

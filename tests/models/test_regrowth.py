@@ -84,7 +84,14 @@ def test_it_trains_as_a_masked_dense_layer_does_so_the_optimizers_state_follows(
             if variable.ndim == 3:
                 variable.assign(variable * held_pairs(maps[step]))
 
-    fit(twin, callbacks.LambdaCallback(on_train_batch_begin=mask, on_train_batch_end=mask), epochs=1)
+    def move(step, logs=None):
+        old = held_pairs(maps[max(step - 1, 0)])
+        for variable in twin.optimizer.variables:
+            if variable.ndim == 3 and "velocity" in variable.name:
+                variable.assign(np.where(old, variable, variable.numpy()[:, old].mean()))
+        mask(step)
+
+    fit(twin, callbacks.LambdaCallback(on_train_batch_begin=move, on_train_batch_end=mask), epochs=1)
     assert_close(model.layers[0].dense_kernel(), twin.layers[0].kernel, 1e-3)
 
 
@@ -148,3 +155,11 @@ def test_a_move_keeps_the_size_the_outputs_and_the_weights_that_stay(seed):
     new = regrown(old, grid_of(old), weights, gradients, 0.3)
     assert new != old and new.pair_count == old.pair_count and (new.fan_in > 0)[old.fan_in > 0].all()
     np.testing.assert_array_equal(carried(weights[old.pair_channels()], old, new), weights[new.pair_channels()])
+
+
+def test_without_a_signal_blocks_spread_over_the_channels_rather_than_crowd_on_loud_ones():
+    rng, own = np.random.default_rng(0), ChannelMap.random(64, 64, 4, density=0.25, seed=0)
+    tiles, loudness = grid_of(own), np.repeat(np.geomspace(1, 3, 16), 4)[:, None]
+    for _ in range(8):
+        own = regrown(own, tiles, rng.random((64, 64)) * held_pairs(own), rng.random((64, 64)) * loudness, 0.3)
+    assert own.fan_out.min() >= 4 and own.fan_out.max() <= 32
