@@ -33,7 +33,8 @@ def importances(network: Network, convolutions: Sequence[Convolution], samples: 
             return [values[key] for key in network.outputs]
 
         seeds = [
-            _weighted(rng.standard_normal(own.shape, np.float32)) / (np.maximum(own, 1e-12) if _is_probability(own) else 1)
+            _weighted(rng.standard_normal(own.shape, np.float32))
+            / (np.maximum(own, 1e-12) if _is_probability(own) else 1)
             for own in network.outputs_in(network.run(batch, {}))
         ]
         zeros = [np.zeros((own.sums_shape[0] * len(batch), *own.sums_shape[1:]), np.float32) for own in convolutions]

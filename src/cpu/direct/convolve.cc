@@ -1,9 +1,14 @@
 // The forward pass, and the input gradient, which is the same on the transposed tables. Each channel range goes through
 // the band one column tile at a time, so that its sums are still in the first-level cache when they are stored.
+#include <cmath>
+
 #include "cpu/direct/driver.h"
 
 namespace blocksparse::cpu {
 namespace {
+
+// Over the pace that would just do, since the end of each stretch wastes some steps.
+constexpr double kLookaheadPace = 1.5;
 
 int64_t column_tile_count(const Band& band) { return ceil_div(band.vectors, kColumnTileVectors); }
 
@@ -25,9 +30,10 @@ void DirectPass::convolve(const Task& task, const Group& group) const {
     for (phase[1] = 0; phase[1] < bands_.image[1].row.result_step; phase[1] += choice_.transform.results) {
       for (phase[2] = 0; phase[2] < bands_.image[2].row.result_step; ++phase[2]) {
         map_column_tiles(task, band, phase);
+        Lookahead lookahead = looks_ahead_ ? plan_lookahead(task, band, group) : Lookahead{};
         const TapRange taps = bands_.taps->of_phase(phase);
         for (int32_t turn = 0; turn < group.range_count; ++turn) {
-          convolve_range(task, band, taps, range_in(turn), range_in(turn + 1));
+          convolve_range(task, band, taps, range_in(turn), range_in(turn + 1), lookahead);
         }
       }
     }
@@ -50,8 +56,33 @@ void DirectPass::map_column_tiles(const Task& task, const Band& band, Phase phas
   }
 }
 
-void DirectPass::convolve_range(const Task& task, const Band& band, TapRange taps, int32_t number,
-                                int32_t next_number) const {
+// After map_column_tiles. A thread's next task is nearly always the next band.
+Lookahead DirectPass::plan_lookahead(const Task& task, const Band& band, const Group& group) const {
+  Stretch *const first = in_workspace<Stretch>(task, kStretches), *end = first;
+  const int64_t element = element_bytes(call_.dtype), rows = choice_.transform.results;
+  const void* const tensors[] = {task.result, task.epilogue.residual == task.result ? nullptr : task.epilogue.residual};
+  for (const PixelMap& map :
+       Table<PixelMap>{in_workspace<PixelMap>(task, kColumnTiles), column_tile_count(band) * rows}) {
+    for (const void* tensor : tensors) {
+      if (tensor)
+        end = list_stretches(tensor, map.offsets, map.vectors * common_.lanes, grid_.result_channels, element, end);
+    }
+  }
+  if (task.split + 1 < tasks_.splits) {
+    const int64_t pixels = bands_.shape.boxes * bands_.shape.box_size;
+    int64_t* offsets = in_workspace<int64_t>(task, kOffsets) + pixels;
+    bands_.map_sources(bands_[task.split + 1], source_strides_, offsets);
+    end = list_stretches(task.source, offsets, pixels, grid_.source_channels, element, end);
+  }
+  double bytes = 0;
+  for (const Stretch* stretch = first; stretch != end; ++stretch) bytes += stretch->bytes;
+  // A step has the products of a full tile, which is three vectors wide.
+  const double steps = double(group.weight_count) * product_taps_.live.size * band.vectors / (3 * common_.tile_rows);
+  return {first, end, int64_t(std::min<double>(std::ceil(kLookaheadPace * bytes / std::max(steps, 1.0)), kCacheLine))};
+}
+
+void DirectPass::convolve_range(const Task& task, const Band& band, TapRange taps, int32_t number, int32_t next_number,
+                                Lookahead& lookahead) const {
   const ChannelRange &range = tiling_.ranges[number], &next_range = tiling_.ranges[next_number];
   const int64_t rows = choice_.transform.results, count = column_tile_count(band), real = common_.real_bytes;
   const PixelMap* all_maps = in_workspace<PixelMap>(task, kColumnTiles);
@@ -59,6 +90,7 @@ void DirectPass::convolve_range(const Task& task, const Band& band, TapRange tap
   char* weights = weights_to_multiply(task, number);
   Product product = product_for(task, range);
   product.taps = taps;
+  product.lookahead = &lookahead;
   for (int64_t index = 0; index < count; ++index) {
     const PixelMap* maps = all_maps + index * rows;
     product.vectors = maps->vectors;

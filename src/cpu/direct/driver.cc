@@ -33,6 +33,8 @@ DirectPass::DirectPass(const Request& request, BandChoice choice, int64_t transf
       result_plane_size_(plane_size_for(
           result_row_size_ * (call_.pass == BS_UPDAT ? choice_.transform.points : choice_.transform.results), common_)),
       product_kernels_(request.kernels<ProductKernels>()),
+      looks_ahead_(call_.pass != BS_UPDAT && call_.layout == BS_CHANNELS_LAST && tasks_.groups == 1 &&
+                   request.image.phase_count() == 1),
       image_kernels_(request.kernels<ImageKernels>()),
       weight_kernels_(request.kernels<WeightKernels>()),
       source_strides_(strides_of(request, grid_.source_channels, &AxisRow::source_size)),
@@ -50,9 +52,11 @@ DirectPass::DirectPass(const Request& request, BandChoice choice, int64_t transf
           tiling_.widest_range * result_plane_size_ * real,
           is_private ? tiling_.most_range_weights * private_taps * real : 0,
           transform_bytes,
-          (pixels + kColumnTileVectors * common_.lanes) * int64_t{sizeof(int64_t)},  // prefetches look a tile ahead
+          ((1 + looks_ahead_) * pixels + kColumnTileVectors * common_.lanes) *
+              int64_t{sizeof(int64_t)},  // prefetches look a tile ahead
           call_.layout == BS_CHANNELS_FIRST ? pixels * int64_t{sizeof(Piece)} : 0,
           bands_.shape.result_vectors * choice_.transform.results * int64_t{sizeof(PixelMap)},
+          looks_ahead_ ? 3 * pixels * int64_t{sizeof(Stretch)} : 0,  // of results, residuals and sources
       },
       {int64_t(tiling_.ranges.size()),
        tiling_.rows->weight_count * (kept ? product_taps_ : filter_taps_).live.size * real,

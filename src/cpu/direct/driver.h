@@ -15,7 +15,16 @@ class DirectPass : public Pass {
   bool takes_residual_in_place() const override { return !choice_.transform; }
 
  protected:
-  enum WorkspaceSection { kSources, kResults, kPrivateWeights, kTransform, kOffsets, kPieces, kColumnTiles };
+  enum WorkspaceSection {
+    kSources,
+    kResults,
+    kPrivateWeights,
+    kTransform,
+    kOffsets,
+    kPieces,
+    kColumnTiles,
+    kStretches
+  };
 
   // The steps that an algorithm with a HeightTransform replaces.
   virtual std::string name() const { return "direct convolution"; }
@@ -55,7 +64,9 @@ class DirectPass : public Pass {
   // convolve.cc
   void convolve(const Task& task, const Group& group) const;
   void map_column_tiles(const Task& task, const Band& band, Phase phase) const;
-  void convolve_range(const Task& task, const Band& band, TapRange taps, int32_t range, int32_t next_range) const;
+  void convolve_range(const Task& task, const Band& band, TapRange taps, int32_t range, int32_t next_range,
+                      Lookahead& lookahead) const;
+  Lookahead plan_lookahead(const Task& task, const Band& band, const Group& group) const;
 
   // filter_gradient.cc
   void filter_gradient(const Task& task, const Group& group) const;
@@ -63,6 +74,7 @@ class DirectPass : public Pass {
   char* sums_of(const Task& task, const ChannelRange& range, int64_t split) const;
   void finish_gradient(const Task& task, int32_t range) const;
 
+  const bool looks_ahead_;
   const ImageKernels& image_kernels_;
   const WeightKernels& weight_kernels_;
   const TensorStrides source_strides_, result_strides_;

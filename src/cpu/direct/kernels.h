@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/common/kernels.h"
+#include "cpu/direct/lookahead.h"
 
 namespace blocksparse::cpu {
 
@@ -77,7 +78,8 @@ struct Product {
   void* results;           // one plane for each channel from first_channel on
   int64_t result_plane_size;
   int32_t first_channel;
-  bool add;  // to the weights that are there
+  bool add;              // to the weights that are there
+  Lookahead* lookahead;  // for multiply
 };
 
 struct ProductKernels {

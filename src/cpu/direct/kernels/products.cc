@@ -33,11 +33,22 @@ BS_INLINE Real* result_plane(const Product& job, const RowTile& tile, int row) {
   return static_cast<Real*>(job.results) + (tile.results[row] - job.first_channel) * job.result_plane_size;
 }
 
+// What a tile of so many steps is to fetch: the first address, and the way to each next one.
+BS_INLINE Stretch take_share(Lookahead& lookahead, int64_t steps, const void* idle_address) {
+  if (lookahead.next == lookahead.end) return {reinterpret_cast<uintptr_t>(idle_address), 0};
+  Stretch& rest = *lookahead.next;
+  const Stretch share{rest.start, lookahead.step_bytes};
+  rest.start += steps * share.bytes;
+  if ((rest.bytes -= steps * share.bytes) <= 0) ++lookahead.next;
+  return share;
+}
+
 template <typename Real, int kRows, int kVectors>
 [[gnu::noinline]] void multiply_tile(const Product& job, const RowTile& tile, int first_pixel) {
   const Operands<Real> operands(job, tile);
   const Real *sources = opaque(operands.sources + first_pixel), *weights = operands.weights;
   const int32_t* end = operands.offsets + operands.steps;
+  auto [ahead, ahead_step] = take_share(*job.lookahead, operands.steps, weights);
   Vector<Real> sums[kVectors * kRows];
   BS_UNROLL for (auto& sum : sums) sum = Vector<Real>{};
   for (int64_t step = -operands.steps; step != 0; ++step, weights = opaque(weights + kRows)) {
@@ -45,6 +56,8 @@ template <typename Real, int kRows, int kVectors>
     // In a network at batch 1 both come from memory, too slowly for the processor's own prefetching.
     prefetch<false>(weights, kStepsAhead * kRows);
     prefetch<false>(end, step + kStepsAhead);
+    prefetch<false>(reinterpret_cast<const char*>(ahead), 0);
+    ahead += ahead_step;
     add_outer_product<kRows, kVectors>(
         sums, [=](int r) { return weights[r] - Vector<Real>{}; },
         [=](int v) { return load(source + v * kLanes<Real>); });
