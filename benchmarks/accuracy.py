@@ -2,7 +2,9 @@
 
 import argparse
 import resource
+import subprocess
 import sys
+import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,14 @@ def read(files: list[Path]) -> Array:
     return np.stack([((np.asarray(own) / 255 - resnet50.MEAN) / resnet50.DEVIATION).astype("f4") for own in squares])
 
 
+def race(*models: Any) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        files = [f"{folder}/{name}.keras" for name in ("stock", "pruned")]
+        for model, file in zip(models, files, strict=True):
+            model.save(file)
+        subprocess.run([sys.executable, "-m", "benchmarks.models", "--rounds=15", "--saved", *files], check=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     add = parser.add_argument
@@ -36,6 +46,7 @@ def main() -> None:
     add("--densities", nargs="+", type=float, default=[0.75, 0.5])
     add("--block", nargs=2, type=int, metavar=("INPUTS", "OUTPUTS"))
     add("--uncalibrated", action="store_true")
+    add("--race", action="store_true", help="also time each model against the dense runtimes")
     add("--plot", type=Path, metavar="FILE", help="for the last report's picture")
     options = parser.parse_args()
     files = sorted(file for file in options.folder.glob("*") if file.suffix.lower() in (".jpg", ".jpeg"))
@@ -71,6 +82,8 @@ def main() -> None:
         print(f"{top_1(sparse)} with {share:.1%} of the operations, in {seconds:.0f} s and {peak:.1f} GB", flush=True)
         if options.plot:
             report.plot(options.plot)
+        if options.race:
+            race(dense, sparse)
 
 
 if __name__ == "__main__":

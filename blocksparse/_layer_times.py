@@ -1,4 +1,4 @@
-"""What one convolution takes on the CPU with each of two maps, for a report."""
+"""What one convolution takes on the CPU with some map: estimated for a choice, and measured for a report."""
 
 import statistics
 import time
@@ -8,16 +8,26 @@ import numpy as np
 from .core import CorePlan, PreparedWeights
 from .lut import ChannelMap, Plan, Window
 from .pruning._network import Convolution
+from .pruning._samples import BATCH
 
 _ROUNDS = 5
 
 
-def seconds_with(channel_map: ChannelMap, convolution: Convolution, batch: int) -> float:
-    """On our kernels, with prepared weights, in float32."""
+def _plan(convolution: Convolution, channel_map: ChannelMap) -> CorePlan:
     patches = convolution.patches
     window = Window(patches.size, patches.strides, patches.dilations, "same")
     image_size = tuple((np.array(convolution.output_size) * patches.strides).tolist())
-    plan, prepared, seconds = CorePlan(Plan(channel_map, window.on(image_size))), PreparedWeights(), []
+    return CorePlan(Plan(channel_map, window.on(image_size)))
+
+
+def cycles_with(convolution: Convolution, channel_map: ChannelMap) -> float:
+    """By the cost model, since a timing would give another model in each run."""
+    return _plan(convolution, channel_map)._estimated_cycles(BATCH * convolution.sums_shape[0])
+
+
+def seconds_with(channel_map: ChannelMap, convolution: Convolution, batch: int) -> float:
+    """On our kernels, with prepared weights, in float32."""
+    plan, prepared, seconds = _plan(convolution, channel_map), PreparedWeights(), []
     images, weights, result = (
         np.ones(shape, np.float32) for shape in plan.shapes("fprop", batch * convolution.sums_shape[0], True)
     )

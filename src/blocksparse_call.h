@@ -154,6 +154,8 @@ BS_API bs_status bs_hash_weights(const bs_convolution* convolution, const bs_cal
 
 /* One line on the CPU's kernel and tiling, valid until the thread's next call of this function. */
 BS_API bs_status bs_cpu_explain(const bs_convolution* convolution, const bs_call* call, const char** text);
+/* The cycles that the CPU's cost model expects, of all threads together. Only their proportions mean much. */
+BS_API bs_status bs_cpu_estimate(const bs_convolution* convolution, const bs_call* call, double* cycles);
 /* The kernel that the call gets on the described device. Needs no device, driver or CUDA code. */
 BS_API bs_status bs_cuda_explain(const bs_convolution* convolution, const bs_call* call, const bs_cuda_device* device,
                                  bs_cuda_choice* choice);

@@ -10,10 +10,11 @@ import numpy as np
 
 from .. import machine
 from ..worker import Worker, WorkerError
-from .case import CASES, PASSES, Job
+from .case import CASES, PASSES, Case, Job
 
 _MODULES = {"ours": "keras", "openvino": "onnx", "onnxruntime": "onnx", "torch": "torch", "keras": "keras"}
 _OURS = ("ours", "for_inference")  # in one worker: the model in tf.function, and with its weights built in
+_SAVED_TARGETS = (1.3, 1.3)  # those of a ResNet-50 that is calibrated to a half
 _TURN_SECONDS = 0.5
 _MOST_SECONDS = 40  # for a peer's first call. Keras takes minutes for a step of a grouped network
 _TOLERANCE = 2e-3  # of the norm: a random network magnifies rounding errors a thousandfold
@@ -23,6 +24,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=CASES, default=list(CASES))
+    add("--saved", nargs=2, metavar=("STOCK", "PRUNED"), help="times the inference of two .keras files instead")
     add("--peers", nargs="*", choices=list(_MODULES)[1:], default=list(_MODULES)[1:])
     add(
         "--isa",
@@ -58,8 +60,8 @@ def entrants(workers: dict[str, Worker], pass_name: str, answers: dict[str, Any]
     return names
 
 
-def contest(title: str, workers: dict[str, Worker], options: argparse.Namespace) -> None:
-    case, ours = CASES[title], workers["ours"]
+def contest(title: str, case: Case, workers: dict[str, Worker], options: argparse.Namespace) -> None:
+    ours = workers["ours"]
     ours.load(Job(case, []))
     answers = {name: ours.ask("result", name, "answers") for name in ("stock", "ours")}
     job = Job(case, ours.ask("result", "stock", "steps"))
@@ -94,8 +96,11 @@ def main() -> None:
         }
         versions = {key: value for worker in workers.values() for key, value in worker.ask("versions").items()}
         print(f"\nWhole models in float32 on {options.threads} threads of {machine.name()}: {versions}", flush=True)
-        for title in options.only:
-            contest(title, workers, options)
+        cases = {title: CASES[title] for title in options.only}
+        if options.saved:
+            cases = {"saved": Case(options.saved[0], None, (1, 1), _SAVED_TARGETS, options.saved[1])}
+        for title, case in cases.items():
+            contest(title, case, workers, options)
 
 
 if __name__ == "__main__":

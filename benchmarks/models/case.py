@@ -12,12 +12,16 @@ IMAGE, CLASSES, LEARNING_RATE = (224, 224, 3), 1000, 1e-4
 
 @dataclass(frozen=True)
 class Case:
-    """`targets` are the ratios to the best peer: for inference at batch 1 and 8, and for a training step at batch 8."""
+    """`targets` are the ratios to the best peer: for inference at batch 1 and 8, and for a training step at batch 8.
+
+    `network` is a name in `networks.py`, or else a `.keras` file of stock layers, of which `saved` is the pruned twin.
+    """
 
     network: str
     density: float | None
     block: tuple[int, int]
     targets: tuple[float, ...]
+    saved: str | None = None
 
 
 CASES = {

@@ -19,6 +19,8 @@ __all__ = ["build", "configure"]
 
 @lru_cache(maxsize=1)
 def ours(case: Case) -> keras.Model:
+    if case.saved:
+        return keras.saving.load_model(case.saved)
     model: keras.Model = sparsify(stock(case.network), case.density, case.block, fuse=True, verbose=False)
     if case.density:
         fit_statistics(model)
@@ -38,7 +40,7 @@ def build(job: Job, name: str) -> dict[str, Call]:
 
     def in_stock_layers() -> Any:
         """What the passes must give."""
-        twin = densify(model) if name == "ours" and job.case.density else stock(job.case.network)
+        twin = densify(model) if name == "ours" and (job.case.density or job.case.saved) else stock(job.case.network)
         logits = [twin(images(batch), training=False).numpy() for batch in (1, 8)]
         if len(job.case.targets) < len(PASSES):
             return logits

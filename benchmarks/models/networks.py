@@ -69,6 +69,8 @@ def fit_statistics(model: keras.Model) -> None:
 
 @cache
 def stock(name: str) -> keras.Model:
+    if name not in _NETWORKS:
+        return keras.saving.load_model(name)
     keras.utils.set_random_seed(0)
     model = _NETWORKS[name]()
     fit_statistics(model)

@@ -144,6 +144,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bs_run": (c_void_p, POINTER(Call)),
     "bs_hash_weights": (c_void_p, POINTER(Call), POINTER(ctypes.c_uint64)),
     "bs_cpu_explain": (c_void_p, POINTER(Call), POINTER(c_char_p)),
+    "bs_cpu_estimate": (c_void_p, POINTER(Call), POINTER(ctypes.c_double)),
     "bs_cpu_isa": (POINTER(c_char_p),),
     "bs_cpu_force_isa": (c_char_p,),
     "bs_cpu_force_algorithm": (c_char_p,),

@@ -93,6 +93,12 @@ class CorePlan:
         call.threads.count = threads
         return _c_api.read_text(core().bs_cpu_explain, self.handle, call)
 
+    def _estimated_cycles(self, batch: int) -> float:
+        """Of the CPU's forward pass, in float32 and channels last."""
+        cycles = ctypes.c_double()
+        core().bs_cpu_estimate(self.handle, self._describe("fprop", "float32", True, batch), cycles)
+        return cycles.value
+
     def explain_cuda(
         self,
         pass_name: str,

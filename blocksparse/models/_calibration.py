@@ -7,11 +7,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from .._layer_times import times_of
-from ..pruning import Choice, LayerReport, Pruning, Report
+from .._layer_times import cycles_with, times_of
+from ..pruning import Choice, LayerReport, Report
 from ..pruning._calibration import MOST_SAMPLES, calibrate, share_of
 from ..pruning._cost import is_wide
 from ..pruning._samples import BATCH, Array, read_samples
+from ..pruning._settings import Settings
 from ._graph import Graph
 from ._network import KerasNetwork
 from ._stock import PLAIN, read_kernel
@@ -59,7 +60,7 @@ def calibrate_layers(
     rows: dict[keras.Layer, LayerReport],
     samples: Array,
     density: float | Mapping[keras.Layer, float],
-    pruning: Pruning,
+    settings: Settings,
     advance: Callable[[], Any],
 ) -> tuple[dict[keras.Layer, Choice], dict[keras.Layer, str]]:
     """The choices, and the reasons for the other layers. Changes the weights of `graph`'s model, and adds to `rows`."""
@@ -75,7 +76,9 @@ def calibrate_layers(
         )
         wanted = share_of(density, *totals)
     choices = {}
-    for own, result in calibrate(network, taken, samples, wanted, pruning.block, pruning.regroup, advance).items():
+    for own, result in calibrate(
+        network, taken, samples, wanted, settings.block, settings.regroups, cycles_with, advance
+    ).items():
         network.assign(own, result.weights, result.offsets)
         choices[layer := network.layers[own]] = result.choice
         before, after = times_of(own, result.choice.channel_map, BATCH)

@@ -11,8 +11,8 @@ from rich.progress import Progress
 from ..core._algorithms import read_algorithm
 from ..layers._holders import Converted
 from ..pruning import Choice, Pruning, Report
-from ..pruning._calibration import DEFAULT_BLOCK
 from ..pruning._measurements import hold_out, measure
+from ..pruning._settings import read_settings
 from ._calibration import calibrate_layers, predictor, samples_for
 from ._conversion import convert, unchanged
 from ._copies import layers_within
@@ -46,7 +46,7 @@ def sparsify(
         density: The share of the dense kernel to keep, in the strongest blocks. None changes no result: it replaces
             grouped convolutions, and those whose kernels hold blocks of zeros. A dict gives one for each layer name.
         block: (inputs, outputs), or one number for both. The last block of each side may be short. The default is 16,
-            and with `calibration` (1, 4).
+            and with `calibration` (1, 4), or (1, 16) for the layers where that pays.
         scope: "layer" holds each layer to the density. "model" ranks blocks across layers, and holds their total to it.
             The default is "layer", and with `calibration` "model".
         exclude: Layers to leave alone, or their names. A nested model stands for all that it holds.
@@ -70,15 +70,12 @@ def sparsify(
     """
     calibrates, is_by_name = calibration is not None, isinstance(density, Mapping)
     fuse = calibrates if fuse is None else fuse
-    block = (DEFAULT_BLOCK if calibrates else 16) if block is None else block
-    scope = ("model" if calibrates else "layer") if scope is None else scope
-    pruning = Pruning(None if isinstance(density, Mapping) else density, block, scope, regroup)
+    settings = read_settings(density, block, scope, regroup, calibrates)
+    pruning, scope, block = settings.pruning, settings.scope, settings.pruning.block
     thorough = (fuse or calibrates or is_by_name or is_subclassed(model)) if thorough is None else thorough
     for name, flag in {"fuse": fuse, "thorough": thorough}.items():
         if not isinstance(flag, bool):
             raise ValueError(f"{name} must be True or False, got {flag!r}")
-    if calibrates and density is None:
-        raise ValueError("calibration needs a density: without one nothing is pruned")
     read_algorithm(algorithm)
     graph = Graph(enclosed(model) if is_subclassed(model) else model)
     excluded = read_exclusions(model, exclude)
@@ -111,7 +108,7 @@ def sparsify(
         if calibrates:
             shares = {layer: rule.density for layer, rule in rules.items()}
             wanted = shares if is_by_name or scope == "layer" else pruning.density
-            choices, reasons = calibrate_layers(graph, layers, rows, samples, wanted, pruning, advance)
+            choices, reasons = calibrate_layers(graph, layers, rows, samples, wanted, settings, advance)
             rules = dict.fromkeys(reasons, Pruning(None, block))
 
         kernels = {layer: read_kernel(layer) for layer in layers}

@@ -15,12 +15,13 @@ from rich.progress import Progress
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from .._layer_times import times_of
-from ..pruning import Choice, Kernel, Measurements, Pruning
+from .._layer_times import cycles_with, times_of
+from ..pruning import Choice, Kernel, Measurements
 from ..pruning._calibration import calibrate, share_of
 from ..pruning._cost import is_wide
 from ..pruning._measurements import measure
 from ..pruning._samples import BATCH, Array
+from ..pruning._settings import Settings
 from ._modules import BlocksparseConv, BlocksparseConvTranspose
 from ._network import TorchNetwork, as_array, as_tensor
 
@@ -49,7 +50,7 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
 
 
 def calibrate_modules(
-    model: nn.Module, kernels: Mapping[nn.Module, Kernel], samples: Array, pruning: Pruning, scope: str, verbose: bool
+    model: nn.Module, kernels: Mapping[nn.Module, Kernel], samples: Array, settings: Settings, verbose: bool
 ) -> Calibration:
     """Changes the model's weights."""
     done = Calibration(flops=_count_operations(model, samples[:1]))
@@ -61,11 +62,12 @@ def calibrate_modules(
     network = TorchNetwork(model, {own: kernels[own] for own in kernels if own not in done.reasons}, samples[:1])
     taken, refused = network.survey(list(network.modules), samples[:1])
     done.reasons |= {network.modules[own]: reason for own, reason in refused.items()}
-    share = share_of(pruning.density, sum(done.flops[network.modules[own]] for own in taken), sum(done.flops.values()))
-    wanted = dict.fromkeys(taken, pruning.density) if scope == "layer" else share
+    density = settings.pruning.density
+    share = share_of(density, sum(done.flops[network.modules[own]] for own in taken), sum(done.flops.values()))
+    wanted = dict.fromkeys(taken, density) if settings.scope == "layer" else share
     with Progress(console=Console(stderr=True), disable=not verbose, redirect_stdout=False) as progress:
         advance = partial(progress.advance, progress.add_task("Calibrating", total=2 * len(taken)))
-        results = calibrate(network, taken, samples, wanted, pruning.block, pruning.regroup, advance)
+        results = calibrate(network, taken, samples, wanted, settings.block, settings.regroups, cycles_with, advance)
     for own, result in results.items():
         network.assign(own, result.weights, result.offsets)
         done.choices[module := network.modules[own]] = result.choice

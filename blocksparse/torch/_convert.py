@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +13,10 @@ from torch import nn
 from ..core._algorithms import read_algorithm
 from ..lut import ChannelMap
 from ..pruning import Kernel, LayerReport, Pruning, Report
-from ..pruning._calibration import DEFAULT_BLOCK, MOST_SAMPLES
+from ..pruning._calibration import MOST_SAMPLES
 from ..pruning._measurements import hold_out
 from ..pruning._samples import read_samples
+from ..pruning._settings import read_settings
 from ._calibration import Calibration, calibrate_modules, evaluating, measure_modules
 from ._modules import BlocksparseConv, BlocksparseConvTranspose
 
@@ -47,11 +48,10 @@ def sparsify(
     ChannelMap(4 blocks, 64 -> 64 channels, density 0.25)
     """
     calibrates, original = calibration is not None, model
-    block = (DEFAULT_BLOCK if calibrates else 16) if block is None else block
-    scope = ("model" if calibrates else "layer") if scope is None else scope
-    pruning, algorithm = Pruning(density, block, scope, regroup), read_algorithm(algorithm)
-    if calibrates and density is None:
-        raise ValueError("calibration needs a density: without one nothing is pruned")
+    if isinstance(density, Mapping):
+        raise ValueError("density must be one number; `exclude` leaves modules alone")
+    settings, algorithm = read_settings(density, block, scope, regroup, calibrates), read_algorithm(algorithm)
+    pruning = settings.pruning
     _names_in(model)
     excluded = _read_exclusions(model, exclude)
     if calibrates:
@@ -65,8 +65,11 @@ def sparsify(
     calibrated = Calibration()
     if calibrates:
         with evaluating(model):
-            calibrated = calibrate_modules(model, kernels, samples, pruning, scope, verbose)
-        kernels, pruning = {module: _read_kernel(module, names[module]) for module in kernels}, Pruning(None, block)
+            calibrated = calibrate_modules(model, kernels, samples, settings, verbose)
+        kernels, pruning = (
+            {module: _read_kernel(module, names[module]) for module in kernels},
+            Pruning(None, pruning.block),
+        )
     others = [module for module in kernels if module not in calibrated.choices]
     choices = calibrated.choices | dict(zip(others, pruning.choose([kernels[own] for own in others]), strict=True))
 

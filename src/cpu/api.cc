@@ -89,6 +89,14 @@ std::unique_ptr<Backend> blocksparse::make_cpu_backend(const bs_call& call) {
   return std::make_unique<CpuBackend>(call);
 }
 
+bs_status bs_cpu_estimate(const bs_convolution* convolution, const bs_call* call, double* cycles) {
+  return guarded([&] {
+    require(cycles, "cycles is null");
+    const CheckedCall checked(convolution, call);
+    *cycles = checked.problem.batch == 0 ? 0 : estimated_cycles(*checked.plan, checked.problem);
+  });
+}
+
 bs_status bs_cpu_explain(const bs_convolution* convolution, const bs_call* call, const char** text) {
   return guarded([&] {
     require(text, "text is null");

@@ -61,18 +61,22 @@ Setting current_setting() {
   return preferred;
 }
 
-struct ChosenPass {
-  ChosenPass(const bs_plan& plan, const Problem& call, const Isa& isa, int32_t threads, Setting setting) {
-    const Request request(plan, call, isa, threads);
-    std::optional<Offer> best;
-    for (const Algorithm& algorithm : kAlgorithms) {
-      if (!(setting & bit_of(algorithm))) continue;
-      if (auto offer = algorithm.offer(request); offer && (!best || offer->cycles < best->cycles)) best = offer;
-    }
-    if (!best) best = kAlgorithms[0].offer(request);
-    if (!best) fail(BS_OUT_OF_MEMORY, "the smallest band of this layer needs over 2^31 elements of scratch");
-    pass = best->make_pass();
+Setting setting_for(const Problem& call) { return current_setting() & (call.needs_plain_sums ? plain_sums() : kAny); }
+
+Offer cheapest_offer(const Request& request, Setting setting) {
+  std::optional<Offer> best;
+  for (const Algorithm& algorithm : kAlgorithms) {
+    if (!(setting & bit_of(algorithm))) continue;
+    if (auto offer = algorithm.offer(request); offer && (!best || offer->cycles < best->cycles)) best = offer;
   }
+  if (!best) best = kAlgorithms[0].offer(request);
+  if (!best) fail(BS_OUT_OF_MEMORY, "the smallest band of this layer needs over 2^31 elements of scratch");
+  return *best;
+}
+
+struct ChosenPass {
+  ChosenPass(const bs_plan& plan, const Problem& call, const Isa& isa, int32_t threads, Setting setting)
+      : pass(cheapest_offer(Request(plan, call, isa, threads), setting).make_pass()) {}
 
   std::shared_ptr<const Pass> pass;
 };
@@ -81,9 +85,13 @@ struct ChosenPass {
 
 void force_algorithm(const char* name) { forced = name ? parse_setting("the algorithm", name) : 0; }
 
+double estimated_cycles(const bs_plan& plan, const Problem& call) {
+  return cheapest_offer(Request(plan, call, current_isa(), 1), setting_for(call)).cycles;
+}
+
 std::shared_ptr<const Pass> Pass::of(const bs_plan& plan, const Problem& call, int32_t threads) {
   const Isa& isa = current_isa();
-  const Setting setting = current_setting() & (call.needs_plain_sums ? plain_sums() : kAny);
+  const Setting setting = setting_for(call);
   const Cache::Key key{call.pass, call.dtype, call.layout, call.batch, static_cast<int>(isa.id), threads, setting};
   return plan.cache.get<ChosenPass>(key, plan, call, isa, threads, setting)->pass;
 }

@@ -9,4 +9,7 @@ namespace blocksparse::cpu {
 // Holds the process to one algorithm wherever that can run. Null restores the default.
 void force_algorithm(const char* name);
 
+// Of all threads together, for a batch that is not empty.
+double estimated_cycles(const bs_plan& plan, const Problem& call);
+
 }  // namespace blocksparse::cpu

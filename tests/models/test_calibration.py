@@ -9,7 +9,6 @@ import tensorflow as tf
 from keras import layers as stock
 
 from blocksparse import recover, sparsify
-from blocksparse.pruning._calibration import _DENSITIES, spread
 from tests.models.helpers import assert_close, randomised, sparse_layers, stack
 
 
@@ -106,12 +105,6 @@ def test_a_density_for_each_layer():
     assert [row.density for row in report.layers] == [0.25, 1, 0.5]
     with pytest.raises(ValueError, match=r"density must name convolutions that can be pruned, got \['d'\]"):
         sparsify(model, {"d": 0.5})
-
-
-def test_operations_go_where_they_remove_most_error():
-    curves = np.outer([100, 1, 1], (1 - _DENSITIES) ** 2)
-    touchy, cheap, dear = spread(curves, np.array([1.0, 1, 4]), 0.5)
-    assert touchy == 1 > cheap > dear and 2.95 < touchy + cheap + 4 * dear <= 3
 
 
 @pytest.mark.parametrize(

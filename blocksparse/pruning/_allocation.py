@@ -1,0 +1,87 @@
+"""Spreads density and block size over the layers, by what each choice costs in time and in error."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..lut import ChannelMap
+from ._samples import Array
+from ._tiles import Tiles
+
+TRIAL_DENSITIES = (0.5, 0.25)
+# Between 0.7 and dense, no block is faster than the dense layer.
+_DENSITIES = np.linspace(0.05, 0.7, 66)
+# The budget is one of operations. With time alone as their price, 1x1 layers would lose nearly all of theirs.
+_TIME_SHARE = 0.5
+
+
+class Shape(NamedTuple):
+    block: tuple[int, ...]
+    regroups: bool
+
+
+class Options(NamedTuple):
+    """One layer's. The first is the dense layer, and each shape's follow in the order of their densities."""
+
+    shapes: Sequence[Shape]
+    densities: Array
+    errors: Array  # the outputs' squared error
+    cycles: Array
+    dense_operations: float
+
+
+def options_of(
+    channels: Sequence[int],
+    operations: float,
+    errors: dict[Shape, float],
+    growth: float,
+    cycles_with: Callable[[ChannelMap], float],
+) -> Options:
+    """`errors` are those at the first trial density, and they are `growth` times as large at the second."""
+    high, low = TRIAL_DENSITIES
+    slope = math.log(max(growth * ((1 - high) / (1 - low)) ** 2, 1)) / (high - low)
+    curve = ((1 - _DENSITIES) / (1 - high)) ** 2 * np.exp(slope * (high - _DENSITIES))
+    cycles = [np.array([cycles_with(ChannelMap.grouped(channels[0], channels[1], 1))])]
+    for shape in errors:
+        most, least = (cycles_with(_sample_map(channels, shape, density)) for density in TRIAL_DENSITIES)
+        cycles.append(least + max(most - least, 0) * (_DENSITIES - low) / (high - low))
+    return Options(
+        [next(iter(errors)), *(shape for shape in errors for _ in _DENSITIES)],
+        np.append(1, np.tile(_DENSITIES, len(errors))),
+        np.append(0, np.outer(list(errors.values()), curve)),
+        np.concatenate(cycles),
+        operations,
+    )
+
+
+def _sample_map(channels: Sequence[int], shape: Shape, density: float) -> ChannelMap:
+    tiles, rng = Tiles.of_neighbours(channels, shape.block), np.random.default_rng(0)
+    ranks = rng.permutation(tiles.sizes().size).reshape(tiles.sizes().shape)
+    return tiles.channel_map(ranks < density * ranks.size, merges=True)
+
+
+def spread(layers: Sequence[Options], density: float) -> list[tuple[float, Shape]]:
+    """From all layers dense, takes the step that adds least error for what it saves, until the operations fit."""
+    errors, cycles = np.array([own.errors for own in layers]), np.array([own.cycles for own in layers])
+    operations = np.array([own.densities * own.dense_operations for own in layers])
+    prices = (1 - _TIME_SHARE) * operations / operations[:, 0].sum() + _TIME_SHARE * cycles / cycles[:, 0].sum()
+    places, rows = np.zeros(len(layers), int), np.arange(len(layers))
+
+    def change_in(table: Array) -> Array:
+        return np.asarray(table - table[rows, places][:, None])
+
+    def take_least(scores: Array) -> None:
+        row, place = np.unravel_index(scores.argmin(), scores.shape)
+        places[row] = place
+
+    while (room := density * operations[:, 0].sum() - operations[rows, places].sum()) < 0:
+        if not (is_smaller := change_in(operations) < 0).any():
+            break
+        take_least(np.where(is_smaller, change_in(errors) / np.maximum(-change_in(prices), 1e-12), np.inf))
+    # The last step may have been a long one.
+    while (fits := (change_in(operations) > 0) & (change_in(operations) <= room) & (change_in(errors) < 0)).any():
+        take_least(np.where(fits, change_in(errors) / np.maximum(change_in(prices), 1e-12), np.inf))
+        room = density * operations[:, 0].sum() - operations[rows, places].sum()
+    return [(float(own.densities[place]), own.shapes[place]) for own, place in zip(layers, places, strict=True)]
