@@ -86,7 +86,7 @@ def main() -> None:
     add("folder", type=Path, help="with Fashion-MNIST's four .gz files")
     add("--epochs", type=int, default=3)
     add("--densities", nargs="+", type=float, default=[0.25])
-    add("--widths", nargs="*", type=int, default=[40], help="of the narrower dense networks")
+    add("--widths", nargs="*", type=int, default=[40, 32], help="of the narrower dense networks")
     add("--plot", type=Path, metavar="FILE")
     options = parser.parse_args()
     try:

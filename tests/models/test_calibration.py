@@ -73,6 +73,18 @@ def test_inputs_that_others_repeat_can_go_without_loss(shape, layer):
     assert error_of(sparse, model, samples(model, seed=1, rank=2)) < 0.05
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_outputs_that_read_the_same_inputs_share_blocks_wherever_they_lie(size):
+    model, rng = stack((6, 32), stock.Conv1D(16, size, activation="relu"), stock.Conv1D(8, 1)), np.random.default_rng(0)
+    first = model.layers[0]
+    first.kernel.assign(first.kernel * (np.arange(32)[:, None] % 4 == rng.permutation(16) % 4))
+    images, errors = rng.standard_normal((256, 6, 32), np.float32), []
+    for regroup in (True, False):
+        sparse = sparsify(model, {first.name: 0.25}, calibration=images, regroup=regroup, verbose=False)
+        errors.append(error_of(sparse, model, rng.standard_normal((32, 6, 32), np.float32)))
+    assert errors[0] < errors[1] / 20
+
+
 def test_every_kind_of_source_gives_the_same_model():
     model = stack((4, 16), stock.Conv1D(8, 1))
     images = samples(model, 512)

@@ -43,7 +43,7 @@ def fit(model, *extra, epochs=4, kind=BlocksparseConv, **options):
 def test_it_finds_the_teachers_blocks_and_every_function_follows(kind, options, tmp_path):
     model = student(kind=kind, **options)
     model.predict(IMAGES[:2], verbose=0)
-    history = fit(model, PruneAndRegrow(0.5, updates=6), kind=kind, epochs=6, validation_split=0.25).history
+    history = fit(model, PruneAndRegrow(0.5, end_epoch=4), kind=kind, epochs=6, validation_split=0.25).history
     assert held_pairs(model.layers[0].channel_map)[held_pairs(WANTED)].mean() >= 0.75  # of none at first
     assert history["val_loss"][-1] < np.var(student(WANTED, kind)(IMAGES)) / 3
     want = densify(model)(IMAGES[:2])
