@@ -3,6 +3,7 @@
 import argparse
 import gzip
 import statistics
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,9 +16,10 @@ from blocksparse import PruneAndRegrow, for_inference, recover, sparsify
 
 from .problem import Array
 from .timing import timed
+from .turns import in_turns
 
 WIDTH, BATCH, BLOCK = 64, 128, (4, 16)
-CALIBRATED = 512
+CALIBRATED, STEPS_IN_TURN = 512, 20
 
 
 class Result(NamedTuple):
@@ -51,14 +53,21 @@ def network(width: int) -> keras.Model:
     return keras.Model(images, layers.Dense(10)(layers.GlobalAveragePooling2D()(x)))
 
 
-def train(model: keras.Model, data: tuple[Array, Array], epochs: int, *callbacks: Any) -> keras.Model:
+def train(
+    model: keras.Model, data: tuple[Array, Array], epochs: int, callbacks: list[Any], give_way: Callable[[], None]
+) -> None:
+    def end_step(step: int, logs: Any = None) -> None:
+        if step % STEPS_IN_TURN == 0:
+            give_way()
+
+    keras.utils.set_random_seed(0)
     steps = epochs * -(-len(data[0]) // BATCH)
     rate = keras.optimizers.schedules.CosineDecay(
         0.0, steps - steps // 10, warmup_target=3e-3, warmup_steps=steps // 10
     )
     model.compile(keras.optimizers.Adam(rate), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    model.fit(*data, batch_size=BATCH, epochs=epochs, callbacks=list(callbacks), verbose=0)
-    return model
+    turns = keras.callbacks.LambdaCallback(on_train_batch_end=end_step)
+    model.fit(*data, batch_size=BATCH, epochs=epochs, callbacks=[*callbacks, turns], verbose=0)
 
 
 def plot(results: list[Result], path: Path) -> None:
@@ -95,33 +104,30 @@ def main() -> None:
         parser.error(f"cannot read Fashion-MNIST from {options.folder}: {problem}")
     convert, entrants = partial(sparsify, fuse=True, verbose=False), []
 
-    def enter(method: str, setting: str, seconds: float, model: keras.Model) -> keras.Model:
+    def enter(method: str, setting: str, seconds: float, model: keras.Model) -> None:
         infer = for_inference(model)
         guesses = np.concatenate([np.argmax(infer(batch), axis=1) for batch in np.split(test_images, 50)])
         entrants.append((Result(method, setting, float(np.mean(guesses == test_labels)), 0, seconds), infer))
         print(f"{method}, {setting}: {entrants[-1][0].accuracy:.2%} after {seconds:.0f} s", flush=True)
-        return model
 
     # Dense networks run on our kernels too, which are faster than Keras's own. So only sparsity is compared.
-    for width in (WIDTH, *options.widths):
-        trained = enter(
-            "Dense", f"width {width}", *timed(partial(train, convert(network(width)), data, options.epochs))
-        )
-        if width == WIDTH:
-            dense = trained
+    dense = convert(network(WIDTH))
+    runs: list[tuple[str, str, keras.Model, list[Any]]] = [("Dense", f"width {WIDTH}", dense, [])]
+    runs += [("Dense", f"width {width}", convert(network(width)), []) for width in options.widths]
+    for density in options.densities:
+        for method, callbacks in {"Fixed random map": [], "PruneAndRegrow": [PruneAndRegrow()]}.items():
+            runs.append(
+                (method, f"density {density}", convert(network(WIDTH), density, BLOCK, regroup=False), callbacks)
+            )
+    jobs = [partial(train, model, data, options.epochs, callbacks) for *_, model, callbacks in runs]
+    for (method, setting, model, _), seconds in zip(runs, in_turns(jobs), strict=True):
+        enter(method, setting, seconds, model)
     for density in options.densities:
         setting = f"density {density}"
         seconds, sparse = timed(partial(convert, dense, density, calibration=data[0][:CALIBRATED]))
         enter("Calibrated", setting, seconds, sparse)
-        enter(
-            "Calibrated and recovered",
-            setting,
-            timed(partial(recover, sparse, dense, data[0], verbose=False))[0],
-            sparse,
-        )
-        for method, callbacks in {"Fixed random map": [], "PruneAndRegrow": [PruneAndRegrow()]}.items():
-            start = convert(network(WIDTH), density, BLOCK, regroup=False)
-            enter(method, setting, *timed(partial(train, start, data, options.epochs, *callbacks)))
+        seconds, _ = timed(partial(recover, sparse, dense, data[0], verbose=False))
+        enter("Calibrated and recovered", setting, seconds, sparse)
 
     batch = keras.ops.convert_to_tensor(test_images[:BATCH])
     turns = [[timed(partial(infer, batch))[0] for _, infer in entrants] for _ in range(30)]
