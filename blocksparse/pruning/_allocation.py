@@ -15,6 +15,8 @@ TRIAL_DENSITIES = (0.5, 0.25)
 _DENSITIES = np.linspace(0.05, 0.7, 66)
 # The budget is one of operations. With time alone as their price, 1x1 layers would lose nearly all of theirs.
 _TIME_SHARE = 0.5
+# Timed 3x3 layers in blocks of 16 outputs take 1.3 to 1.4 times what the cost model says, relative to narrow ones.
+_WIDE_OUTPUTS, _WIDE_TIME = 16, 1.35
 
 
 class Shape(NamedTuple):
@@ -46,7 +48,8 @@ def options_of(
     cycles = [np.array([cycles_with(ChannelMap.grouped(channels[0], channels[1], 1))])]
     for shape in errors:
         most, least = (cycles_with(_sample_map(channels, shape, density)) for density in TRIAL_DENSITIES)
-        cycles.append(least + max(most - least, 0) * (_DENSITIES - low) / (high - low))
+        line = least + max(most - least, 0) * (_DENSITIES - low) / (high - low)
+        cycles.append(line * (_WIDE_TIME if shape.block[1] >= _WIDE_OUTPUTS else 1))
     return Options(
         [next(iter(errors)), *(shape for shape in errors for _ in _DENSITIES)],
         np.append(1, np.tile(_DENSITIES, len(errors))),
@@ -76,12 +79,19 @@ def spread(layers: Sequence[Options], density: float) -> list[tuple[float, Shape
         row, place = np.unravel_index(scores.argmin(), scores.shape)
         places[row] = place
 
-    while (room := density * operations[:, 0].sum() - operations[rows, places].sum()) < 0:
-        if not (is_smaller := change_in(operations) < 0).any():
+    def room() -> float:
+        return float(density * operations[:, 0].sum() - operations[rows, places].sum())
+
+    while room() < 0 and (is_smaller := change_in(operations) < 0).any():
+        saved = -change_in(prices)
+        if (is_smaller & (saved > 0)).any():
+            take_least(np.where(is_smaller & (saved > 0), change_in(errors) / np.maximum(saved, 1e-12), np.inf))
+        else:
+            take_least(np.where(is_smaller, change_in(errors), np.inf))
+    # The last step may have been a long one. What it left over goes back a little at a time, in the same blocks.
+    while True:
+        is_next = (np.arange(errors.shape[1]) == places[:, None] + 1) & (change_in(operations) > 0)
+        if not (fits := is_next & (change_in(operations) <= room())).any():
             break
-        take_least(np.where(is_smaller, change_in(errors) / np.maximum(-change_in(prices), 1e-12), np.inf))
-    # The last step may have been a long one.
-    while (fits := (change_in(operations) > 0) & (change_in(operations) <= room) & (change_in(errors) < 0)).any():
         take_least(np.where(fits, change_in(errors) / np.maximum(change_in(prices), 1e-12), np.inf))
-        room = density * operations[:, 0].sum() - operations[rows, places].sum()
     return [(float(own.densities[place]), own.shapes[place]) for own, place in zip(layers, places, strict=True)]

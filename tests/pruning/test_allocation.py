@@ -23,9 +23,10 @@ def test_operations_go_where_they_remove_most_error():
     assert touchy == 1 > cheap > dear and 2.95 < touchy + cheap + 4 * dear <= 3
 
 
-def test_a_wide_block_is_taken_only_where_it_buys_time_cheaply():
-    layers = [layer(), layer(wide_loss=1.1, wide_speed=2), layer(wide_loss=9, wide_speed=2)]
-    assert [shape for _, shape in spread(layers, 0.4)] == [NARROW, WIDE, NARROW]
+@pytest.mark.parametrize("density", np.linspace(0.3, 0.5, 7))
+def test_a_wide_block_is_taken_only_where_it_buys_time_cheaply(density):
+    layers = [layer(), layer(wide_loss=1.1, wide_speed=3), layer(wide_loss=9, wide_speed=3)]
+    assert [shape for _, shape in spread(layers, density)] == [NARROW, WIDE, NARROW]
 
 
 def test_a_layer_that_pruning_hardly_speeds_up_stays_dense_the_longest():
