@@ -80,10 +80,12 @@ def plot(results: list[Result], path: Path) -> None:
             for own in results
             if own.method == method
         )
-        axes.plot(*list(zip(*points, strict=True))[:2], marker=marker, label=method)
-        for speed, accuracy, setting in points:
+        label = method if len(points) > 1 else f"{method}, {points[0][2]}"
+        axes.plot(*list(zip(*points, strict=True))[:2], marker=marker, label=label)
+        for speed, accuracy, setting in points if len(points) > 1 else ():
             axes.annotate(setting, (speed, accuracy), xytext=(4, 4), textcoords="offset points", fontsize=7)
     axes.set(xlabel="Speed of inference, over the widest dense network's", ylabel="Test accuracy, %")
+    axes.margins(x=0.1)
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(path, dpi=110)
