@@ -109,8 +109,7 @@ def calibrate(
         if share < 1:
             energy = found.tiles.quick_sums(own.kernel.energy())
             norm_kept = math.sqrt(energy[found.mask].sum() / energy.sum()) if energy.any() else 1.0
-            regrouped = bool((np.diff(found.tiles.outputs) < 0).any())
-            choice = Choice(found.tiles.channel_map(found.mask, merges=True), norm_kept, regrouped=regrouped)
+            choice = Choice(found.tiles.channel_map(found.mask, merges=True), norm_kept, found.tiles.is_regrouped())
         results[own] = Calibrated(choice, found.weights, found.offsets, math.sqrt(max(found.error, 0)))
         advance()
         return hook_of(own, found)

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..lut import ChannelMap
 from ..lut.integers import integers
 from ._cost import PAYS, is_wide, lossless_map, pays
@@ -81,7 +79,7 @@ class Pruning:
             return Choice(channel_map)
         energy = cut.tiles.sums(kernel.energy())
         norm_kept = math.sqrt(energy[cut.mask].sum() / energy.sum()) if energy.any() else 1.0
-        return Choice(channel_map, norm_kept, regrouped=any((np.diff(side) < 0).any() for side in cut.tiles))
+        return Choice(channel_map, norm_kept, regrouped=cut.tiles.is_regrouped())
 
     def plan(
         self,

@@ -34,6 +34,9 @@ class Tiles(NamedTuple):
                 matrix = np.add.reduceat(matrix.take(np.argsort(side, kind="stable"), axis), starts, axis)
         return matrix
 
+    def is_regrouped(self) -> bool:
+        return any((np.diff(side) < 0).any() for side in self)
+
     def sizes(self) -> Matrix:
         return np.outer(np.bincount(self.inputs), np.bincount(self.outputs))
 

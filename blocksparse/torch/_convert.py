@@ -66,10 +66,8 @@ def sparsify(
     if calibrates:
         with evaluating(model):
             calibrated = calibrate_modules(model, kernels, samples, settings, verbose)
-        kernels, pruning = (
-            {module: _read_kernel(module, names[module]) for module in kernels},
-            Pruning(None, pruning.block),
-        )
+        kernels = {module: _read_kernel(module, names[module]) for module in kernels}
+        pruning = Pruning(None, pruning.block)
     others = [module for module in kernels if module not in calibrated.choices]
     choices = calibrated.choices | dict(zip(others, pruning.choose([kernels[own] for own in others]), strict=True))
 
