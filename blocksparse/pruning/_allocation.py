@@ -13,7 +13,7 @@ from ._tiles import Tiles
 TRIAL_DENSITIES = (0.5, 0.25)
 # Between 0.7 and dense, no block is faster than the dense layer.
 _DENSITIES = np.linspace(0.05, 0.7, 66)
-# The budget is one of operations. With time alone as their price, 1x1 layers would lose nearly all of theirs.
+# The budget is one of operations. With time alone as their price, ResNet-50's estimated error grows by a quarter.
 _TIME_SHARE = 0.5
 # Timed 3x3 layers in blocks of 16 outputs take 1.3 to 1.4 times what the cost model says, relative to narrow ones.
 _WIDE_OUTPUTS, _WIDE_TIME = 16, 1.35
