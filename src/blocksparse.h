@@ -57,8 +57,9 @@ typedef struct {
 /* ---- The CPU ---- */
 
 /* The caller's thread pool. A pass works on the calling thread and submits up to count - 1 helpers. It never waits
- * for a helper that has not started, so a busy pool cannot block it; a late helper returns at once. The pool must
- * run each submitted task exactly once. Results do not depend on count. */
+ * for a helper that has not started, so a busy pool cannot block it; a late helper finds no work. A helper waits
+ * some 60 us after a pass, and joins the same thread's next one if that comes by then. The pool must run each submitted
+ * task exactly once. Results do not depend on count. */
 typedef struct {
   int32_t count; /* 0 or 1 leaves all the work to the calling thread */
   void* pool;

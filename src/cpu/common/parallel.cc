@@ -15,6 +15,16 @@ namespace {
 
 // Waking from a sleep costs about as much as a small task, and the last tasks usually end close together.
 constexpr std::chrono::microseconds kSpinTime{300};
+// A network's next layer comes sooner than this. It is about what a wake-up takes, so other work that the pool gets
+// meanwhile starts hardly later than it would on a sleeping thread.
+constexpr std::chrono::microseconds kLingerTime{60};
+
+template <typename Condition>
+bool spin_until(Condition holds, std::chrono::microseconds longest) {
+  const auto deadline = std::chrono::steady_clock::now() + longest;
+  while (!holds() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+  return holds();
+}
 
 // A worker's own run of tasks. It takes them from the front, and the others, once idle, from the back.
 struct alignas(64) Share {
@@ -38,7 +48,8 @@ struct Team {
     }
   }
 
-  void work() {
+  // False if the team had no place left for this thread.
+  bool work() {
     const int worker =
         std::this_thread::get_id() == caller && !std::exchange(has_caller_begun, true) ? 0 : next_worker++;
     for (size_t turn = 0; turn < shares.size() && size_t(worker) < shares.size(); ++turn) {
@@ -50,11 +61,26 @@ struct Team {
         }
       }
     }
+    return size_t(worker) < shares.size();
+  }
+
+  // A helper with nothing left to do waits a little for the caller's next team. Null if none came.
+  std::shared_ptr<Team> linger() {
+    if (lingering++ < 0) return nullptr;
+    const auto is_handed_over = [&] { return lingering < 0; };
+    spin_until([&] { return finished == tasks; }, kSpinTime);
+    spin_until(is_handed_over, kLingerTime);
+    return lingering-- < 0 ? successor.lock() : nullptr;
+  }
+
+  // Returns how many helpers go over.
+  int hand_over_to(const std::shared_ptr<Team>& next) {
+    successor = next;
+    return lingering.exchange(kHandedOver);
   }
 
   void wait() {
-    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-    while (finished != tasks && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
+    spin_until([&] { return finished == tasks; }, kSpinTime);
     std::unique_lock<std::mutex> lock(mutex);
     all_finished.wait(lock, [&] { return finished == tasks; });
   }
@@ -68,11 +94,16 @@ struct Team {
   std::atomic<int64_t> finished{0};
   std::mutex mutex;
   std::condition_variable all_finished;
+
+  static constexpr int kHandedOver = -(1 << 30);  // stays negative as helpers come and go
+  std::atomic<int> lingering{0};
+  std::weak_ptr<Team> successor;
 };
 
 void help(void* argument) {
-  const std::unique_ptr<std::shared_ptr<Team>> team(static_cast<std::shared_ptr<Team>*>(argument));
-  (*team)->work();
+  const std::unique_ptr<std::shared_ptr<Team>> reference(static_cast<std::shared_ptr<Team>*>(argument));
+  std::shared_ptr<Team>& team = *reference;
+  while (team && team->work() && std::this_thread::get_id() != team->caller) team = team->linger();
 }
 
 }  // namespace
@@ -82,7 +113,13 @@ void run_tasks(const bs_threads* threads, int workers, int64_t tasks, const std:
   // Always on the whole pool, since OpenMP ends the threads that a smaller team leaves out.
   const auto join = [](void* own) { static_cast<Team*>(own)->work(); };
   if (workers > 1 && threads->fork_join) return threads->fork_join(join, team.get(), threads->count, 0);
-  for (int helper = 1; helper < workers; ++helper) {
+  int present = 1;
+  if (workers > 1) {
+    thread_local std::pair<std::shared_ptr<Team>, const void*> last;
+    const auto [last_team, last_pool] = std::exchange(last, {team, threads->pool});
+    if (last_team && last_pool == threads->pool) present += last_team->hand_over_to(team);
+  }
+  for (; present < workers; ++present) {
     auto* reference = new (std::nothrow) std::shared_ptr<Team>(team);
     if (reference) threads->submit(threads->pool, help, reference);
   }
