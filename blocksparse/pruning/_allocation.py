@@ -15,8 +15,6 @@ TRIAL_DENSITIES = (0.5, 0.25)
 _DENSITIES = np.linspace(0.05, 0.7, 66)
 # The budget is one of operations. With time alone as their price, ResNet-50's estimated error grows by a quarter.
 _TIME_SHARE = 0.5
-# Timed 3x3 layers in blocks of 16 outputs take 1.3 to 1.4 times what the cost model says, relative to narrow ones.
-_WIDE_OUTPUTS, _WIDE_TIME = 16, 1.35
 
 
 class Shape(NamedTuple):
@@ -48,8 +46,7 @@ def options_of(
     cycles = [np.array([cycles_with(ChannelMap.grouped(channels[0], channels[1], 1))])]
     for shape in errors:
         most, least = (cycles_with(_sample_map(channels, shape, density)) for density in TRIAL_DENSITIES)
-        line = least + max(most - least, 0) * (_DENSITIES - low) / (high - low)
-        cycles.append(line * (_WIDE_TIME if shape.block[1] >= _WIDE_OUTPUTS else 1))
+        cycles.append(least + max(most - least, 0) * (_DENSITIES - low) / (high - low))
     return Options(
         [next(iter(errors)), *(shape for shape in errors for _ in _DENSITIES)],
         np.append(1, np.tile(_DENSITIES, len(errors))),

@@ -2,11 +2,12 @@
 
 import ctypes
 import re
+from functools import partial
 
 import numpy as np
 import pytest
 
-from blocksparse.core import CorePlan, _c_api
+from blocksparse.core import CorePlan, PreparedWeights, _c_api
 from blocksparse.lut import ChannelMap
 from tests.cases import make_plan
 from tests.core.algorithms import LANES, check, on_algorithms
@@ -31,6 +32,17 @@ def test_every_number_of_positions(isa, algorithm, channel_map):
         check(CorePlan(make_plan(channel_map, (2,), (length,))), "fprop", rng, batch=1)
 
 
+@on_algorithms("direct-packed", "winograd-1d")
+def test_four_results_fold_a_last_vector_of_few_positions(isa, algorithm):
+    rng, channel_map, lanes = np.random.default_rng(0), ChannelMap.random(12, 12, 4, 0.6), LANES[isa]
+    widths = [vectors * lanes + rest for vectors in range(1, 9) for rest in (1, lanes // 4, lanes // 4 + 1)]
+    height = 4 if algorithm == "winograd-1d" else 1  # one row of vectors either way
+    plans = [CorePlan(make_plan(channel_map, (3, 1), (height, width))) for width in widths]
+    for name in ("fprop", "bprop"):
+        texts = [check(plan, name, rng, batch=1, fused=True) for plan in plans]
+        assert any("the last folded" in text for text in texts) == (lanes >= 8)
+
+
 # Of a ResNet-50 at a quarter of its density: (inputs, outputs, filter size, image size).
 BATCH_1_LAYERS = [
     (64, 256, 1, 56),
@@ -48,8 +60,37 @@ BATCH_1_LAYERS = [
 def test_a_single_image_keeps_most_of_16_threads_busy(inputs, outputs, taps, size):
     plan = CorePlan(make_plan(ChannelMap.random(inputs, outputs, 16, 0.25), (taps, taps), (size, size)))
     text = plan.explain("fprop", batch=1, dtype="float32", threads=16)
-    tasks, threads = map(int, re.search(r"(\d+) tasks on (\d+) threads", text).groups())
-    assert tasks / -(-tasks // threads) >= 12, text
+    tasks, threads, slices = map(int, re.search(r"(\d+) tasks on (\d+) threads(?:, in (\d+) slices)?", text).groups(1))
+    assert tasks * slices / -(-tasks * slices // threads) >= 12, text
+
+
+@on_algorithms("direct-packed", "winograd-1d")
+@pytest.mark.parametrize("threads", [2, 3, 7])
+def test_slices_give_the_bits_of_whole_tasks(isa, algorithm, threads):
+    rng = np.random.default_rng(0)
+    plan = CorePlan(make_plan(ChannelMap.random(96, 224, 4, 0.3), (3, 3), (7, 7)))
+    for name in ("fprop", "bprop"):
+        assert "slices" in plan.explain(name, batch=1, dtype="float32", threads=threads)
+        check(plan, name, rng, batch=1, fused=True)
+        source, weights, result = (rng.standard_normal(shape, "f4") for shape in plan.shapes(name, 1))
+        for prepared in (None, PreparedWeights()):
+            result.fill(np.nan)
+            plan.run(name, source, weights, out=result, threads=threads, prepared=prepared)
+            np.testing.assert_array_equal(result, plan.run(name, source, weights, threads=1))
+
+
+def test_helpers_follow_calls_that_come_back_to_back():
+    rng, calls = np.random.default_rng(0), []
+    for threads, size in [(4, 14), (2, 28), (1, 7), (6, 14), (3, 20)]:
+        plan = CorePlan(make_plan(ChannelMap.random(128, 128, 16, 0.25), (1, 1), (size, size)))
+        source, weights = (rng.standard_normal(shape, "f4") for shape in plan.shapes("fprop", 1)[:2])
+        calls.append((partial(plan.run, "fprop", source, weights), threads))
+    wanted = [run(threads=1) for run, _ in calls] * 20
+    results = [np.full_like(own, np.nan) for own in wanted]
+    for (run, threads), result in zip(calls * 20, results, strict=True):
+        run(out=result, threads=threads)
+    for result, own in zip(results, wanted, strict=True):
+        np.testing.assert_array_equal(result, own)
 
 
 @pytest.mark.parametrize("helpers_come", ["at once", "too late"])

@@ -45,10 +45,12 @@ struct Crew {
 
 // As many threads as are worth waking for some tasks.
 inline Crew crew_for(double total_cycles, double tasks, double longest_task, int threads) {
-  const double workers = std::max(std::min({double(threads), tasks, std::floor(total_cycles / kWakeThread)}), 1.0);
+  const double worth_waking = std::min<double>(threads, std::floor(total_cycles / kWakeThread));
+  if (worth_waking <= 1) return {1, total_cycles};
+  const double workers = std::max(std::min(worth_waking, tasks), 1.0);
   // Threads start at different times and run at different speeds, so the last task ends alone.
   const double rounds = std::ceil(tasks / workers) * total_cycles / tasks;
-  return {int(workers), workers == 1 ? total_cycles : std::max(rounds, longest_task) + 0.3 * longest_task};
+  return {int(workers), std::max(rounds, longest_task) + 0.3 * longest_task};
 }
 
 }  // namespace blocksparse::cpu

@@ -1,5 +1,7 @@
 #include "cpu/common/pass.h"
 
+#include <utility>
+
 #include "core/error.h"
 
 namespace blocksparse::cpu {
@@ -70,9 +72,12 @@ bool Pass::run(const Tensors& tensors, const bs_threads* threads) const {
   constexpr int64_t kCanaryFloats = kCacheLine / sizeof(float);
   float* canaries = scratch_.find<float>(scratch, kCanaries);
   std::fill_n(canaries, tasks_.workers * kCanaryFloats, 0.0f);
-  run_tasks(threads, tasks_.workers, tasks_.groups * tasks_.splits, [&](int worker, int64_t task) {
+  std::vector<int64_t> last_tasks(tasks_.workers, -1);
+  run_tasks(threads, tasks_.workers, tasks_.groups * tasks_.splits * tasks_.slices, [&](int worker, int64_t slice) {
+    const int64_t task = slice / tasks_.slices;
     run_task({tensors.source, tensors.operand, tensors.result, epilogue, weights, counters, prepared != nullptr,
-              task / tasks_.splits, task % tasks_.splits, worker,
+              task / tasks_.splits, task % tasks_.splits, slice % tasks_.slices,
+              std::exchange(last_tasks[worker], task) == task,
               scratch_.find(scratch, kWorkspaces) + worker * workspace_.bytes(), canaries + worker * kCanaryFloats});
   });
   return std::all_of(canaries, canaries + tasks_.workers * kCanaryFloats, [](float lane) { return lane == 0; });
@@ -91,6 +96,7 @@ std::string Pass::explain() const {
   const bool is_split_k = call_.pass == BS_UPDAT && tasks_.splits > 1;
   return join(pass_name(call_.pass), " on ", isa_.name, " by ", describe(), "; ", tasks_.groups, " groups in ",
               tasks_.groups * tasks_.splits, " tasks on ", tasks_.workers, " threads",
+              tasks_.slices > 1 ? join(", in ", tasks_.slices, " slices each") : "",
               is_split_k ? join(", with ", tasks_.splits, " split-K partial sums") : "",
               weights_.is_private ? ", with private weights; " : "; ", scratch_bytes(), " bytes of scratch");
 }

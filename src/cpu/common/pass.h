@@ -14,9 +14,13 @@ namespace blocksparse::cpu {
 //
 // The filter gradient sums over the positions, so each split has a split-K partial sum of its own, and the task that
 // finishes last adds them in a fixed order. There the splits must not depend on the number of threads.
+//
+// Threads run at different speeds, so a few long tasks end far apart. An algorithm may cut each task into slices, which
+// share what the first one leaves in the workspace. Only an idle thread that takes some over has to set up again.
 struct TaskGrid {
   int64_t groups, splits;
   int32_t workers;
+  int64_t slices = 1;
 };
 
 // An algorithm's packed weights, or one partial sum of their gradient.
@@ -40,8 +44,8 @@ struct Task {
   Counter* counters;
   bool are_weights_prepared;
 
-  int64_t group, split;
-  int worker;
+  int64_t group, split, slice;
+  bool is_set_up;  // this thread's last slice was of the same task
   char* workspace;
   // A vector of zeros. An algorithm with a transform adds zero times its sums, so that it turns into NaN if any of them
   // is not finite.
@@ -79,9 +83,9 @@ class Pass {
   }
   // Counts this task's partial sum of a part as done. If it was the last, adds them all to the first and returns true.
   bool reduce_partial_sums(const Task& task, int64_t part, int64_t first_real, int64_t reals) const;
-  // Threads that begin the same group start at different ones of its `count` parts, and so share the packing.
+  // Tasks of the same group start at different ones of its `count` parts, and so share the packing.
   int64_t part_in_turn(const Task& task, int64_t turn, int64_t count) const {
-    return (turn + task.worker * count / tasks_.workers) % count;
+    return (turn + task.split * count / tasks_.splits) % count;
   }
 
   const Problem call_;

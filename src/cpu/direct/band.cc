@@ -44,7 +44,7 @@ BandShape::BandShape(const std::array<const BandAxis*, 3>& axes, int64_t band_sa
     strides = {axes[1]->pitch * samples * row, samples * row, 1};
     sample_stride = row;
   }
-  box_size = pixels({axes[0]->length, axes[1]->length, axes[2]->length}, samples);
+  box_size = result_pixels = pixels({axes[0]->length, axes[1]->length, axes[2]->length}, samples);
   result_vectors = ceil_div(box_size, lanes);
   for (int axis = 0; axis < 3; ++axis) {
     box_size += axes[axis]->halo * strides[axis];
@@ -100,7 +100,8 @@ Band Bands::operator[](int64_t index) const {
   }
   band.first_sample = index * shape.samples;
   band.samples = std::min(shape.samples, batch_ - band.first_sample);
-  band.vectors = ceil_div(shape.pixels(band.lengths, band.samples), shape.lanes);
+  band.pixels = shape.pixels(band.lengths, band.samples);
+  band.vectors = ceil_div(band.pixels, shape.lanes);
   return band;
 }
 

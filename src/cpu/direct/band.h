@@ -32,6 +32,11 @@ struct BandAxis {
   std::vector<Place> places;  // of each tap
 };
 
+// Whether the last vector of so many pixels can be folded.
+inline bool can_fold_last(int64_t pixels, const CommonKernels& kernels) {
+  return pixels > kernels.lanes && (pixels - 1) % kernels.lanes < foldable_positions(kernels.lanes, kernels.real_bytes);
+}
+
 // The sizes that follow from a band's axes, in pixels.
 struct BandShape {
   BandShape(const std::array<const BandAxis*, 3>& axes, int64_t band_samples, int64_t vector_lanes);
@@ -41,7 +46,7 @@ struct BandShape {
   int64_t samples, lanes;
   std::array<int64_t, 3> strides;
   int64_t sample_stride;
-  int64_t result_vectors;
+  int64_t result_pixels, result_vectors;
   int64_t box_size, boxes;  // whole vectors; the lanes past the last result may read on into the next box
 };
 
@@ -51,7 +56,7 @@ int64_t plane_size_for(int64_t pixels, const CommonKernels& kernels);
 
 struct Band {
   std::array<int64_t, 3> first, lengths;
-  int64_t first_sample, samples, vectors;
+  int64_t first_sample, samples, pixels, vectors;
 };
 
 // How a tensor lies in memory, in elements.

@@ -90,6 +90,7 @@ RangeTiling::RangeTiling(const Request& request)
     widest_range = std::max(widest_range, range.channel_count);
     most_range_weights = std::max(most_range_weights, range.weight_count);
   }
+  for (const RowTile& tile : rows->tiles) low_weight_count += tile.rows == kFoldedRows ? tile.rows * tile.feeds : 0;
   const int64_t range_count = ranges.size();
   for (int64_t count = 1; count < range_count; count *= 2) groupings.push_back(make_grouping(ranges, count));
   groupings.push_back(make_grouping(ranges, range_count));

@@ -39,6 +39,7 @@ struct RangeTiling {
   std::vector<std::vector<UpdatItem>> updat_spans;  // by forward item
   int32_t widest_range = 0;
   int64_t most_range_weights = 0;
+  int64_t low_weight_count = 0;  // in tiles of kFoldedRows, for one tap
 };
 
 }  // namespace blocksparse::cpu

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int64_t kCorrelatedBytes = 20 << 10;
 constexpr int64_t kMostBandPixels = 8192;
+constexpr double kSlicesOfThread = 16;
 
 std::vector<BandAxis> band_axes(const AxisTaps& taps, bool innermost, int64_t lanes, bool keeps_order) {
   std::vector<BandAxis> axes;
@@ -36,7 +37,8 @@ BandSearch::BandSearch(const Request& request, ImageAxes image, HeightTransform 
       image_(std::move(image)),
       transform_(transform),
       weights_(request.rows->weight_count),
-      results_(request.grid.result_channels) {
+      results_(request.grid.result_channels),
+      has_slices_(call_.pass != BS_UPDAT && request.image.phase_count() == 1) {
   for (const AxisTaps& axis : request.taps->axes) filter_weights_ *= axis.taps.size();
   for (int axis = 0; axis < 3; ++axis) {
     taps_ *= image_[axis].taps.size();
@@ -63,7 +65,7 @@ BandChoice BandSearch::choose() const {
           transform_,
           Bands(transform_ ? std::make_shared<const ImageTaps>(image_) : request_.taps,
                 {*chosen.axes[0], *chosen.axes[1], *chosen.axes[2]}, call_.batch, chosen.samples, kernels_.lanes),
-          {int64_t(chosen.grouping->groups.size()), chosen.splits, chosen.workers},
+          {int64_t(chosen.grouping->groups.size()), chosen.splits, chosen.workers, chosen.slices},
           chosen.has_private_weights};
 }
 
@@ -105,9 +107,13 @@ void BandSearch::consider(const std::array<const BandAxis*, 3>& axes, int64_t sa
     const double total = bands * band_cycles(shape, vectors, runs, grouping) + weight_cycles;
     const double uneven = grouping.most_weights * groups / std::max(weights_, 1.0);
     const double longest = total / (groups * bands) * std::ceil(bands / splits) * std::max(uneven, 1.0) / filled;
-    const auto [workers, cycles] = crew_for(total, tasks, longest, threads);
+    const double most_slices = has_slices_ && threads > 1 ? std::floor(tiling_->ranges.size() / groups) : 1;
+    const double slices = std::min(std::ceil(kSlicesOfThread * threads / tasks), most_slices);
+    auto [workers, cycles] = crew_for(total, tasks * slices, longest / slices, threads);
+    // A thread that takes over some slices packs their sources again.
+    if (workers > 1 && slices > 1) cycles += source_cycles(shape, grouping) / groups * (1 - 1.0 / workers);
     if (cycles < best.cycles)
-      best = {axes, samples, &grouping, int64_t(splits), workers, has_private_weights, cycles, total};
+      best = {axes, samples, &grouping, int64_t(splits), int64_t(slices), workers, has_private_weights, cycles, total};
   }
 }
 
@@ -156,24 +162,39 @@ std::pair<double, bool> BandSearch::weight_traffic(const BandShape& shape, const
   return {refetched + std::min(own, shared), own < shared};
 }
 
-// One band, for all groups.
-double BandSearch::band_cycles(const BandShape& shape, double vectors, double runs, const Grouping& grouping) const {
-  const double groups = grouping.groups.size(), weights = weights_ * taps_;
-  const double source_vectors = shape.boxes * shape.box_size / shape.lanes;
-
+// Packing one band, for all groups.
+double BandSearch::source_cycles(const BandShape& shape, const Grouping& grouping) const {
+  const double groups = grouping.groups.size();
   // Channels last, a group reads whole windows, and a few cache lines of a pixel come slower than many.
   const double packed =
       call_.layout == BS_CHANNELS_LAST ? (grouping.window_count + groups / 2) * shape.lanes : grouping.source_count;
-  double cycles = kPackVector * (packed * source_vectors + results_ * phases_ * vectors);
-  cycles += groups * (kTask + kMapPixel * shape.lanes * (source_vectors + phases_ * vectors));
-  if (transform_)
-    cycles += kTransformVector * (grouping.source_count * source_vectors + results_ * transform_.points * vectors);
-  cycles += weights * kFma * vectors;
+  const double of_vector = kPackVector * packed + kMapPixel * shape.lanes * groups +
+                           (transform_ ? kTransformVector * grouping.source_count : 0);
+  return of_vector * shape.boxes * shape.box_size / shape.lanes;
+}
+
+// How many vectors' worth of products a weight's passes over one band take.
+double BandSearch::product_vectors(const BandShape& shape, double vectors) const {
+  // A tile of the most rows is bound by its loads, unless it has three vectors to work on.
+  const double tall = vectors + (round_up(shape.result_vectors, 3) - shape.result_vectors) / 3.0;
+  // One of half as many takes a whole column tile at once, and shares each step's other instructions among its vectors.
+  const double column_tiles = ceil_div(shape.result_vectors, kColumnTileVectors);
+  const double low = kernels_.tile_rows > kFoldedRows ? 0.9 * vectors + 0.6 * column_tiles : tall;
+  const double folded = can_fold_last(shape.result_pixels, kernels_) ? 0.6 : 0;
+  const double share = tiling_->low_weight_count / std::max(weights_, 1.0);
+  return share * (low - folded) + (1 - share) * tall;
+}
+
+// One band, for all groups.
+double BandSearch::band_cycles(const BandShape& shape, double vectors, double runs, const Grouping& grouping) const {
+  const double groups = grouping.groups.size(), weights = weights_ * taps_;
+  double cycles = source_cycles(shape, grouping) + kPackVector * results_ * phases_ * vectors;
+  cycles += groups * (kTask + kMapPixel * shape.lanes * phases_ * vectors);
+  if (transform_) cycles += kTransformVector * results_ * transform_.points * vectors;
   if (call_.pass == BS_UPDAT) {
-    cycles += weights * kLaneSum * std::ceil(vectors / correlated_vectors(kernels_));
+    cycles += weights * (kFma * vectors + kLaneSum * std::ceil(vectors / correlated_vectors(kernels_)));
   } else {
-    // Each pass over the weights is bound by its loads, unless it has three vectors to work on.
-    cycles += weights * kFma * (std::ceil(shape.result_vectors / 3.0) * 3 - shape.result_vectors) / 3;
+    cycles += weights * kFma * product_vectors(shape, vectors);
     cycles += kTileStart * results_ * (transform_ ? transform_.points : phases_) * vectors;
   }
   // Planes that outgrow the cache hurt the filter gradient less, as it reads them in long runs.

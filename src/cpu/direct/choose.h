@@ -47,7 +47,7 @@ class BandSearch {
     std::array<const BandAxis*, 3> axes{};
     int64_t samples = 0;
     const Grouping* grouping = nullptr;
-    int64_t splits = 0;
+    int64_t splits = 0, slices = 1;
     int32_t workers = 0;
     bool has_private_weights = false;
     double cycles = INFINITY, work = 0;  // until the last task ends, and of all tasks together
@@ -60,6 +60,8 @@ class BandSearch {
   double plane_bytes(const BandShape& shape, const Grouping& grouping) const;
   std::pair<double, bool> weight_traffic(const BandShape& shape, const Grouping& grouping, double bands,
                                          double splits) const;
+  double source_cycles(const BandShape& shape, const Grouping& grouping) const;
+  double product_vectors(const BandShape& shape, double vectors) const;
   double band_cycles(const BandShape& shape, double vectors, double runs, const Grouping& grouping) const;
 
   const Request& request_;
@@ -69,6 +71,7 @@ class BandSearch {
   const ImageAxes image_;
   const HeightTransform transform_;
   const double weights_, results_;  // for one tap, and channels
+  const bool has_slices_;
   std::array<std::vector<BandAxis>, 3> options_;
   double taps_ = 1, phases_ = 1, filter_weights_ = 1, weight_cycles_;
   Candidate nominal_;

@@ -12,27 +12,31 @@ constexpr double kLookaheadPace = 1.5;
 
 int64_t column_tile_count(const Band& band) { return ceil_div(band.vectors, kColumnTileVectors); }
 
-// In vectors. Column tiles are full, except that a last one of one vector takes another from the one before.
+// In vectors. Column tiles are full, except that a last one of one vector takes half of the one before.
 int64_t column_tile_start(const Band& band, int64_t index) {
   const int64_t start = index * kColumnTileVectors;
   if (start >= band.vectors) return band.vectors;
-  return index > 0 && band.vectors - start == 1 ? start - 1 : start;
+  return index > 0 && band.vectors - start == 1 ? start - kColumnTileVectors / 2 : start;
 }
 
 }  // namespace
 
 void DirectPass::convolve(const Task& task, const Group& group) const {
   const Band band = bands_[task.split];
-  pack_sources(task, band, group);
+  if (!task.is_set_up) pack_sources(task, band, group);
   const auto range_in = [&](int32_t turn) { return group.first_range + part_in_turn(task, turn, group.range_count); };
+  const auto first_turn = [&](int64_t slice) { return slice * group.range_count / tasks_.slices; };
+  Lookahead& lookahead = *in_workspace<Lookahead>(task, kLookahead);
   Phase phase;
   for (phase[0] = 0; phase[0] < bands_.image[0].row.result_step; ++phase[0]) {
     for (phase[1] = 0; phase[1] < bands_.image[1].row.result_step; phase[1] += choice_.transform.results) {
       for (phase[2] = 0; phase[2] < bands_.image[2].row.result_step; ++phase[2]) {
-        map_column_tiles(task, band, phase);
-        Lookahead lookahead = looks_ahead_ ? plan_lookahead(task, band, group) : Lookahead{};
+        if (!task.is_set_up) {  // a task of several phases has one slice
+          map_column_tiles(task, band, phase);
+          lookahead = looks_ahead_ ? plan_lookahead(task, band, group) : Lookahead{};
+        }
         const TapRange taps = bands_.taps->of_phase(phase);
-        for (int32_t turn = 0; turn < group.range_count; ++turn) {
+        for (int32_t turn = first_turn(task.slice); turn < first_turn(task.slice + 1); ++turn) {
           convolve_range(task, band, taps, range_in(turn), range_in(turn + 1), lookahead);
         }
       }
@@ -93,14 +97,15 @@ void DirectPass::convolve_range(const Task& task, const Band& band, TapRange tap
   product.lookahead = &lookahead;
   for (int64_t index = 0; index < count; ++index) {
     const PixelMap* maps = all_maps + index * rows;
+    const bool is_last = index == count - 1;
     product.vectors = maps->vectors;
+    product.can_fold_last = is_last && can_fold_last(band.pixels, common_);
     product.sources = sources + column_tile_start(band, index) * common_.lanes * real;
     for (const RowTile& tile : range.tiles) {
       product.weights = weights_at(weights, tile.first_weight - range.first_weight, product_taps_);
       multiply(task, product, tile);
     }
 
-    const bool is_last = index == count - 1;
     const PixelMap* next_maps = is_last ? all_maps : maps + rows;
     for (int32_t row = 0; row < rows; ++row) {
       image_kernels_.unpack[call_.layout]({task.result, maps[row], range.first_channel, range.channel_count,

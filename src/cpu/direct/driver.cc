@@ -57,6 +57,7 @@ DirectPass::DirectPass(const Request& request, BandChoice choice, int64_t transf
           call_.layout == BS_CHANNELS_FIRST ? pixels * int64_t{sizeof(Piece)} : 0,
           bands_.shape.result_vectors * choice_.transform.results * int64_t{sizeof(PixelMap)},
           looks_ahead_ ? 3 * pixels * int64_t{sizeof(Stretch)} : 0,  // of results, residuals and sources
+          sizeof(Lookahead),
       },
       {int64_t(tiling_.ranges.size()),
        tiling_.rows->weight_count * (kept ? product_taps_ : filter_taps_).live.size * real,
@@ -133,10 +134,12 @@ Product DirectPass::product_for(const Task& task, const ChannelRange& range) con
 }
 
 std::string DirectPass::describe() const {
+  const bool folds =
+      call_.pass != BS_UPDAT && tiling_.low_weight_count > 0 && can_fold_last(bands_.shape.result_pixels, common_);
   return join(name(), ": ", tiling_.rows->describe(), " in ", tiling_.ranges.size(), " channel ranges; ",
               bands_.count(), " bands of ", bands_.shape.samples, " samples by ", bands_.axes[0].length, "x",
               bands_.axes[1].length, "x", bands_.axes[2].length, " positions, in ", bands_.shape.result_vectors,
-              " vectors from ", bands_.shape.boxes, " boxes");
+              " vectors from ", bands_.shape.boxes, " boxes", folds ? ", the last folded" : "");
 }
 
 }  // namespace blocksparse::cpu

@@ -23,7 +23,8 @@ class DirectPass : public Pass {
     kOffsets,
     kPieces,
     kColumnTiles,
-    kStretches
+    kStretches,
+    kLookahead
   };
 
   // The steps that an algorithm with a HeightTransform replaces.

@@ -12,6 +12,13 @@ namespace blocksparse::cpu {
 // A column tile is the positions that go through the products together: up to this many vectors.
 constexpr int kColumnTileVectors = 6;
 
+// Images of 7x7 and 14x14 end just past a whole vector. Where the last has no more positions than this, a register tile
+// of kFoldedRows results folds them all into one vector, and so takes one product for it rather than four.
+constexpr int kFoldedRows = 4;
+constexpr int foldable_positions(int lanes, int real_bytes) {
+  return lanes >= 8 && real_bytes == sizeof(float) ? lanes / kFoldedRows : 0;
+}
+
 // Up to `lanes` neighbouring channels, of which those in `mask` are wanted.
 struct ChannelWindow {
   int32_t first_channel;
@@ -72,6 +79,7 @@ struct Product {
   int32_t live_taps;
   TapRange taps;
   int32_t vectors;
+  bool can_fold_last;  // for multiply: see foldable_positions
   const void* sources;
   const int32_t* offsets;  // into the sources, as [part][phase][feed][tap]
   void* weights;           // of the tile

@@ -91,7 +91,9 @@ class Search {
     const double splits = is_updat ? std::ceil(bands / std::ceil(bands / most_splits)) : bands;
     // With few sums, a tile waits for each one's last addition.
     const auto step = [&](double sums, double cycles) { return std::max(cycles, is_updat ? 0 : 4.4 / sums); };
-    const double products = weights_[0] * step(patches, kFma + 0.15) + weights_[1] * step(2 * patches, kFma);
+    // In a tile of one vector, each product has a load of its own.
+    const double lone_fma = kFma + (is_updat || tiling_.is_folded() ? 0.15 : 0.4);
+    const double products = weights_[0] * step(patches, lone_fma) + weights_[1] * step(2 * patches, kFma);
     const bool has_private_weights = bands * axes[0]->parts.size() * axes[1]->parts.size() == 1;
     const double vector_bytes = tiling_.lanes * sizeof(float);
     const double place_bytes = samples * y.most_places * x.most_places * vector_bytes;

@@ -11,6 +11,20 @@ namespace {
 constexpr int kTileRows = kRegisters / 4 < 4 ? 4 : kRegisters / 4;
 constexpr int kMostSums = kRegisters == 32 ? 24 : 12;
 
+// 1, 2 or 4 neighbouring words, over and over.
+template <int kCount>
+BS_INLINE Floats repeated(const void* words) {
+  if constexpr (kCount == 1) return load_bytes<float>(words) - Floats{};
+  if constexpr (kCount == 2) return (Floats)(load_bytes<uint64_t>(words) + Vector<uint64_t>{});
+#if defined(__AVX512F__)
+  return _mm512_broadcast_f32x4(load_bytes<__m128>(words));
+#elif defined(__AVX2__)
+  return _mm256_set_m128(load_bytes<__m128>(words), load_bytes<__m128>(words));
+#else
+  return load_bytes<Floats>(words);
+#endif
+}
+
 struct MultiplyAdd {
   template <typename V>
   BS_INLINE static void add(V& sum, V a, V b) {

@@ -43,13 +43,24 @@ BS_INLINE Stretch take_share(Lookahead& lookahead, int64_t steps, const void* id
   return share;
 }
 
-template <typename Real, int kRows, int kVectors>
+// In a folded vector each result has a span of lanes, one for each position.
+struct ResultOfLane {
+  static constexpr int pick(int i, int lanes) { return i / 4 * 4 + i / (lanes / kFoldedRows); }
+};
+
+template <int kRow>
+struct SpanOfResult {
+  static constexpr int pick(int i, int lanes) { return kRow * (lanes / kFoldedRows) + i % (lanes / kFoldedRows); }
+};
+
+// With kFolds, a folded vector follows the kVectors whole ones.
+template <typename Real, int kRows, int kVectors, bool kFolds = false>
 [[gnu::noinline]] void multiply_tile(const Product& job, const RowTile& tile, int first_pixel) {
   const Operands<Real> operands(job, tile);
   const Real *sources = opaque(operands.sources + first_pixel), *weights = operands.weights;
   const int32_t* end = operands.offsets + operands.steps;
   auto [ahead, ahead_step] = take_share(*job.lookahead, operands.steps, weights);
-  Vector<Real> sums[kVectors * kRows];
+  Vector<Real> sums[kVectors * kRows], folded_sums{};
   BS_UNROLL for (auto& sum : sums) sum = Vector<Real>{};
   for (int64_t step = -operands.steps; step != 0; ++step, weights = opaque(weights + kRows)) {
     const Real* source = sources + end[step];
@@ -61,6 +72,16 @@ template <typename Real, int kRows, int kVectors>
     add_outer_product<kRows, kVectors>(
         sums, [=](int r) { return weights[r] - Vector<Real>{}; },
         [=](int v) { return load(source + v * kLanes<Real>); });
+    if constexpr (kFolds) {
+      const Floats all = repeated<kFoldedRows>(weights);
+      folded_sums += shuffle<ResultOfLane>(all, all) * repeated<kFloats / kFoldedRows>(source + kVectors * kFloats);
+    }
+  }
+  if constexpr (kFolds) {
+    for_each_constant<kRows>([&](auto r) BS_INLINE_LAMBDA {
+      store(result_plane<Real>(job, tile, r) + first_pixel + kVectors * kFloats,
+            shuffle<SpanOfResult<r>>(folded_sums, folded_sums));
+    });
   }
   BS_UNROLL for (int r = 0; r < kRows; ++r) {
     Real* result = result_plane<Real>(job, tile, r) + first_pixel;
@@ -74,8 +95,14 @@ void multiply(const Product& job, const RowTile& tile) {
     constexpr int kRows = rows, kMost = tile_width(kRows, kColumnTileVectors);
     for (int done = 0, parts = (job.vectors + kMost - 1) / kMost; parts > 0; --parts) {
       const int vectors = parts == 1 ? job.vectors - done : (job.vectors - done) / parts;
-      with_constant<kMost>(vectors,
-                           [&](auto count) { multiply_tile<Real, kRows, count>(job, tile, done * kLanes<Real>); });
+      with_constant<kMost>(vectors, [&](auto count) {
+        const int first_pixel = done * kLanes<Real>;
+        if constexpr (kRows == kFoldedRows && count > 1 && foldable_positions(kLanes<Real>, sizeof(Real)) > 0) {
+          if (parts == 1 && job.can_fold_last)
+            return multiply_tile<Real, kRows, count - 1, true>(job, tile, first_pixel);
+        }
+        multiply_tile<Real, kRows, count>(job, tile, first_pixel);
+      });
       done += vectors;
     }
   });

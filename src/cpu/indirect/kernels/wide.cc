@@ -32,16 +32,6 @@ void pair_weights(const TileWeights& job) {
 }
 #endif
 
-// kCount neighbouring words, over and over.
-template <int kCount>
-BS_INLINE Floats repeated(const void* words) {
-#ifdef __AVX512F__
-  if constexpr (kCount == 4) return _mm512_broadcast_f32x4(load_bytes<__m128>(words));
-#endif
-  if constexpr (kCount == 2) return (Floats)(load_bytes<uint64_t>(words) + Vector<uint64_t>{});
-  return load_bytes<float>(words) - Floats{};
-}
-
 // A vector of a folded tile has 4 results.
 constexpr int kFoldedFeeds = kFloats / 4;
 

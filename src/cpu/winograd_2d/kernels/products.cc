@@ -79,8 +79,6 @@ void correlate_patches(const PatchProduct& job) {
   with_constant<kPatchVectors>(job.vectors, [&](auto vectors) { correlate_patches<vectors>(job); });
 }
 
-BS_INLINE Floats broadcast_pair(const float* pair) { return (Floats)(load_bytes<uint64_t>(pair) + Vector<uint64_t>{}); }
-
 template <int kPatches>
 [[gnu::noinline]] void multiply_folded(const PatchProduct& original, int first_patch) {
   const PatchProduct job = original;
@@ -94,7 +92,7 @@ template <int kPatches>
         const float* source = opaque(sources + *feed);
         const Floats weight = load(weights);
         weights += kFloats;
-        BS_UNROLL for (int p = 0; p < kPatches; ++p) sums[half][p] += weight * broadcast_pair(source + p * kFloats);
+        BS_UNROLL for (int p = 0; p < kPatches; ++p) sums[half][p] += weight * repeated<2>(source + p * kFloats);
       }
     }
     float* results = opaque(job.results + at);
@@ -132,7 +130,7 @@ template <int kHalfOfFirst, int kHalfOfSecond>
       const Floats halves[] = {shuffle<Zip<kHalfOfFirst, kFloats>>(whole, whole),
                                shuffle<Zip<kHalfOfSecond, kFloats>>(whole, whole)};
       BS_UNROLL for (int f = 0; f < 2 * kFoldedFeeds; ++f) sums[f] +=
-          halves[f / kFoldedFeeds] * broadcast_pair(sources[f] + at);
+          halves[f / kFoldedFeeds] * repeated<2>(sources[f] + at);
     }
     float* weights = job.weights + point * job.weight_point_step;
     BS_UNROLL for (int f = 0; f < 2 * kFoldedFeeds; ++f) store(weights + feeds[f] * kFloats, sums[f]);
@@ -173,7 +171,9 @@ void weights_to_points(const WeightRow& original) {
     Floats taps[F::kTaps] = {}, points[F::kPoints];
     for (int row = 0; row < job.rows; ++row) {
       BS_UNROLL for (int i = 0; i < F::kTaps; ++i) {
-        taps[i] += job.row_factors[row] * load(feed + job.tap_offsets[row * F::kTaps + i]);
+        const float* tap = feed + job.tap_offsets[row * F::kTaps + i];
+        prefetch<false>(tap, kWeightsAhead);
+        taps[i] += job.row_factors[row] * load(tap);
       }
     }
     to_points(F::kG, taps, points);
