@@ -1,10 +1,9 @@
 """Puts a regrouped layer's outputs side by side, where only the next convolution sees their order.
 
-Scattered outputs rule out the CPU's fastest algorithm for filters of several taps. Scattered inputs do not. A 1x1
-layer gains nothing, so its outputs stay, and with them every residual stream.
+Scattered outputs rule out two of the CPU's algorithms, and threads cannot share them out. Scattered inputs cost
+nothing. A residual stream has several writers, so it keeps its order.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -30,8 +29,7 @@ def channel_orders(
     for layer, fusion in plain.items():
         (result,) = fusion.end.outputs
         reader = readers.get(id(result)) if graph.sole_reader(result) else None
-        gains = choices[layer].regrouped and math.prod(layer.kernel_size) > 1
-        if gains and reader is not None and _treats_channels_alike(layer, fusion):
+        if choices[layer].regrouped and reader is not None and _treats_channels_alike(layer, fusion):
             channel_map = choices[layer].channel_map
             listed = np.concatenate([*(outputs for _, outputs in channel_map.blocks), range(channel_map.out_channels)])
             orders[layer].outputs = orders[reader].inputs = listed[np.sort(np.unique(listed, return_index=True)[1])]

@@ -10,10 +10,10 @@ from blocksparse import ChannelMap, layers, sparsify
 from tests.models.helpers import assert_close, assert_same_results, data, randomised
 
 
-def bottleneck(activation="relu", shows_middle=False):
-    """Its 3x3 layer has scattered blocks to find."""
+def bottleneck(activation="relu", shows_middle=False, size=3):
+    """Its first layer has scattered blocks to find."""
     x = keras.Input((6, 6, 32))
-    middle = stock.Activation(activation)(stock.BatchNormalization()(stock.Conv2D(32, 3, name="wide")(x)))
+    middle = stock.Activation(activation)(stock.BatchNormalization()(stock.Conv2D(32, size, name="wide")(x)))
     y = stock.GlobalAveragePooling2D()(stock.ReLU()(stock.Conv2D(32, 1, name="reader")(middle)))
     model, rng = randomised(keras.Model(x, [y, middle * 2] if shows_middle else y)), np.random.default_rng(0)
     kernel = model.get_layer("wide").kernel
@@ -22,7 +22,8 @@ def bottleneck(activation="relu", shows_middle=False):
 
 
 @pytest.mark.parametrize(
-    ("options", "is_reordered"), [({}, True), ({"shows_middle": True}, False), ({"activation": "softmax"}, False)]
+    ("options", "is_reordered"),
+    [({}, True), ({"size": 1}, True), ({"shows_middle": True}, False), ({"activation": "softmax"}, False)],
 )
 def test_regrouped_outputs_are_put_side_by_side_where_nobody_sees_it(options, is_reordered):
     model = bottleneck(**options)

@@ -60,3 +60,10 @@ def test_any_number_of_outputs_fills_whole_tiles(outputs, size, scale):
     tiles = Tiles(np.arange(5), pair_outputs(strength, size, 0.3))
     np.testing.assert_array_equal(np.sort(tiles.outputs), np.arange(outputs) // size)
     np.testing.assert_allclose(tiles.quick_sums(strength), tiles.sums(strength))
+
+
+@pytest.mark.parametrize("size", [2, 4, 16])
+def test_tiles_stay_within_spans_that_threads_can_share_out(size):
+    tiles = pair_outputs(np.random.default_rng(0).random((8, 1280)), size, 0.5)
+    np.testing.assert_array_equal(tiles * size // 512, np.arange(1280) // 512)
+    assert (np.diff(tiles) < 0).any()
