@@ -14,7 +14,7 @@ TRIAL_DENSITIES = (0.5, 0.25)
 # Between 0.7 and dense, no block is faster than the dense layer.
 _DENSITIES = np.linspace(0.05, 0.7, 66)
 # The budget is one of operations. With time alone as their price, ResNet-50's estimated error grows by a quarter.
-_TIME_SHARE = 0.5
+_TIME_SHARE = 0.4
 
 
 class Shape(NamedTuple):
