@@ -125,12 +125,11 @@ def main() -> None:
     for (method, setting, model, _), seconds in zip(runs, in_turns(jobs), strict=True):
         enter(method, setting, seconds, model)
     for density in options.densities:
-        setting, calibrate = f"density {density}", partial(convert, dense, density, calibration=data[0][:CALIBRATED])
-        enter("Calibrated", setting, *timed(calibrate))
-        # Wide blocks of neighbours are faster and lose more, which training makes up for.
-        sparse = calibrate(block=(1, 16), regroup=False)
+        setting = f"density {density}"
+        seconds, sparse = timed(partial(convert, dense, density, calibration=data[0][:CALIBRATED]))
+        enter("Calibrated", setting, seconds, sparse)
         seconds, _ = timed(partial(recover, sparse, dense, data[0], epochs=2, verbose=False))
-        enter("Calibrated in 1×16 blocks and recovered", setting, seconds, sparse)
+        enter("Calibrated and recovered", setting, seconds, sparse)
 
     batch = keras.ops.convert_to_tensor(test_images[:BATCH])
     turns = [[timed(partial(infer, batch))[0] for _, infer in entrants] for _ in range(30)]

@@ -39,10 +39,15 @@ def options_of(
     growth: float,
     cycles_with: Callable[[ChannelMap], float],
 ) -> Options:
-    """`errors` are those at the first trial density, and they are `growth` times as large at the second."""
+    """`errors` are those at the first trial density. The first shape's is `growth` times as large at the second.
+
+    The other shapes were not tried there, so they are not offered below the first density.
+    """
     high, low = TRIAL_DENSITIES
     slope = math.log(max(growth * ((1 - high) / (1 - low)) ** 2, 1)) / (high - low)
     curve = ((1 - _DENSITIES) / (1 - high)) ** 2 * np.exp(slope * (high - _DENSITIES))
+    curves = np.outer(list(errors.values()), curve)
+    curves[1:, high - _DENSITIES > 1e-9] = np.inf
     cycles = [np.array([cycles_with(ChannelMap.grouped(channels[0], channels[1], 1))])]
     for shape in errors:
         most, least = (cycles_with(_sample_map(channels, shape, density)) for density in TRIAL_DENSITIES)
@@ -50,7 +55,7 @@ def options_of(
     return Options(
         [next(iter(errors)), *(shape for shape in errors for _ in _DENSITIES)],
         np.append(1, np.tile(_DENSITIES, len(errors))),
-        np.append(0, np.outer(list(errors.values()), curve)),
+        np.append(0, curves),
         np.concatenate(cycles),
         operations,
     )

@@ -67,3 +67,8 @@ def test_tiles_stay_within_spans_that_threads_can_share_out(size):
     tiles = pair_outputs(np.random.default_rng(0).random((8, 1280)), size, 0.5)
     np.testing.assert_array_equal(tiles * size // 512, np.arange(1280) // 512)
     assert (np.diff(tiles) < 0).any()
+
+
+def test_a_wide_block_is_not_taken_below_the_density_that_it_was_tried_at():
+    layers = [layer(wide_loss=1.1, wide_speed=3)] * 2
+    assert [{shape for _, shape in spread(layers, density)} for density in (0.55, 0.25)] == [{WIDE}, {NARROW}]
