@@ -15,6 +15,8 @@ TRIAL_DENSITIES = (0.5, 0.25)
 _DENSITIES = np.linspace(0.05, 0.7, 66)
 # The budget is one of operations. With time alone as their price, ResNet-50's estimated error grows by a quarter.
 _TIME_SHARE = 0.4
+# With fewer, whole tiles fall well short of most densities. Only the first shape is offered then.
+_LEAST_TILES = 64
 
 
 class Shape(NamedTuple):
@@ -47,7 +49,9 @@ def options_of(
     slope = math.log(max(growth * ((1 - high) / (1 - low)) ** 2, 1)) / (high - low)
     curve = ((1 - _DENSITIES) / (1 - high)) ** 2 * np.exp(slope * (high - _DENSITIES))
     curves = np.outer(list(errors.values()), curve)
-    curves[1:, high - _DENSITIES > 1e-9] = np.inf
+    for own, shape in list(zip(curves, errors, strict=True))[1:]:
+        is_coarse = math.prod(channels) < _LEAST_TILES * math.prod(shape.block)
+        own[is_coarse | (high - _DENSITIES > 1e-9)] = np.inf
     cycles = [np.array([cycles_with(ChannelMap.grouped(channels[0], channels[1], 1))])]
     for shape in errors:
         most, least = (cycles_with(_sample_map(channels, shape, density)) for density in TRIAL_DENSITIES)

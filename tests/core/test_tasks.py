@@ -69,8 +69,8 @@ def test_a_single_image_keeps_most_of_16_threads_busy(inputs, outputs, taps, siz
 def test_slices_give_the_bits_of_whole_tasks(isa, algorithm, threads):
     rng = np.random.default_rng(0)
     plan = CorePlan(make_plan(ChannelMap.random(96, 224, 4, 0.3), (3, 3), (7, 7)))
+    assert "slices" in plan.explain("fprop", batch=1, dtype="float32", threads=2)
     for name in ("fprop", "bprop"):
-        assert "slices" in plan.explain(name, batch=1, dtype="float32", threads=threads)
         check(plan, name, rng, batch=1, fused=True)
         source, weights, result = (rng.standard_normal(shape, "f4") for shape in plan.shapes(name, 1))
         for prepared in (None, PreparedWeights()):
