@@ -1,7 +1,7 @@
 """Puts a regrouped layer's outputs side by side, where only the next convolution sees their order.
 
-Scattered outputs rule out two of the CPU's algorithms, and threads cannot share them out. Scattered inputs cost
-nothing. A residual stream has several writers, so it keeps its order.
+Scattered outputs rule out two of the CPU's algorithms, and threads cannot share them out. Scattered inputs do
+neither. A residual stream has several writers, so it keeps its order.
 """
 
 from collections import defaultdict
