@@ -11,6 +11,8 @@ namespace {
 constexpr int64_t kCorrelatedBytes = 20 << 10;
 constexpr int64_t kMostBandPixels = 8192;
 constexpr double kSlicesOfThread = 16;
+// For a step of a tile of kFoldedRows, in vectors' worth of a taller tile's products. Fitted to ResNet-50's layers.
+constexpr double kLowTileVector = 0.9, kLowTileOverhead = 0.6, kFoldSaving = 0.6;
 
 std::vector<BandAxis> band_axes(const AxisTaps& taps, bool innermost, int64_t lanes, bool keeps_order) {
   std::vector<BandAxis> axes;
@@ -37,8 +39,7 @@ BandSearch::BandSearch(const Request& request, ImageAxes image, HeightTransform 
       image_(std::move(image)),
       transform_(transform),
       weights_(request.rows->weight_count),
-      results_(request.grid.result_channels),
-      has_slices_(call_.pass != BS_UPDAT && request.image.phase_count() == 1) {
+      results_(request.grid.result_channels) {
   for (const AxisTaps& axis : request.taps->axes) filter_weights_ *= axis.taps.size();
   for (int axis = 0; axis < 3; ++axis) {
     taps_ *= image_[axis].taps.size();
@@ -104,14 +105,15 @@ void BandSearch::consider(const std::array<const BandAxis*, 3>& axes, int64_t sa
     if (double(grouping.most_sources) * (shape.boxes * shape.box_size + 4 * kernels_.lanes) > kMaxIndex) continue;
     const double groups = grouping.groups.size(), tasks = groups * splits;
     const auto [weight_cycles, has_private_weights] = weight_traffic(shape, grouping, bands, splits);
-    const double total = bands * band_cycles(shape, vectors, runs, grouping) + weight_cycles;
+    const double packing = source_cycles(shape, grouping);
+    const double total = bands * band_cycles(shape, vectors, runs, packing, grouping) + weight_cycles;
     const double uneven = grouping.most_weights * groups / std::max(weights_, 1.0);
     const double longest = total / (groups * bands) * std::ceil(bands / splits) * std::max(uneven, 1.0) / filled;
-    const double most_slices = has_slices_ && threads > 1 ? std::floor(tiling_->ranges.size() / groups) : 1;
+    const double most_slices = is_one_sweep(request_) && threads > 1 ? std::floor(tiling_->ranges.size() / groups) : 1;
     const double slices = std::min(std::ceil(kSlicesOfThread * threads / tasks), most_slices);
     auto [workers, cycles] = crew_for(total, tasks * slices, longest / slices, threads);
     // A thread that takes over some slices packs their sources again.
-    if (workers > 1 && slices > 1) cycles += source_cycles(shape, grouping) / groups * (1 - 1.0 / workers);
+    if (workers > 1 && slices > 1) cycles += packing / groups * (1 - 1.0 / workers);
     if (cycles < best.cycles)
       best = {axes, samples, &grouping, int64_t(splits), int64_t(slices), workers, has_private_weights, cycles, total};
   }
@@ -179,16 +181,18 @@ double BandSearch::product_vectors(const BandShape& shape, double vectors) const
   const double tall = vectors + (round_up(shape.result_vectors, 3) - shape.result_vectors) / 3.0;
   // One of half as many takes a whole column tile at once, and shares each step's other instructions among its vectors.
   const double column_tiles = ceil_div(shape.result_vectors, kColumnTileVectors);
-  const double low = kernels_.tile_rows > kFoldedRows ? 0.9 * vectors + 0.6 * column_tiles : tall;
-  const double folded = can_fold_last(shape.result_pixels, kernels_) ? 0.6 : 0;
+  const double low =
+      kernels_.tile_rows > kFoldedRows ? kLowTileVector * vectors + kLowTileOverhead * column_tiles : tall;
+  const double folded = can_fold_last(shape.result_pixels, kernels_) ? kFoldSaving : 0;
   const double share = tiling_->low_weight_count / std::max(weights_, 1.0);
   return share * (low - folded) + (1 - share) * tall;
 }
 
 // One band, for all groups.
-double BandSearch::band_cycles(const BandShape& shape, double vectors, double runs, const Grouping& grouping) const {
+double BandSearch::band_cycles(const BandShape& shape, double vectors, double runs, double packing,
+                               const Grouping& grouping) const {
   const double groups = grouping.groups.size(), weights = weights_ * taps_;
-  double cycles = source_cycles(shape, grouping) + kPackVector * results_ * phases_ * vectors;
+  double cycles = packing + kPackVector * results_ * phases_ * vectors;
   cycles += groups * (kTask + kMapPixel * shape.lanes * phases_ * vectors);
   if (transform_) cycles += kTransformVector * results_ * transform_.points * vectors;
   if (call_.pass == BS_UPDAT) {

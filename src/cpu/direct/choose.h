@@ -29,6 +29,11 @@ struct BandChoice {
 // The filter gradient sums along this many vectors at a time, so that a tile's results stay in the first-level cache.
 int64_t correlated_vectors(const CommonKernels& kernels);
 
+// Whether a task goes through its results once, so that it can be cut into slices, and can prefetch for the next task.
+inline bool is_one_sweep(const Request& request) {
+  return request.call.pass != BS_UPDAT && request.image.phase_count() == 1;
+}
+
 class BandSearch {
  public:
   // `image` is the request's axes as the transform leaves them.
@@ -62,7 +67,8 @@ class BandSearch {
                                          double splits) const;
   double source_cycles(const BandShape& shape, const Grouping& grouping) const;
   double product_vectors(const BandShape& shape, double vectors) const;
-  double band_cycles(const BandShape& shape, double vectors, double runs, const Grouping& grouping) const;
+  double band_cycles(const BandShape& shape, double vectors, double runs, double packing,
+                     const Grouping& grouping) const;
 
   const Request& request_;
   const Problem& call_;
@@ -71,7 +77,6 @@ class BandSearch {
   const ImageAxes image_;
   const HeightTransform transform_;
   const double weights_, results_;  // for one tap, and channels
-  const bool has_slices_;
   std::array<std::vector<BandAxis>, 3> options_;
   double taps_ = 1, phases_ = 1, filter_weights_ = 1, weight_cycles_;
   Candidate nominal_;

@@ -33,8 +33,7 @@ DirectPass::DirectPass(const Request& request, BandChoice choice, int64_t transf
       result_plane_size_(plane_size_for(
           result_row_size_ * (call_.pass == BS_UPDAT ? choice_.transform.points : choice_.transform.results), common_)),
       product_kernels_(request.kernels<ProductKernels>()),
-      looks_ahead_(call_.pass != BS_UPDAT && call_.layout == BS_CHANNELS_LAST && tasks_.groups == 1 &&
-                   request.image.phase_count() == 1),
+      looks_ahead_(is_one_sweep(request) && call_.layout == BS_CHANNELS_LAST && tasks_.groups == 1),
       image_kernels_(request.kernels<ImageKernels>()),
       weight_kernels_(request.kernels<WeightKernels>()),
       source_strides_(strides_of(request, grid_.source_channels, &AxisRow::source_size)),

@@ -10,7 +10,7 @@ namespace blocksparse::cpu {
 namespace {
 
 // At batch 1 weights come from memory, too slowly for the processor's own prefetching.
-constexpr int64_t kWeightsAhead = 1024;
+constexpr int kWeightsAhead = 1024;
 
 template <int kPoints, int kColumns>
 struct Matrix {
@@ -85,9 +85,9 @@ BS_INLINE void from_points(const Matrix<kPoints, kColumns>& matrix, const Floats
   }
 }
 
-template <int kFrom, int kTo, bool kWholeVectors, bool kMayAdd = false, typename Apply>
+// Prefetches kAhead floats past each load, unless that is 0.
+template <int kFrom, int kTo, bool kWholeVectors, bool kMayAdd = false, int kAhead = 0, typename Apply>
 BS_INLINE void transform(const Transform& original, Apply apply) {
-  constexpr bool kOfWeights = !kWholeVectors;  // images always come in whole vectors
   const Transform job = original;
   const int64_t from_step = job.from.vector_step ? job.from.vector_step : kFloats;
   const int64_t to_step = job.to.vector_step ? job.to.vector_step : kFloats;
@@ -99,7 +99,7 @@ BS_INLINE void transform(const Transform& original, Apply apply) {
       Floats before[kFrom], after[kTo];
       BS_UNROLL for (int i = 0; i < kFrom; ++i) {
         const float* row = from + i * job.from.row_step;
-        if (kOfWeights && !kMayAdd) prefetch<false>(row, kWeightsAhead);
+        if (kAhead) prefetch<false>(row, kAhead);
         before[i] = kWholeVectors ? in_register(load(row)) : load_first(row, width);
       }
       apply(before, after);

@@ -43,9 +43,10 @@ BS_INLINE Stretch take_share(Lookahead& lookahead, int64_t steps, const void* id
   return share;
 }
 
-// In a folded vector each result has a span of lanes, one for each position.
+// In a folded vector each result has a span of lanes, one for each position. The weights come repeated, and each
+// lane picks from its own repeat, since a shuffle within 128 bits is the cheapest.
 struct ResultOfLane {
-  static constexpr int pick(int i, int lanes) { return i / 4 * 4 + i / (lanes / kFoldedRows); }
+  static constexpr int pick(int i, int lanes) { return i / kFoldedRows * kFoldedRows + i / (lanes / kFoldedRows); }
 };
 
 template <int kRow>

@@ -7,7 +7,8 @@ namespace {
 
 template <typename F>
 void weights_to_points(const Transform& job) {
-  transform<F::kTaps, F::kPoints, false>(job, [](const Floats* from, Floats* to) { to_points(F::kG, from, to); });
+  transform<F::kTaps, F::kPoints, false, false, kWeightsAhead>(
+      job, [](const Floats* from, Floats* to) { to_points(F::kG, from, to); });
 }
 
 template <typename F>
