@@ -15,9 +15,12 @@ ON_SHIM := DEVICE_RULES=tests/shim/build.mk ONLY_ISA=$(BEST_ISA)
 # machine run. The others are tested in the plain build, on arrays that end at an unmapped page.
 SANITIZED := $(ON_SHIM) BUILD=build/sanitized OUT=build/sanitized WERROR=-Werror SANITIZE='$(SANITIZERS)'
 IN_PARALLEL := -n $(JOBS) --dist worksteal
-# Python needs the sanitizers' runtime loaded first, and leaks by design.
+# The tests' processes fill every core, so a pool whose idle threads spin would only hold up the others.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q
+# Python needs the sanitizers' runtime loaded first, leaks by design, and allocates too often to record long stacks.
 SANITIZED_PYTEST = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-    ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q --capture=sys --core-library build/sanitized/libblocksparse_core.so
+    ASAN_OPTIONS=detect_leaks=0:malloc_context_size=3 \
+    $(PYTEST) --capture=sys --core-library build/sanitized/libblocksparse_core.so
 
 include src/gpu/cuda/nvcc.mk
 
@@ -114,7 +117,7 @@ format: $(VENV)/has-test
 	@$(BIN)/clang-format -i $(CXX_SOURCES)
 
 test-python: $(VENV)/has-test all
-	$(BIN)/pytest -q $(IN_PARALLEL) $(SKIP_OPTIONS) $(PYTHON_OPTIONS) \
+	$(PYTEST) $(IN_PARALLEL) $(SKIP_OPTIONS) $(PYTHON_OPTIONS) \
 	    --doctest-modules --doctest-glob='*.md' tests blocksparse README.md docs
 
 # The tests that lean most on Keras's own ways, on the oldest release that setup.py allows.
@@ -122,7 +125,7 @@ OLDEST_KERAS := $(shell sed -n 's/.*"keras>=\([0-9.]*\)".*/\1/p' setup.py)
 KERAS_TESTS := tests/models $(patsubst %,tests/tensorflow/test_%.py,keras_models like_conv2d weight_files) \
     $(patsubst %,--ignore=tests/models/test_%.py,resnet50 random_models fused_networks gradual_pruning)
 test-oldest-keras: all $(VENV)/has-test | build/keras-$(OLDEST_KERAS)
-	PYTHONPATH="$(CURDIR):$(CURDIR)/build/keras-$(OLDEST_KERAS)" $(BIN)/pytest -q $(IN_PARALLEL) $(SKIP_OPTIONS) \
+	PYTHONPATH="$(CURDIR):$(CURDIR)/build/keras-$(OLDEST_KERAS)" $(PYTEST) $(IN_PARALLEL) $(SKIP_OPTIONS) \
 	    --disable-warnings $(KERAS_TESTS)
 
 build/keras-%: | $(VENV)/has-test

@@ -50,9 +50,10 @@ include src/gpu/cudnn/build.mk
 objects: $(KERNEL_OBJECTS) $(DEVICE_OBJECTS) $(CORE_OBJECTS)
 core: objects $(CORE_LIBRARY)
 
+# These have no hot loop, and under the sanitizers they compile in half the time at -Og.
 $(CORE_OBJECTS): $(BUILD)/%.o: src/%.cc src/Makefile
 	@mkdir -p $(@D)
-	$(CXX) $(CORE_FLAGS) -c $< -o $@
+	$(CXX) $(CORE_FLAGS) $(if $(SANITIZE),-Og) -c $< -o $@
 
 # A release may change which kernel is the fastest, so the tuner's files depend on it.
 $(BUILD)/gpu/tuner.o: pyproject.toml

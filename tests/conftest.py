@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in getattr(item, "fixturenames", ()):
             item.add_marker("gpu_or_shim")
+
+
+def pytest_collection_finish():
+    """The frameworks are loaded by now. Each full collection of garbage would go through their million objects."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _forbid_skip(config, report):
