@@ -1,50 +1,22 @@
-"""Lends tables to eager ops, and to graphs whose blocks move. See src/tensorflow/lent_tables.h."""
+"""Lends tables to eager ops. See src/xla/lent_tables.h."""
 
-import ctypes
-import itertools
 import weakref
 from typing import Any
 
+from ..core._loans import Loan
 from .library import glue
-
-glue.bs_tensorflow_lend.argtypes = (ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t)
-glue.bs_tensorflow_lend.restype = ctypes.c_bool
-glue.bs_tensorflow_end_loan.argtypes, glue.bs_tensorflow_end_loan.restype = (ctypes.c_char_p,), None
-
-
-class _Loan:
-    def __init__(self, name: bytes, tables: bytes) -> None:
-        if not glue.bs_tensorflow_lend(name, tables, len(tables)):
-            raise MemoryError(f"the host has no room for {len(tables)} bytes of tables")
-        self.tables = tables
-        self.end = weakref.finalize(self, glue.bs_tensorflow_end_loan, name)
-        self.end.atexit = False
-
-
-class Slot:
-    """A token whose tables change between the calls of a graph. Kernels load them again once a loan has ended."""
-
-    _numbers = itertools.count()
-
-    def __init__(self, tables: bytes) -> None:
-        self.token = f"BSREF slot {next(self._numbers)}".encode()
-        self._loan = _Loan(self.token, tables)
-
-    def fill(self, tables: bytes) -> None:
-        self._loan.end()
-        self._loan = _Loan(self.token, tables)
 
 
 class _Token(bytes):
     """Keeps its loan going. A gradient tape holds an op's attributes, so it can outlive the op's layer."""
 
-    loan: _Loan
+    loan: Loan
 
     def __reduce__(self) -> Any:
         return lend, (self.loan.tables,)
 
 
-_loans: weakref.WeakValueDictionary[bytes, _Loan] = weakref.WeakValueDictionary()
+_loans: weakref.WeakValueDictionary[bytes, Loan] = weakref.WeakValueDictionary()
 
 
 def lend(tables: bytes) -> bytes:
@@ -53,7 +25,7 @@ def lend(tables: bytes) -> bytes:
         return tables
     name = f"BSREF{len(tables)}:{hash(tables)}".encode()  # bytes remember their hash
     token = _Token(name)
-    token.loan = _loans.get(name) or _loans.setdefault(name, _Loan(name, tables))
+    token.loan = _loans.get(name) or _loans.setdefault(name, Loan(glue, name, tables))
     return token
 
 

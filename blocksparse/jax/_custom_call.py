@@ -33,6 +33,7 @@ class Pass:
     negative_slope: float
     epsilon: float
     prepare: bool
+    token: bytes  # of a `Slot` that stands for the channel tables, or empty
 
     def has_batch(self, tensor_name: str) -> bool:
         return tensor_name in ("source", "residual") or (tensor_name == "operand" and self.name == "updat")
@@ -41,9 +42,8 @@ class Pass:
 def custom_call(own: Pass, result_shape: tuple[int, ...], *tensors: Any) -> Any:
     """Left to itself, XLA would gather the whole batch on every device."""
     on_one_device = partial(_call, own, result_shape)
-    device_count = jax.device_count()  # which starts the back ends
-    _register()
-    if device_count == 1 or jax.sharding.get_abstract_mesh().manual_axes:
+    glue()
+    if jax.device_count() == 1 or jax.sharding.get_abstract_mesh().manual_axes:
         return on_one_device(*tensors)
 
     def partition(mesh: Any, types: Any, _: Any) -> tuple[Any, ...]:
@@ -87,6 +87,7 @@ def _call(own: Pass, result_shape: tuple[int, ...], *tensors: Any) -> Any:
     }
     attributes = {
         **{name: getattr(spec, name) for name in ("channel_tables", "image_tables", "route_tables")},
+        **({"channel_tables": own.token, "route_tables": b""} if own.token else {}),
         **{name: np.array(getattr(spec, name), np.int64) for name in ("filter_size", "strides", "dilations")},
         **{name: np.int32(code) for name, code in codes.items()},
         "padding": np.array(spec.explicit_paddings, np.int64),
@@ -111,8 +112,9 @@ def _wants_determinism() -> bool:
 
 
 @cache
-def _register() -> None:
-    """Once the back ends have started. Before that JAX queues handlers ahead of their types, and then fails."""
+def glue() -> ctypes.CDLL:
+    """The library of the handlers, which are then registered."""
+    jax.devices()  # starts the back ends. Before that JAX queues handlers ahead of their types, and then fails
     _c_api.core()  # the handlers share this copy of the core
     if not (path := _c_api.CORE_LIBRARY.with_name("libblocksparse_jax.so")).exists():
         raise ImportError(f"blocksparse was built without jaxlib installed. Rebuild it:\n  {rebuild_command()}")
@@ -123,3 +125,4 @@ def _register() -> None:
         type_id, type_info, instantiate, execute = map(jax.ffi.pycapsule, addresses)
         jax.ffi.register_ffi_type(f"{_TARGET}_{platform}", {"type_id": type_id, "type_info": type_info}, platform)
         jax.ffi.register_ffi_target(_TARGET, {"instantiate": instantiate, "execute": execute}, platform)
+    return library

@@ -30,6 +30,7 @@ def convolve(
     image_size: Sequence[int] = (),
     epilogue: Epilogue | None = None,
     prepare: bool = True,
+    token: bytes = b"",
 ) -> jax.Array:
     """`image_size` is that of the result of bprop. With an epilogue, the caller must supply the derivative."""
     epilogue = epilogue or Epilogue()
@@ -38,7 +39,7 @@ def convolve(
         {"source": source, "operand": operand} | dict(zip(["residual"], epilogue.residuals, strict=False)) | vectors
     )
     numbers = epilogue.activation, float(epilogue.negative_slope), float(epilogue.epsilon)
-    own = Pass(spec, pass_name, tuple(image_size), tuple(tensors), *numbers, prepare)
+    own = Pass(spec, pass_name, tuple(image_size), tuple(tensors), *numbers, prepare, token)
     return _bind(own, *tensors.values())
 
 

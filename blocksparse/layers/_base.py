@@ -246,7 +246,7 @@ class BaseConv(FlatKernelLayer):
 
     def _move_blocks(self, kernel_map: ChannelMap) -> None:
         self.__dict__["channel_map"] = kernel_map.transposed() if self._is_transposed else kernel_map
-        self._kernel_layout, self._has_moved = KernelLayout(kernel_map, self._window.filter_size), True
+        self._kernel_layout = KernelLayout(kernel_map, self._window.filter_size)
         self._op.move(kernel_map)
 
     def _take_saved_blocks(self, kernel_map: ChannelMap) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from ..lut import ChannelMap
 
 KEY = "channel_map_fingerprint"  # beside the weights, in a weight file or a checkpoint
-MAP_KEY = "moved_channel_map"  # in a weight file, if the blocks have moved during training
+MAP_KEY = "moved_channel_map"  # in a weight file, if the blocks may move during training
 _VERSION = 1
 
 

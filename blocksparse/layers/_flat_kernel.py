@@ -25,7 +25,7 @@ class FlatKernelLayer(keras.layers.Layer):
 
     _kernel_layout: KernelLayout
     bias: keras.Variable | None
-    _has_moved = False  # whether its blocks have, since it was built
+    _blocks_may_move = False  # then a weight file lists them
 
     def __init__(self, lora_rank: int | None, lora_alpha: float | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -127,7 +127,7 @@ class FlatKernelLayer(keras.layers.Layer):
         for number, weight in enumerate(self._saved_weights()):
             store[str(number)] = self._read_kernel() if weight is self._stored_kernel else weight
         store[_fingerprint.KEY] = np.frombuffer(self._fingerprint, np.uint8)
-        if self._has_moved:
+        if self._blocks_may_move:
             store[_fingerprint.MAP_KEY] = _fingerprint.write_map(self._kernel_map())
 
     def load_own_variables(self, store: Any) -> None:

@@ -80,6 +80,7 @@ class PruneAndRegrow(LastWord):
         super().set_model(model)
         for layer in layers_within(model):
             if isinstance(layer, SPARSE) and layer.built:
+                layer._blocks_may_move = True
                 layer._op.after_loaded_move = partial(_forget_traces, weakref.ref(model))
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -94,17 +95,14 @@ class PruneAndRegrow(LastWord):
         """Blocks move only here, so validation and checkpoints never meet a block that has had no step."""
         if not self._is_ready:  # only now, since other callbacks restore weights as training begins
             self._get_ready()
+        elif not isinstance(self._unsynced_model.train_function, partial):  # a weight file has brought other blocks
+            self._trace_anew(self.model)
         if self._batch is not None:
             self._update(self.model, self._batch)
         steps = self.params.get("steps")
         due = self._schedule.progress(self._epoch + ((batch + 1) / steps if steps else 0))
         self._batch, self._wants_batch = None, self._progress < due
         self._earlier_progress, self._progress = self._progress, due
-
-    def on_test_begin(self, logs: Any = None) -> None:
-        model = self.model
-        if self._is_ready and self._follows_moves and not isinstance(model.test_function, partial):
-            model.test_function = partial(self._following_moves, model.test_function)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_end(epoch, logs)
@@ -146,7 +144,7 @@ class PruneAndRegrow(LastWord):
                     self._tiles[layer] = grid_of(layer._kernel_map())
         if not self._tiles:
             _warn("no trainable layer has blocks to move; start from sparsify(model, density), or ChannelMap.random")
-        self._follows_moves = op_class().can_follow_moves and not model.jit_compile
+        self._unsynced_model = model  # on JAX, `self.model` fetches the weights
         self._trace_anew(model)
         gc.collect()
         if traced := sorted({name for layer in self._tiles for name in layer._op.fixed_traces()}):
@@ -156,6 +154,10 @@ class PruneAndRegrow(LastWord):
     def _trace_anew(self, model: keras.Model) -> None:
         _forget_traces(lambda: model)
         model.train_function = partial(self._step, model.train_function, model.steps_per_execution)
+        model.make_test_function()  # other callbacks may evaluate and predict between moves
+        model.make_predict_function()
+        model.test_function = partial(self._following_moves, model.test_function)
+        model.predict_function = partial(self._following_moves, model.predict_function)
 
     def _step(self, function: Callable[..., Any], count: int, *arguments: Any) -> Any:
         *state, source = arguments
@@ -167,7 +169,7 @@ class PruneAndRegrow(LastWord):
 
     def _following_moves(self, function: Callable[..., Any], *arguments: Any) -> Any:
         for layer in self._tiles:
-            layer._op.follows_moves = self._follows_moves
+            layer._op.follows_moves = True
         try:
             return function(*arguments)
         finally:
@@ -191,9 +193,7 @@ class PruneAndRegrow(LastWord):
                 moved += int(np.sum(carried(np.ones(layer._kernel_layout.size), old, new) == 0))
                 self._move(layer, new)
         self.moved.append(float(moved / sum(layer._kernel_layout.size for layer in self._tiles)))
-        if self._follows_moves:
-            model.predict_function = None
-        else:
+        if not op_class().can_follow_moves:
             self._trace_anew(model)
 
     def _move(self, layer: keras.Layer, new: ChannelMap, keeps_kernel: bool = False) -> None:
@@ -241,6 +241,7 @@ def _obstacle(layer: keras.Layer) -> str | None:
 def _forget_traces(find_model: Callable[[], keras.Model | None]) -> None:
     if (model := find_model()) is not None:
         model.train_function = model.test_function = model.predict_function = None
+        op_class().forget_traces()
         model.make_train_function()  # `fit` may be past the point where it would
 
 

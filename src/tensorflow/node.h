@@ -9,8 +9,8 @@
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "blocksparse_call.h"
-#include "lent_tables.h"
 #include "tensorflow/core/framework/attr_value.pb.h"
+#include "xla/lent_tables.h"
 
 namespace blocksparse {
 

@@ -4,7 +4,7 @@
 // SavedModels hold these signatures. Only two changes keep them loading: a new attribute with a default, and a new
 // allowed value of an old one.
 //
-// In an eager op, each of the three tables may be a token instead (lent_tables.h).
+// Each of the three tables may be a token instead (xla/lent_tables.h).
 //
 // Tensors have rank 3 to 5, and leave out leading image axes of size 1. The filter is flat.
 //   channel_tables     the plan's part that depends on the channel map alone

@@ -34,7 +34,8 @@ absl::Status RegisterHandlersOnce() {
 }
 
 // The custom call's attributes, in MLIR's syntax. Equal calls get equal text, so that XLA can merge them.
-std::string CustomCallAttributes(const Node& node, const bs_call& call) {
+// `channel_tables` is the op's own attribute: a token must stay one, for the executable to follow moving blocks.
+std::string CustomCallAttributes(const Node& node, const std::string& channel_tables, const bs_call& call) {
   const auto bytes = [](const bs_bytes& table) {
     std::string text = "\"";
     for (const unsigned char byte : std::string_view(static_cast<const char*>(table.data), table.size)) {
@@ -58,10 +59,10 @@ std::string CustomCallAttributes(const Node& node, const bs_call& call) {
       "{channel_tables = %s, image_tables = %s, route_tables = %s, filter_size = %s, strides = %s, dilations = %s, "
       "padding = %s, pass = %d : i32, axes = %d : i32, activation = %d : i32, cudnn_prefer = %d : i32, epsilon = %s, "
       "slope = %s, workspace_byte_limit = %d : i64, vectors = %d : i32, algorithm = %d : i32, prepare = %s}",
-      bytes(spec.channel_tables), bytes(spec.image_tables), bytes(spec.route_tables), numbers(window.filter_size),
-      numbers(window.strides), numbers(window.dilations), numbers(padding), call.pass, call.axes, call.activation,
-      call.cuda.cudnn_prefer, exactly(call.epsilon), exactly(call.slope), call.cuda.workspace_byte_limit, vectors,
-      call.algorithm, node.prepares() ? "true" : "false");
+      bytes({channel_tables.data(), channel_tables.size()}), bytes(spec.image_tables), bytes(spec.route_tables),
+      numbers(window.filter_size), numbers(window.strides), numbers(window.dilations), numbers(padding), call.pass,
+      call.axes, call.activation, call.cuda.cudnn_prefer, exactly(call.epsilon), exactly(call.slope),
+      call.cuda.workspace_byte_limit, vectors, call.algorithm, node.prepares() ? "true" : "false");
 }
 
 class XlaKernel : public tensorflow::XlaOpKernel {
@@ -111,10 +112,11 @@ class XlaKernel : public tensorflow::XlaOpKernel {
     for (const bs_tensor& vector : call.vectors) add(vector);
     const xla::Shape result = xla::ShapeUtil::MakeShapeWithDescendingLayout(
         shapes.front().element_type(), absl::MakeConstSpan(call.result.shape, call.result.rank));
-    const xla::XlaOp output = xla::CustomCallWithLayout(
-        context->builder(), xla_ffi::kTarget, values, result, shapes, CustomCallAttributes(node, call),
-        /*has_side_effect=*/false, /*output_operand_aliasing=*/{}, /*literal=*/nullptr, xla::SCHEDULE_NONE,
-        xla::API_VERSION_TYPED_FFI);
+    const std::string attributes = CustomCallAttributes(node, def().attr().at("channel_tables").s(), call);
+    const xla::XlaOp output =
+        xla::CustomCallWithLayout(context->builder(), xla_ffi::kTarget, values, result, shapes, attributes,
+                                  /*has_side_effect=*/false, /*output_operand_aliasing=*/{}, /*literal=*/nullptr,
+                                  xla::SCHEDULE_NONE, xla::API_VERSION_TYPED_FFI);
     const std::optional<xla::XlaOp> batch = operands[&call.source].batch;
     context->SetOutput(0, batch && kind_.pass != BS_UPDAT ? xla::SetDimensionSize(output, *batch, 0) : output);
     return absl::OkStatus();

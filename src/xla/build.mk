@@ -3,18 +3,18 @@
 
 JAX_LIBRARY := $(OUT)/libblocksparse_jax.so
 JAX_HEADERS := $(shell $(PYTHON) -c "import importlib.util as u; s = u.find_spec('jaxlib'); s and print(s.submodule_search_locations[0] + '/include')")
-JAX_OBJECT := $(BUILD)/jax/handlers.o
+JAX_OBJECTS := $(patsubst src/xla/%.cc,$(BUILD)/jax/%.o,$(call sources,src/xla,*.cc))
 
 .PHONY: jax
 jax: $(JAX_LIBRARY)
 
-# -MD, so that another jaxlib's headers rebuild it.
-$(JAX_OBJECT): src/xla/handlers.cc src/xla/build.mk
+# -MD, so that another jaxlib's headers rebuild them.
+$(JAX_OBJECTS): $(BUILD)/jax/%.o: src/xla/%.cc src/xla/build.mk
 	$(if $(JAX_HEADERS),,$(error building for JAX needs jaxlib: $(PYTHON) -m pip install jax))
 	@mkdir -p $(@D)
 	$(CXX) $(filter-out -MMD,$(COMMON_FLAGS)) -MD -O1 -fvisibility=hidden -isystem "$(JAX_HEADERS)" -c $< -o $@
 
-$(JAX_LIBRARY): $(JAX_OBJECT) | $(CORE_LIBRARY)
-	$(CXX) -shared -pthread $(SANITIZE) $(LDFLAGS) $< $(CORE_LIBRARY) -o $@ -Wl,-rpath,'$$ORIGIN',--no-undefined
+$(JAX_LIBRARY): $(JAX_OBJECTS) | $(CORE_LIBRARY)
+	$(CXX) -shared -pthread $(SANITIZE) $(LDFLAGS) $^ $(CORE_LIBRARY) -o $@ -Wl,-rpath,'$$ORIGIN',--no-undefined
 
--include $(JAX_OBJECT:.o=.d)
+-include $(JAX_OBJECTS:.o=.d)

@@ -8,6 +8,7 @@
 
 #include "blocksparse_call.h"
 #include "xla/ffi/api/ffi.h"
+#include "xla/lent_tables.h"
 
 namespace blocksparse::xla_ffi {
 namespace {
@@ -26,9 +27,9 @@ ffi::Error error_of(bs_status status) {
   return {code, bs_last_error()};
 }
 
-// One custom call in an executable. It is made with the executable, and lives as long.
-struct CallSite {
-  ~CallSite() { bs_convolution_destroy(convolution); }
+// What a custom call makes of one map's tables.
+struct LoadedMap {
+  ~LoadedMap() { bs_convolution_destroy(convolution); }
 
   // XLA may reuse a buffer for other values, or update it in place, so only their hash tells that weights are the same.
   std::shared_ptr<bs_prepared> prepared_for(uint64_t hash) {
@@ -43,15 +44,51 @@ struct CallSite {
   }
 
   bs_convolution* convolution = nullptr;
-  bs_call call{};  // without tensors, threads or stream
+  LentTables::Tables lent;
+
+  std::mutex mutex;
+  std::shared_ptr<bs_prepared> prepared;
+  uint64_t prepared_hash = 0;
+};
+
+// One custom call in an executable. It is made with the executable, and lives as long.
+struct CallSite {
+  // Behind a token there may be other tables than at the last call.
+  ffi::Error find_map(std::shared_ptr<LoadedMap>& found) {
+    const std::lock_guard<std::mutex> lock(mutex);
+    if (!token.empty()) {
+      const LentTables::Tables lent = LentTables::Get().Find(token);
+      if (!lent) return ffi::Error::InvalidArgument("a layer whose blocks move must run in its own process");
+      if (!map || map->lent != lent) {
+        if (const bs_status status = load({{lent->data(), lent->size()},
+                                           {image_tables.data(), image_tables.size()},
+                                           {route_tables.data(), route_tables.size()},
+                                           &window}))
+          return error_of(status);
+        map->lent = lent;
+      }
+    }
+    found = map;
+    return ffi::Error::Success();
+  }
+
+  bs_status load(const bs_convolution_spec& spec) {
+    auto fresh = std::make_shared<LoadedMap>();
+    const bs_status status = bs_convolution_create(&spec, &fresh->convolution);
+    if (status == BS_OK) map = std::move(fresh);
+    return status;
+  }
+
+  bs_window window{};
+  std::string token, image_tables, route_tables;  // all empty if the attributes hold the channel tables themselves
+  bs_call call{};                                 // without tensors, threads or stream
   int32_t vectors = 0;
   bool prepares = false;
   // XLA's allocator waits for seconds before it gives up, so the cuDNN path never asks for this much again.
   std::atomic<size_t> refused_bytes{SIZE_MAX};
 
   std::mutex mutex;
-  std::shared_ptr<bs_prepared> prepared;
-  uint64_t prepared_hash = 0;
+  std::shared_ptr<LoadedMap> map;
 };
 
 // JAX's GPU plug-in is a second XLA, which numbers its types by itself.
@@ -90,7 +127,8 @@ struct AttributeReader {
 template <bool kOnGpu>
 ffi::ErrorOr<std::unique_ptr<SiteOn<kOnGpu>>> instantiate(ffi::Dictionary attributes) {
   AttributeReader read{attributes};
-  bs_window window{};
+  auto site = std::make_unique<SiteOn<kOnGpu>>();
+  bs_window& window = site->window;
   read.numbers("filter_size", window.filter_size, 3);
   read.numbers("strides", window.strides, 3);
   read.numbers("dilations", window.dilations, 3);
@@ -100,7 +138,6 @@ ffi::ErrorOr<std::unique_ptr<SiteOn<kOnGpu>>> instantiate(ffi::Dictionary attrib
   const bs_convolution_spec spec = {read.bytes("channel_tables"), read.bytes("image_tables"),
                                     read.bytes("route_tables"), &window};
 
-  auto site = std::make_unique<SiteOn<kOnGpu>>();
   bs_call& call = site->call;
   call.struct_size = sizeof call;
   call.pass = read.get<int32_t>("pass");
@@ -119,8 +156,14 @@ ffi::ErrorOr<std::unique_ptr<SiteOn<kOnGpu>>> instantiate(ffi::Dictionary attrib
     return ffi::Unexpected(
         ffi::Error::InvalidArgument(std::string(kTarget) + " lacks a valid attribute " + read.wrong));
   }
-  if (const bs_status status = bs_convolution_create(&spec, &site->convolution))
+  const auto text = [](bs_bytes own) { return std::string_view(static_cast<const char*>(own.data), own.size); };
+  if (LentTables::IsToken(text(spec.channel_tables))) {
+    site->token = text(spec.channel_tables);
+    site->image_tables = text(spec.image_tables);
+    site->route_tables = text(spec.route_tables);
+  } else if (const bs_status status = site->load(spec)) {
     return ffi::Unexpected(error_of(status));
+  }
   return site;
 }
 
@@ -167,6 +210,8 @@ ffi::Error execute_on_cpu(ffi::RemainingArgs operands, ffi::Result<ffi::AnyBuffe
                           ffi::ThreadPool pool) {
   bs_call call = site->call;
   if (!add_tensors(call, site->vectors, operands, *result)) return wrong_operands();
+  std::shared_ptr<LoadedMap> map;
+  if (ffi::Error error = site->find_map(map); error.failure()) return error;
   const auto submit = [](void* own, void (*task)(void*), void* argument) {
     static_cast<ffi::ThreadPool*>(own)->Schedule([task, argument] { task(argument); });
   };
@@ -175,11 +220,11 @@ ffi::Error execute_on_cpu(ffi::RemainingArgs operands, ffi::Result<ffi::AnyBuffe
   std::shared_ptr<bs_prepared> prepared;
   if (site->prepares) {
     uint64_t hash = 0;
-    if (const bs_status status = bs_hash_weights(site->convolution, &call, &hash)) return error_of(status);
-    prepared = site->prepared_for(hash);
+    if (const bs_status status = bs_hash_weights(map->convolution, &call, &hash)) return error_of(status);
+    prepared = map->prepared_for(hash);
     call.prepared = prepared.get();
   }
-  return error_of(bs_run(site->convolution, &call));
+  return error_of(bs_run(map->convolution, &call));
 }
 
 // XLA takes the memory back when the handler returns, and reuses it in the order of the stream.
@@ -206,6 +251,8 @@ ffi::Error execute_on_gpu(ffi::RemainingArgs operands, ffi::Result<ffi::AnyBuffe
                           ffi::ScratchAllocator allocator) {
   bs_call call = site->call;
   if (!add_tensors(call, site->vectors, operands, *result)) return wrong_operands();
+  std::shared_ptr<LoadedMap> map;
+  if (ffi::Error error = site->find_map(map); error.failure()) return error;
   GpuScratch optional{allocator, &site->refused_bytes}, needed{allocator, nullptr};
   call.backend = BS_CUDA;
   call.allocator = needed.as_allocator();
@@ -215,7 +262,7 @@ ffi::Error execute_on_gpu(ffi::RemainingArgs operands, ffi::Result<ffi::AnyBuffe
   call.cuda.scratch = optional.as_allocator();
   if (framework.allows_tf32) call.cuda.allow_tf32 = framework.allows_tf32();
   if (framework.requires_determinism) call.cuda.deterministic = framework.requires_determinism();
-  return error_of(bs_run(site->convolution, &call));
+  return error_of(bs_run(map->convolution, &call));
 }
 
 template <bool kOnGpu>

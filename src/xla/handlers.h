@@ -1,7 +1,8 @@
 // The XLA custom call that runs one pass. It needs no framework: only XLA's FFI headers, which are header-only.
 //
 // Its operands are the source, the operand, any residual, and then the vectors in the order of bs_vector. All are in
-// row-major order. Its attributes hold no address, so they mean the same in any process:
+// row-major order. Its attributes hold no address, so they mean the same in any process, unless
+// channel_tables is a token (lent_tables.h):
 //   channel_tables, image_tables, route_tables    strings, as in bs_convolution_spec
 //   filter_size, strides, dilations, padding      arrays of i64, as in bs_window; no padding stands for "SAME"
 //   pass, axes, activation, algorithm             i32, as in bs_call

@@ -19,6 +19,7 @@ if os.environ["KERAS_BACKEND"] == "torch":
 import keras  # noqa: E402
 
 from blocksparse import ChannelMap, GradualPruning, PruneAndRegrow, densify, for_inference, layers, sparsify  # noqa: E402
+from tests.models.moves import check_compiled_against_eager  # noqa: E402
 
 
 def assert_same(model, wanted):
@@ -61,6 +62,8 @@ regrown.compile("sgd", model.loss)
 regrown.fit(images[:32], labels[:32], epochs=2, verbose=0, callbacks=[callback])
 assert callback.moved[0] > 0
 assert_same(regrown, densify(regrown).predict(images[:8], verbose=0))
+if keras.config.backend() == "jax":
+    check_compiled_against_eager()
 
 for path in folder.glob("*.keras"):
     assert_same(keras.saving.load_model(path), np.load(path.with_suffix(".npy")))

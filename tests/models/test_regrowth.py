@@ -13,6 +13,7 @@ from blocksparse.layers import BlocksparseConv, BlocksparseConvTranspose
 from blocksparse.pruning._regrowth import carried, grid_of, regrown
 from blocksparse.pruning._tiles import held_pairs
 from tests.models.helpers import assert_close
+from tests.models.moves import check_compiled_against_eager
 
 WANTED, WRONG = (ChannelMap.from_mask(np.roll(np.eye(4) + np.eye(4)[[1, 0, 3, 2]], by, 0), 4) for by in (0, 2))
 IMAGES = np.random.default_rng(0).standard_normal((256, 6, 16)).astype("float32")
@@ -37,7 +38,6 @@ def fit(model, *extra, epochs=4, kind=BlocksparseConv, **options):
     [
         (BlocksparseConv, {}),
         (BlocksparseConvTranspose, {"steps_per_execution": 2}),
-        (BlocksparseConv, {"jit_compile": True}),
     ],
 )
 def test_it_finds_the_teachers_blocks_and_every_function_follows(kind, options, tmp_path):
@@ -52,16 +52,9 @@ def test_it_finds_the_teachers_blocks_and_every_function_follows(kind, options, 
         assert_close(own.predict(IMAGES[:2], verbose=0), want)
 
 
-def test_moves_trace_nothing_again():
-    def traces_for(updates):
-        model, modes, callback = student(), [], PruneAndRegrow(updates=updates)
-        call = model.layers[0].call
-        model.layers[0].call = lambda x, **named: modes.append(tf.is_symbolic_tensor(x)) or call(x, **named)
-        fit(model, callback, validation_split=0.25)
-        assert len(callback.moved) == updates and all(callback.moved[:3])
-        return sum(modes)
-
-    assert traces_for(1) == traces_for(6)
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_moves_trace_nothing_again(jit_compile):
+    check_compiled_against_eager(jit_compile=jit_compile)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +117,17 @@ def test_an_interrupted_run_carries_on_with_its_blocks(tmp_path):
     fit(resumed, *both())
     assert resumed.layers[0].channel_map == whole.layers[0].channel_map
     assert_close(resumed(IMAGES[:2]), whole(IMAGES[:2]))
+
+
+def test_blocks_go_on_moving_after_a_callback_has_loaded_others(tmp_path):
+    model, callback, file = student(), PruneAndRegrow(updates=4, end_epoch=3), tmp_path / "first.weights.h5"
+    rewind = callbacks.LambdaCallback(
+        on_train_begin=lambda logs: model.save_weights(file),
+        on_epoch_end=lambda epoch, logs: epoch or model.load_weights(file),
+    )
+    fit(model, callback, rewind)
+    assert len(callback.moved) == 4
+    assert_close(model.predict(IMAGES[:2], verbose=0), densify(model)(IMAGES[:2]))
 
 
 def test_what_cannot_follow_is_named():

@@ -1,6 +1,7 @@
 """What a layer asks of a back end."""
 
 from collections.abc import Callable
+from ctypes import CDLL
 from typing import Any, TypeVar
 
 import keras
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from ...core._c_api import DTYPES
 from ...core._epilogue import Epilogue
+from ...core._loans import Slot
 from ...core._spec import Spec
 from ...lut import ChannelMap, CudnnRule, Window
 
@@ -19,7 +21,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class LayerOp:
     """The convolution of `window` over `kernel_map`, or its transpose. `options` are those of `Spec.for_any_size`."""
 
-    follows_moves = False
+    spec: Spec  # for any size; `start` sets it
+    can_follow_moves, follows_moves = True, False
+    _slot: Slot | None = None
     after_loaded_move: Callable[[], None] | None = None  # set where a weight file may bring other blocks
 
     def __init__(
@@ -39,6 +43,13 @@ class LayerOp:
         """To a map of as many pairs. Traces keep the old one, unless they were made while it `follows_moves`."""
         self.kernel_map = kernel_map
         self.start("channels_last" if self.channels_last else "channels_first")
+        if self._slot:
+            self._slot.fill(self.spec.channel_tables)
+
+    def token(self, glue: CDLL) -> bytes:
+        """What stands for the channel tables in a trace that follows moves."""
+        self._slot = self._slot or Slot(glue, self.spec.channel_tables)
+        return self._slot.token
 
     def start(self, data_format: str) -> None:
         raise NotImplementedError
@@ -60,9 +71,12 @@ class LayerOp:
         """For inference."""
         raise NotImplementedError
 
+    @staticmethod
+    def forget_traces() -> None:
+        """Where the framework would find an old trace for a new function."""
+
     # The rest is the same for every op. Only TensorFlow differs from these.
 
-    can_follow_moves = False
     end_of_data: tuple[type[Exception], ...] = (StopIteration,)  # what a training step raises then
 
     def fixed_traces(self) -> list[str]:

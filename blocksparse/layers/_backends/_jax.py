@@ -1,38 +1,33 @@
 """The layers on JAX."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from ...core._epilogue import Epilogue
+from ...jax._custom_call import glue
 from ...jax._primitive import convolve
 from ._common import LayerOp, finish
 
 
 class Op(LayerOp):
     def start(self, data_format: str) -> None:
-        self._spec = self.spec_for_any_size(data_format)
+        self.spec = self.spec_for_any_size(data_format)
 
     def __call__(self, images: Any, kernel: Any, epilogue: Epilogue, size: Any, prepare: bool) -> Any:
         """One custom call, unless JAX asks for a derivative, which then comes from the stock ops."""
         pass_name, image_size = ("bprop", size) if self.is_transposed else ("fprop", ())
         bare = replace(epilogue, vectors={}, residual=None)  # a custom derivative must not close over tracers
+        run = partial(convolve, self.spec, pass_name, token=self.token(glue()) if self.follows_moves else b"")
 
         def whole(images: Any, kernel: Any, vectors: Any, residual: Any) -> Any:
-            return convolve(
-                self._spec,
-                pass_name,
-                images,
-                kernel,
-                image_size,
-                replace(bare, vectors=vectors, residual=residual),
-                prepare,
-            )
+            return run(images, kernel, image_size, replace(bare, vectors=vectors, residual=residual), prepare)
 
         def apart(images: Any, kernel: Any, vectors: Any, residual: Any) -> Any:
-            sums = convolve(self._spec, pass_name, images, kernel.astype(images.dtype), image_size, prepare=False)
+            sums = run(images, kernel.astype(images.dtype), image_size, prepare=False)
             return finish(sums, replace(bare, vectors=vectors, residual=residual), self.channels_last)
 
         fused = jax.custom_jvp(whole)
@@ -42,6 +37,10 @@ class Op(LayerOp):
     @staticmethod
     def gradients(function: Any, arrays: Any) -> Any:
         return list(map(np.asarray, jax.grad(function)(list(map(jax.numpy.asarray, arrays)))))
+
+    @staticmethod
+    def forget_traces() -> None:
+        jax.clear_caches()  # a new `jit` of a model's step shares its traces with any old one that is still held
 
     @staticmethod
     def compiled(function: Any) -> Any:

@@ -8,8 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from ... import _ops
-from ..._ops.library import has_an_unused_gpu
-from ..._ops.loans import Slot
+from ..._ops.library import glue, has_an_unused_gpu
 from ...core._epilogue import Epilogue
 from ...lut import Plan
 from ._common import Function, LayerOp, Shape
@@ -21,22 +20,17 @@ _TRACES_OF_KERAS = ("scratch_graph", "one_step_on_", "multi_step_on_")
 class Op(LayerOp):
     end_of_data = (StopIteration, tf.errors.OutOfRangeError)  # by Keras's version
 
-    can_follow_moves = True
-    _slot: Slot | None = None
-
     def start(self, data_format: str) -> None:
-        self.any_size = _ops.Convolution(**self.spec_for_any_size(data_format).attributes())
+        self.spec = self.spec_for_any_size(data_format)
+        self.any_size = _ops.Convolution(**self.spec.attributes())
         self._fixed_graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
-        if self._slot:
-            self._slot.fill(self.any_size.channel_tables)
 
     def __call__(self, images: Any, kernel: Any, epilogue: Epilogue, size: Shape, prepare: bool) -> Any:
         # To an eager call every size is a run-time size: TensorFlow never frees an eager kernel, so tables for each
         # size would cost a kernel each, where the core's derived plans are bounded.
         convolution = self.any_size
         if tf.is_symbolic_tensor(images) and self.follows_moves:
-            self._slot = self._slot or Slot(convolution.channel_tables)
-            convolution = replace(convolution, channel_tables=self._slot.token, route_tables=b"")
+            convolution = replace(convolution, channel_tables=self.token(glue), route_tables=b"")
         elif tf.is_symbolic_tensor(images):
             self._fixed_graphs.add(images.graph)
             if None not in size:

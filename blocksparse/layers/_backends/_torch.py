@@ -13,8 +13,11 @@ from ._common import LayerOp, finish
 
 
 class Op(LayerOp):
+    can_follow_moves = False
+
     def start(self, data_format: str) -> None:
-        self._runner = runner_for(self.spec_for_any_size("channels_first"))
+        self.spec = self.spec_for_any_size("channels_first")
+        self._runner = runner_for(self.spec)
 
     def __call__(self, images: Any, kernel: Any, epilogue: Epilogue, size: Any, prepare: bool) -> Any:
         axis, key = -1 if self.channels_last else 1, self._runner.key

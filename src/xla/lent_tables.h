@@ -1,14 +1,15 @@
-// Tables that Python lends to eager ops.
+// Tables that Python lends to ops and custom calls, whose attributes hold a short token in their place.
 //
-// TensorFlow never frees an eager kernel, nor its copies of the attributes. So an eager op's attributes hold short
-// tokens in place of the tables. The tables, and all that a kernel makes of them, live here for as long as the loan.
-// A graph whose blocks move during training holds a token too, which is lent again with each new map.
+// A compiled function whose blocks move during training holds a token, which is lent again with each new map. So does
+// an eager op, since TensorFlow never frees an eager kernel, nor its copies of the attributes. The tables, and all that
+// a kernel makes of them, live here for as long as the loan. Each framework's library has its own store.
 #pragma once
 
 #include <map>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace blocksparse {
@@ -18,7 +19,7 @@ class LentTables {
   using Tables = std::shared_ptr<const std::string>;
 
   static LentTables& Get();
-  static bool IsToken(const std::string& attribute) { return attribute.rfind("BSREF", 0) == 0; }
+  static bool IsToken(std::string_view attribute) { return attribute.rfind("BSREF", 0) == 0; }
 
   // Equal tables have equal tokens, and stay until each loan has ended.
   void Lend(const std::string& token, std::string tables);

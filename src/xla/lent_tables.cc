@@ -1,10 +1,10 @@
-#include "lent_tables.h"
+#include "xla/lent_tables.h"
 
 #include "blocksparse.h"
 
 namespace blocksparse {
 
-// Never destroyed: TensorFlow's threads may outlive static destructors.
+// Never destroyed: a framework's threads may outlive static destructors.
 LentTables& LentTables::Get() {
   static LentTables& lent = *new LentTables;
   return lent;
@@ -36,14 +36,14 @@ void LentTables::KeepWith(const std::string& token, std::shared_ptr<const void> 
 
 }  // namespace blocksparse
 
-// False if memory is short.
-extern "C" BS_API bool bs_tensorflow_lend(const char* token, const char* tables, size_t size) {
+// Zero if memory is short.
+extern "C" BS_API int bs_lend_tables(const char* token, const char* tables, size_t size) {
   try {
     blocksparse::LentTables::Get().Lend(token, {tables, size});
-    return true;
+    return 1;
   } catch (const std::bad_alloc&) {
-    return false;
+    return 0;
   }
 }
 
-extern "C" BS_API void bs_tensorflow_end_loan(const char* token) { blocksparse::LentTables::Get().EndLoan(token); }
+extern "C" BS_API void bs_end_loan(const char* token) { blocksparse::LentTables::Get().EndLoan(token); }
