@@ -53,12 +53,13 @@ def main() -> None:
     if len(files) != 1000:
         parser.error(f"{options.folder} must hold 1,000 JPEG files, got {len(files)}")
     order = np.random.default_rng(0).permutation(len(files))
-    labels, samples = order[CALIBRATED : CALIBRATED + MEASURED], read([files[own] for own in order[:CALIBRATED]])
+    labels, samples = order[CALIBRATED:], read([files[own] for own in order[:CALIBRATED]])
 
     def top_1(model: Any) -> str:
-        parts = np.array_split(labels, 25)
+        parts = np.array_split(labels, 40)
         guesses = [model.predict_on_batch(read([files[own] for own in part])).argmax(axis=1) for part in parts]
-        return f"top-1 {np.mean(np.concatenate(guesses) == labels):.1%}"
+        measured, rest = np.split(np.concatenate(guesses) == labels, [MEASURED])
+        return f"top-1 {measured.mean():.1%} ({rest.mean():.1%} on the other {len(rest)} images)"
 
     dense = resnet50.keras_model(resnet50_weights.load(None))
     print(f"Dense: {top_1(dense)}", flush=True)
