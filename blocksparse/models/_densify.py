@@ -44,6 +44,11 @@ def with_stock_layers(graph: Graph, ours: list[keras.Layer]) -> keras.Model:
     return graph.rebuild(rewrite for layer in ours for rewrite in _rewrites(layer, graph.nodes[layer], names))
 
 
+def convolution_name(name: str) -> str:
+    """That of a layer's stock convolution, where further stock layers follow it."""
+    return f"{name}_convolution"
+
+
 def _rewrites(layer: keras.Layer, nodes: list[Node], names: Counter[str]) -> Iterator[Rewrite]:
     """For each call of a layer, of which only some may have a residual."""
     calls = [named_arguments(node) for node in nodes]
@@ -64,7 +69,7 @@ def _stock_layers(layer: keras.Layer, names: Counter[str], ends_apart: bool) -> 
     convert = _transposed if isinstance(layer, BlocksparseConvTranspose) else _plain
     if layer.batch_norm is None and layer.data_format == "channels_last" and not ends_apart:
         return convert(layer, ending | {"name": layer.name})
-    parts = convert(layer, {"name": f"{layer.name}_convolution"})
+    parts = convert(layer, {"name": convolution_name(layer.name)})
     if layer.data_format == "channels_first":  # which TensorFlow's convolutions take on only some processors
         axes = range(1, layer.rank + 1)
         there = stock.Permute((*(axis + 1 for axis in axes), 1), dtype=layer.dtype_policy, name=f"{layer.name}_last")

@@ -16,7 +16,7 @@ from ..pruning._settings import read_settings
 from ._calibration import calibrate_layers, predictor, samples_for
 from ._conversion import convert, unchanged
 from ._copies import layers_within
-from ._densify import with_stock_layers
+from ._densify import convolution_name, with_stock_layers
 from ._fusion import Fuser
 from ._graph import Graph
 from ._opening import dense_layers_on_images, enclosed, inlined, is_subclassed, with_pointwise_convolutions
@@ -95,7 +95,10 @@ def sparsify(
         layers += [layer for layer in ours if not layer.lora_enabled]
     rules = dict.fromkeys(layers, pruning)
     if isinstance(density, Mapping):
-        if unknown := density.keys() - {layer.name for layer in layers}:
+        names = {layer.name for layer in layers}
+        restated = {name: convolution_name(name) for name in density.keys() - names if calibrates}
+        density = {restated[name] if restated.get(name) in names else name: own for name, own in density.items()}
+        if unknown := density.keys() - names:
             raise ValueError(f"density must name convolutions that can be pruned, got {sorted(unknown, key=str)}")
         rules |= {own: Pruning(density[own.name], block, "layer", regroup) for own in layers if own.name in density}
 

@@ -15,6 +15,8 @@ TRIAL_DENSITIES = (0.5, 0.25)
 _DENSITIES = np.linspace(0.05, 0.7, 66)
 # The budget is one of operations. With time alone as their price, ResNet-50's estimated error grows by a quarter.
 _TIME_SHARE = 0.4
+# Pruning is deep where the layers' mean is nearer the lower trial density than the higher.
+_DEEP_DENSITY = sum(TRIAL_DENSITIES) / 2
 # With fewer, whole tiles fall well short of most densities. Only the first shape is offered then.
 _LEAST_TILES = 64
 
@@ -69,6 +71,16 @@ def _sample_map(channels: Sequence[int], shape: Shape, density: float) -> Channe
     tiles, rng = Tiles.of_neighbours(channels, shape.block), np.random.default_rng(0)
     ranks = rng.permutation(tiles.sizes().size).reshape(tiles.sizes().shape)
     return tiles.channel_map(ranks < density * ranks.size, merges=True)
+
+
+def candidates(layers: Sequence[Options], density: float) -> list[list[tuple[float, Shape]]]:
+    """The spreads that are worth fitting.
+
+    Trials prune one layer at a time, so they cannot see that later layers repair an early one's error, while nothing
+    repairs the last ones'. In deep pruning that can starve those so badly that one density for all does better.
+    """
+    found, even = spread(layers, density), [(density, own.shapes[0]) for own in layers]
+    return [found, even] if len(layers) > 1 and _DENSITIES[0] < density < _DEEP_DENSITY else [found]
 
 
 def spread(layers: Sequence[Options], density: float) -> list[tuple[float, Shape]]:

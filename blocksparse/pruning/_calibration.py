@@ -4,9 +4,11 @@
 2. Each layer is pruned on trial, which shows how its own error goes with the density and the block.
 3. One trial at a time goes into the network, which shows how much of that error reaches the outputs.
 4. The operations that may stay go to the layers where they remove most error for their time.
-5. Layer after layer is fitted, from what the pruned ones before it give to what the dense one gave.
+5. Layer after layer is fitted, from what the pruned ones before it give to what the dense one gave. In deep
+   pruning that is done again with one density for all, and the result whose outputs move less is kept.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -15,13 +17,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..lut import ChannelMap
-from ._allocation import TRIAL_DENSITIES, Shape, options_of, spread
+from ._allocation import TRIAL_DENSITIES, Shape, candidates, options_of
 from ._choice import Choice
 from ._fitting import Effort, Fit, Regression
 from ._network import Convolution, Hook, Network
 from ._observations import Observations
 from ._samples import Array
-from ._sensitivity import importances, output_errors
+from ._sensitivity import importances, joint_error, output_errors
 from ._sweep import Sweep
 
 MOST_SAMPLES = 512
@@ -31,6 +33,7 @@ NARROW_BLOCK, _WIDE_BLOCK = (1, 4), (1, 16)
 _GRADIENT_SAMPLES, _GAINS_SHARE = 64, 0.1
 _TRIAL_EFFORT, _TRIAL_ROWS, _TRIAL_SAMPLES = Effort((1.0,), 8), 12_000, 16
 _EFFORT, _ROWS = Effort((0.3, 0.6, 1.2), 8), 40_000
+_COMPARED_SAMPLES = 64
 
 
 class Calibrated(NamedTuple):
@@ -69,7 +72,7 @@ def calibrate(
             raise ValueError(f"layer {own.kernel.name!r} meets a NaN or an infinity on these samples")
         return found
 
-    def hook_of(own: Convolution, fit: Fit) -> Hook:
+    def hook_of(own: Convolution, fit: Fit | Calibrated) -> Hook:
         return network.hook(own, fit.weights, own.along_channels(fit.offsets))
 
     first = Shape(tuple(block or NARROW_BLOCK), regroups)
@@ -86,7 +89,7 @@ def calibrate(
         advance()
 
     if isinstance(density, Mapping):
-        wanted = {own: (density[own], first) for own in convolutions}
+        spreads = [{own: (density[own], first) for own in convolutions}]
         for _ in convolutions:
             advance()
     else:
@@ -97,25 +100,38 @@ def calibrate(
             errors = {shape: error * ratio for shape, ratio in zip(shapes, ratios, strict=True)}
             operations = own.kernel.dense_size * own.positions
             options.append(options_of(own.kernel.channels, operations, errors, growth, partial(cycles_with, own)))
-        wanted = dict(zip(trials, spread(options, density), strict=True))
+        spreads = [dict(zip(trials, own, strict=True)) for own in candidates(options, density)]
         trials.clear()
 
-    results: dict[Convolution, Calibrated] = {}
+    fits_done = itertools.count(1)
 
-    def fit(own: Convolution, seen: Observations) -> Hook:
-        share, shape = wanted[own]
-        found = regression(own, seen).fit(share, *shape, _EFFORT)
-        choice = Choice(own.kernel.own_map(), why_dense="its operations are worth more than others'")
-        if share < 1:
-            energy = found.tiles.quick_sums(own.kernel.energy())
-            norm_kept = math.sqrt(energy[found.mask].sum() / energy.sum()) if energy.any() else 1.0
-            choice = Choice(found.tiles.channel_map(found.mask, merges=True), norm_kept, found.tiles.is_regrouped())
-        results[own] = Calibrated(choice, found.weights, found.offsets, math.sqrt(max(found.error, 0)))
-        advance()
-        return hook_of(own, found)
+    def fitted(wanted: Mapping[Convolution, tuple[float, Shape]]) -> dict[Convolution, Calibrated]:
+        results: dict[Convolution, Calibrated] = {}
 
-    Sweep(network, convolutions, samples, _ROWS).run(fit)
-    return results
+        def fit(own: Convolution, seen: Observations) -> Hook:
+            share, shape = wanted[own]
+            results[own] = _result_of(own, regression(own, seen).fit(share, *shape, _EFFORT), is_pruned=share < 1)
+            if next(fits_done) % len(spreads) == 0:
+                advance()
+            return hook_of(own, results[own])
+
+        Sweep(network, convolutions, samples, _ROWS).run(fit)
+        return results
+
+    def error_of(results: Mapping[Convolution, Calibrated]) -> float:
+        hooks = {own: hook_of(own, result) for own, result in results.items()}
+        return joint_error(network, hooks, samples[:_COMPARED_SAMPLES])
+
+    return min(map(fitted, spreads), key=error_of) if len(spreads) > 1 else fitted(spreads[0])
+
+
+def _result_of(own: Convolution, found: Fit, is_pruned: bool) -> Calibrated:
+    choice = Choice(own.kernel.own_map(), why_dense="its operations are worth more than others'")
+    if is_pruned:
+        energy = found.tiles.quick_sums(own.kernel.energy())
+        norm_kept = math.sqrt(energy[found.mask].sum() / energy.sum()) if energy.any() else 1.0
+        choice = Choice(found.tiles.channel_map(found.mask, merges=True), norm_kept, found.tiles.is_regrouped())
+    return Calibrated(choice, found.weights, found.offsets, math.sqrt(max(found.error, 0)))
 
 
 def share_of(density: float, taken_operations: int | None, all_operations: int | None) -> float:

@@ -51,8 +51,7 @@ def output_errors(network: Network, trials: Mapping[Convolution, Hook], samples:
     def finished(values: Values, first: int, hooks: Mapping[Convolution, Hook]) -> list[Array]:
         for step in range(first, len(network.steps)):
             network.advance(values, step, hooks)
-        outputs = network.outputs_in(values)
-        return [np.log(np.maximum(own, 1e-12)) if _is_probability(own) else own for own in outputs]
+        return _scores(network, values)
 
     errors = dict.fromkeys(trials, 0.0)
     for batch in in_batches(samples):
@@ -60,7 +59,23 @@ def output_errors(network: Network, trials: Mapping[Convolution, Hook], samples:
         dense = finished(dict(values), 0, {})
         for step in range(len(network.steps)):
             for own in (own for own in trials if own.step == step):
-                pairs = zip(finished(dict(values), step, {own: trials[own]}), dense, strict=True)
-                errors[own] += sum(float(np.square(_weighted(new - old), dtype=np.float64).sum()) for new, old in pairs)
+                errors[own] += _squared_change(finished(dict(values), step, {own: trials[own]}), dense)
             network.advance(values, step, {})
     return errors
+
+
+def joint_error(network: Network, hooks: Mapping[Convolution, Hook], samples: Array) -> float:
+    """The outputs' squared change if all of these convolutions are replaced."""
+    return sum(
+        _squared_change(_scores(network, network.run(batch, hooks)), _scores(network, network.run(batch, {})))
+        for batch in in_batches(samples)
+    )
+
+
+def _scores(network: Network, values: Values) -> list[Array]:
+    return [np.log(np.maximum(own, 1e-12)) if _is_probability(own) else own for own in network.outputs_in(values)]
+
+
+def _squared_change(changed: Sequence[Array], dense: Sequence[Array]) -> float:
+    pairs = zip(changed, dense, strict=True)
+    return sum(float(np.square(_weighted(new - old), dtype=np.float64).sum()) for new, old in pairs)

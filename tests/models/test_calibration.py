@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras import layers as stock
 
 from blocksparse import recover, sparsify
+from blocksparse.pruning import _allocation
 from tests.models.helpers import assert_close, randomised, sparse_layers, stack
 
 
@@ -55,6 +56,30 @@ def test_it_keeps_far_more_than_pruning_by_size_does_and_says_how_much(residual,
     assert "On 6 held-out samples" in str(report) and "ruined" not in str(report) and "ruined" in str(plain_report)
     report.plot(tmp_path / "layers.png")
     assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("misleads", [False, True])
+def test_deep_pruning_keeps_the_better_of_its_spread_and_one_density_for_all(misleads, monkeypatch):
+    x = keras.Input((4, 4, 32))
+    loud, quiet = (stock.Conv2D(32, 1)(x) for _ in range(2))
+    model = randomised(keras.Model(x, keras.ops.concatenate([loud, quiet * (1 if misleads else 0.01)], -1)))
+    images, unseen = samples(model, rank=8), samples(model, seed=1, rank=8)
+    if misleads:
+        uneven = [(density, _allocation.Shape((1, 4), True)) for density in (0.45, 0.05)]
+        monkeypatch.setattr(_allocation, "spread", lambda layers, density: uneven)
+    found, even = (
+        error_of(sparsify(model, 0.25, calibration=images, scope=scope, verbose=False), model, unseen)
+        for scope in ("model", "layer")
+    )
+    assert found == pytest.approx(even, rel=1e-3) if misleads else found < 0.9 * even
+
+
+def test_a_fused_models_layers_are_given_densities_by_their_own_names(residual):
+    fused = sparsify(residual, fuse=True, verbose=False)
+    wanted = {"first": 0.5, "second": 0.25}
+    sparse = sparsify(fused, wanted, calibration=samples(residual), verbose=False)
+    found = [sparse.get_layer(f"{name}_convolution").channel_map.density for name in wanted]
+    assert found == pytest.approx(list(wanted.values()), abs=0.02)
 
 
 @pytest.mark.parametrize(
