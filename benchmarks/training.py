@@ -101,7 +101,7 @@ def contest(
     for density in options.densities:
         seconds, sparse = timed(partial(convert, dense, density, calibration=data[0][:CALIBRATED]))
         entrants.append(("Calibrated", f"density {density}", seconds, for_inference(sparse)))
-        seconds, _ = timed(partial(recover, sparse, dense, data[0], epochs=2, verbose=False))
+        seconds, _ = timed(partial(recover, sparse, dense, data[0], epochs=4, verbose=False))
         entrants.append(("Calibrated and recovered", f"density {density}", seconds, for_inference(sparse)))
 
     batch, results = keras.ops.convert_to_tensor(test[0][:BATCH]), []
