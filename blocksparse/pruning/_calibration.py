@@ -23,7 +23,7 @@ from ._fitting import Effort, Fit, Regression
 from ._network import Convolution, Hook, Network
 from ._observations import Observations
 from ._samples import Array
-from ._sensitivity import importances, joint_error, output_errors
+from ._sensitivity import importances, joint_errors, output_errors
 from ._sweep import Sweep
 
 MOST_SAMPLES = 512
@@ -118,11 +118,11 @@ def calibrate(
         Sweep(network, convolutions, samples, _ROWS).run(fit)
         return results
 
-    def error_of(results: Mapping[Convolution, Calibrated]) -> float:
-        hooks = {own: hook_of(own, result) for own, result in results.items()}
-        return joint_error(network, hooks, samples[:_COMPARED_SAMPLES])
-
-    return min(map(fitted, spreads), key=error_of) if len(spreads) > 1 else fitted(spreads[0])
+    versions = [fitted(wanted) for wanted in spreads]
+    if len(versions) == 1:
+        return versions[0]
+    hooks = [{own: hook_of(own, result) for own, result in version.items()} for version in versions]
+    return versions[int(joint_errors(network, hooks, samples[:_COMPARED_SAMPLES]).argmin())]
 
 
 def _result_of(own: Convolution, found: Fit, is_pruned: bool) -> Calibrated:

@@ -64,12 +64,13 @@ def output_errors(network: Network, trials: Mapping[Convolution, Hook], samples:
     return errors
 
 
-def joint_error(network: Network, hooks: Mapping[Convolution, Hook], samples: Array) -> float:
-    """The outputs' squared change if all of these convolutions are replaced."""
-    return sum(
-        _squared_change(_scores(network, network.run(batch, hooks)), _scores(network, network.run(batch, {})))
-        for batch in in_batches(samples)
-    )
+def joint_errors(network: Network, versions: Sequence[Mapping[Convolution, Hook]], samples: Array) -> Array:
+    """For each version, the outputs' squared change if all of its convolutions are replaced."""
+    errors = np.zeros(len(versions))
+    for batch in in_batches(samples):
+        dense = _scores(network, network.run(batch, {}))
+        errors += [_squared_change(_scores(network, network.run(batch, hooks)), dense) for hooks in versions]
+    return errors
 
 
 def _scores(network: Network, values: Values) -> list[Array]:
