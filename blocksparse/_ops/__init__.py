@@ -1,7 +1,17 @@
 """The compiled TensorFlow ops. Importing this package registers them, their gradients and their vectorisation rules."""
 
-from . import gradients, prepared, vectorization
+from . import batch_norm, gradients, prepared, vectorization
 from .convolution import HOST, Convolution, as_images, as_kernel_for
 from .epilogue import Epilogue
 
-__all__ = ["HOST", "Convolution", "Epilogue", "as_images", "as_kernel_for", "gradients", "prepared", "vectorization"]
+__all__ = [
+    "HOST",
+    "Convolution",
+    "Epilogue",
+    "as_images",
+    "as_kernel_for",
+    "batch_norm",
+    "gradients",
+    "prepared",
+    "vectorization",
+]

@@ -155,8 +155,7 @@ class BaseConv(FlatKernelLayer):
         if self.batch_norm is not None:
             if training and self.batch_norm.trainable:  # the batch's own statistics need all the sums first
                 convolve = partial(self._convolve, images, kernel)
-                normalised = keras.ops.cast(_batch_norm.train(self.batch_norm, images, convolve, vectors), dtype)
-                return self.activation(normalised if residual is None else self._op.add_alike(normalised, residual))
+                return _batch_norm.train(self.batch_norm, images, convolve, vectors, residual, self.activation)
             vectors |= {name: read_uncast(weight) for name, weight in _batch_norm.weights(self.batch_norm).items()}
             epsilon = self.batch_norm.epsilon
 

@@ -6,7 +6,9 @@ from typing import Any
 import keras
 
 from ..core._epilogue import Epilogue
+from . import _activations
 from ._backends import op_class
+from ._backends._common import dtype_of
 
 
 def read(batch_norm: Any) -> Any:
@@ -25,22 +27,33 @@ def build(batch_norm: keras.Layer, shape: tuple[int | None, ...], channel_axis: 
         raise ValueError(f"batch_norm must have the map's {shape[channel_axis]} outputs, got {channels}")
 
 
-def train(batch_norm: keras.Layer, images: Any, convolve: Callable[[Epilogue], Any], vectors: dict[str, Any]) -> Any:
-    """What `batch_norm(convolve(Epilogue(vectors)), training=True)` does. `vectors` holds the bias, if there is one."""
+def train(
+    batch_norm: keras.Layer,
+    images: Any,
+    convolve: Callable[[Epilogue], Any],
+    vectors: dict[str, Any],
+    residual: Any,
+    activation: Callable[[Any], Any],
+) -> Any:
+    """`activation(batch_norm(convolve(Epilogue(vectors)), training=True) + residual)`. `vectors` holds any bias."""
     has_extras = batch_norm.synchronized or getattr(batch_norm, "renorm", False) or batch_norm.activity_regularizer
-    is_plain = not has_extras and batch_norm.axis in (-1, 3) and batch_norm.compute_dtype == "float32"
+    is_last = batch_norm.axis in (-1, len(images.shape) - 1)
+    is_plain = not has_extras and is_last and batch_norm.compute_dtype == "float32"
     if not (is_plain and op_class().can_normalise(images, batch_norm.epsilon)):
-        return batch_norm(convolve(Epilogue(vectors)), training=True)
+        normalised = keras.ops.cast(batch_norm(convolve(Epilogue(vectors)), training=True), dtype_of(images))
+        return activation(normalised if residual is None else op_class().add_alike(normalised, residual))
     read, shape = op_class().read, batch_norm.moving_mean.shape
     gamma = read(batch_norm.gamma) if batch_norm.scale else keras.ops.ones(shape, "float32")
     beta = read(batch_norm.beta) if batch_norm.center else keras.ops.zeros(shape, "float32")
     if "bias" in vectors:
         # The batch's mean takes the bias away again, so its gradient is zero, and needs no pass over the images.
         beta, vectors = beta + 0 * vectors["bias"], {"bias": keras.ops.stop_gradient(vectors["bias"])}
-    outputs, *moments = op_class().normalise(convolve(Epilogue(vectors)), gamma, beta, batch_norm.epsilon)
+    linear = Epilogue({"gamma": gamma, "beta": beta}, residual, epsilon=batch_norm.epsilon)
+    whole = _activations.fuse(linear, activation, "float32")
+    outputs, *moments = op_class().normalise(convolve(Epilogue(vectors)), whole or linear)
     for moving, moment in zip((batch_norm.moving_mean, batch_norm.moving_variance), moments, strict=True):
         moving.assign(moving * batch_norm.momentum + moment * (1 - batch_norm.momentum))
-    return outputs
+    return outputs if whole else activation(outputs)
 
 
 def weights(batch_norm: keras.Layer) -> dict[str, keras.Variable]:

@@ -3,14 +3,13 @@
 
 #include "core/backend.h"
 #include "core/call.h"
+#include "cpu/common/parallel.h"
 #include "cpu/dispatch.h"
 
 using namespace blocksparse;
 using namespace blocksparse::cpu;
 
 namespace {
-
-constexpr int32_t kMostThreads = 1024;
 
 // Null for an empty batch.
 std::shared_ptr<const Pass> pass_for(const bs_plan& plan, const Problem& problem, const bs_threads& threads) {
@@ -29,7 +28,7 @@ class CpuBackend final : public Backend {
 
   void run(const bs_plan& plan, const Problem& problem, const Tensors& given) const override {
     const bs_threads& threads = call_.threads;
-    require(threads.count <= 1 || threads.submit || threads.fork_join, "threads has no submit function");
+    check_threads(threads);
     const auto pass = pass_for(plan, problem, threads);
     if (!pass) {
       if (problem.pass == BS_UPDAT) std::memset(given.result, 0, plan.weight_count() * element_bytes(problem.dtype));

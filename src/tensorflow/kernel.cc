@@ -1,4 +1,4 @@
-// Every op's kernel: it hands TensorFlow's tensors, threads, stream and memory to the core as one call.
+// Every convolution's kernel: it hands TensorFlow's tensors, threads, stream and memory to the core as one call.
 
 #include <algorithm>
 #include <string_view>
@@ -9,9 +9,8 @@
 #include "prepared_store.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/platform/tensor_float_32_utils.h"
-#include "tensorflow/core/platform/threadpool.h"
 #include "tensorflow/core/util/determinism.h"
-#include "tensorflow/core/util/work_sharder.h"
+#include "threads.h"
 #include "xla/stream_executor/stream.h"
 
 namespace blocksparse {
@@ -34,13 +33,7 @@ bs_allocator AllocatorOf(Allocator* allocator) {
 }
 
 absl::Status UseCpu(OpKernelContext* context, bs_call& call) {
-  const auto* threads = context->device()->tensorflow_cpu_worker_threads();
-  const auto submit = [](void* pool, void (*task)(void*), void* argument) {
-    static_cast<tensorflow::thread::ThreadPool*>(pool)->Schedule([task, argument] { task(argument); });
-  };
-  // tf.data lowers the limit on the threads that run its functions, and 0 there means none besides the caller.
-  const int count = std::max(1, std::min(threads->num_threads, tensorflow::GetPerThreadMaxParallelism()));
-  call.threads = {count, threads->workers, submit, nullptr};
+  call.threads = ThreadsOf(context);
   return absl::OkStatus();
 }
 

@@ -1,4 +1,4 @@
-// Turns each op into the custom call of src/xla/ when XLA compiles a graph.
+// Turns each convolution into the custom call of src/xla/ when XLA compiles a graph.
 
 #include <map>
 #include <optional>
@@ -13,6 +13,7 @@
 #include "tensorflow/core/platform/tensor_float_32_utils.h"
 #include "tensorflow/core/util/determinism.h"
 #include "xla/handlers.h"
+#include "xla_devices.h"
 
 // tensorflow-cpu lacks the public XLA_FFI_GetApi, and the header that has this one differs between versions.
 namespace xla::ffi {
@@ -23,8 +24,6 @@ namespace blocksparse {
 namespace {
 
 using tensorflow::XlaOpKernelContext;
-
-constexpr char kCpuJit[] = "XLA_CPU_JIT", kGpuJit[] = "XLA_GPU_JIT";
 
 absl::Status RegisterHandlersOnce() {
   static const std::string complaint = xla_ffi::register_handlers(
@@ -164,13 +163,12 @@ template <const OpKind& kKind>
 void RegisterXlaKernel() {
   const auto create =
       +[](tensorflow::OpKernelConstruction* context) -> tensorflow::OpKernel* { return new XlaKernel(context, kKind); };
-  // XLA's own registry turns its entries into kernels only once, which may have been before this library was loaded.
   for (const char* device : {kCpuJit, kGpuJit}) {
     tensorflow::kernel_factory::OpKernelRegistrar(tensorflow::KernelDefBuilder(kKind.name).Device(device).Build(),
                                                   "blocksparse::XlaKernel", create);
   }
   if (kKind.pass != BS_BPROP) return;
-  // That registry does say which inputs must be constants. An entry for no device adds no second kernel.
+  // XLA's own registry says which inputs must be constants. An entry for no device adds no second kernel.
   tensorflow::XlaOpRegistrar(tensorflow::XlaOpRegistrationBuilder::Name(kKind.name)
                                  .Device(absl::Span<const absl::string_view>())
                                  .CompileTimeConstantInput("image_size")

@@ -105,12 +105,12 @@ class LayerOp:
 
     @staticmethod
     def can_normalise(images: Any, epsilon: float) -> bool:
-        """Whether `normalise` takes such images, and is faster than Keras's batch norm."""
+        """Whether `normalise` takes such images in channels last, and is faster than Keras's batch norm."""
         return False
 
     @staticmethod
-    def normalise(sums: Any, gamma: Any, beta: Any, epsilon: float) -> tuple[Any, Any, Any]:
-        """A batch norm over the last axis, and its batch's mean and variance."""
+    def normalise(sums: Any, epilogue: Epilogue) -> tuple[Any, Any, Any]:
+        """The epilogue, whose vectors are gamma and beta, by the batch's own mean and variance. Also gives those."""
         raise NotImplementedError
 
     @staticmethod

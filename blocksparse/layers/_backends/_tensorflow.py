@@ -17,6 +17,10 @@ from ._common import Function, LayerOp, Shape
 _TRACES_OF_KERAS = ("scratch_graph", "one_step_on_", "multi_step_on_")
 
 
+def _has_a_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
 class Op(LayerOp):
     end_of_data = (StopIteration, tf.errors.OutOfRangeError)  # by Keras's version
 
@@ -87,15 +91,19 @@ class Op(LayerOp):
     @staticmethod
     def can_normalise(images: Any, epsilon: float) -> bool:
         # Keras spells it out in a dozen ops, which take longer than the convolution. cuDNN has a least epsilon.
-        return bool(images.dtype == tf.float32 and images.shape.rank == 4 and epsilon >= 1.001e-5)
+        suits_cudnn = images.shape.rank == 4 and epsilon >= 1.001e-5
+        return bool(images.dtype == tf.float32 and epsilon >= 0 and (suits_cudnn or not _has_a_gpu()))
 
     @staticmethod
-    def normalise(sums: Any, gamma: Any, beta: Any, epsilon: float) -> tuple[Any, Any, Any]:
+    def normalise(sums: Any, epilogue: Epilogue) -> tuple[Any, Any, Any]:
+        own = _ops.Epilogue(**vars(epilogue))
+        if not _has_a_gpu():
+            return _ops.batch_norm.train(sums, own)
         outputs, mean, unbiased, *_ = tf.raw_ops.FusedBatchNormV3(
-            x=sums, scale=gamma, offset=beta, mean=[], variance=[], epsilon=epsilon
+            x=sums, scale=own.vectors["gamma"], offset=own.vectors["beta"], mean=[], variance=[], epsilon=own.epsilon
         )
         count = tf.cast(tf.reduce_prod(tf.shape(sums, tf.int64)[:-1]), tf.float32)
-        return outputs, mean, unbiased * ((count - 1) / count)
+        return own.activate(tf.add_n([outputs, *own.residuals])), mean, unbiased * ((count - 1) / count)
 
     @staticmethod
     def add_alike(first: Any, second: Any) -> Any:

@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include "core/error.h"
 #include "cpu/common/parts.h"
 
 namespace blocksparse::cpu {
@@ -107,6 +108,10 @@ void help(void* argument) {
 }
 
 }  // namespace
+
+void check_threads(const bs_threads& threads) {
+  require(threads.count <= 1 || threads.submit || threads.fork_join, "threads has no submit function");
+}
 
 void run_tasks(const bs_threads* threads, int workers, int64_t tasks, const std::function<void(int, int64_t)>& body) {
   const auto team = std::make_shared<Team>(workers, tasks, body);
