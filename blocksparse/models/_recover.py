@@ -22,7 +22,7 @@ def recover(
     epochs: int = 1,
     *,
     batch_size: int = 32,
-    learning_rate: float = 1e-3,
+    learning_rate: float = 3e-3,
     verbose: bool = True,
 ) -> keras.callbacks.History:
     """Trains `sparse` in place to match `dense`, with no labels, and keeps its best epoch. That may be none.
@@ -34,7 +34,7 @@ def recover(
             ignored. Every sixteenth of the first samples is held out, up to 512 of them.
         epochs: How many times to go through the data.
         batch_size: For an array, which is shuffled.
-        learning_rate: Adam's at the start. It falls to zero on a cosine.
+        learning_rate: The size of a step at the start, as a share of each variable's norm. It falls to zero on a cosine.
         verbose: Prints each epoch's errors.
 
     Returns:
@@ -83,9 +83,10 @@ def recover(
             return ((batch, teach(batch)) for batch, _ in split() if len(batch))
 
     student = Rows(sparse)  # its batch norms keep their statistics, so it trains just as it will infer
-    warmup = max(epochs * steps // 20, 1)  # Adam's first steps are of the full size, whatever the gradient
+    warmup = max(epochs * steps // 20, 1)  # steps are of the full size, however little is known of the gradients
     rate = keras.optimizers.schedules.CosineDecay(0.0, epochs * steps, warmup_target=learning_rate, warmup_steps=warmup)
-    student.compile(keras.optimizers.Adam(rate), "mse")
+    # Adam's steps would have to suit the weights' scale, which differs widely between models and between layers.
+    student.compile(keras.optimizers.Lamb(rate, beta_2=0.95), "mse")
 
     def held_out_error() -> float:
         errors = [np.square(student.predict_on_batch(batch) - wanted).mean(axis=1) for batch, wanted in checks]

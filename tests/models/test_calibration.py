@@ -178,6 +178,19 @@ def test_recovery_brings_a_pruned_model_nearer(residual, as_batches):
     assert (len(history["loss"]), len(history["val_loss"])) == (3, 4)
 
 
+def test_recovery_does_not_depend_on_the_scale_of_the_weights():
+    def recovered(scale):
+        dense = stack((4, 16), *(stock.Conv1D(16, 1, use_bias=False) for _ in range(2)))
+        rng = np.random.default_rng(0)
+        dense.set_weights([rng.standard_normal((1, 16, 16)) / 4 * own for own in (scale, 1 / scale)])
+        sparse = sparsify(dense, 0.5, 4, regroup=False, verbose=False)
+        return recover(sparse, dense, samples(dense, 512), 2, batch_size=16, verbose=False).history["val_loss"]
+
+    errors = recovered(1)
+    assert errors[-1] < 0.9 * errors[0]
+    np.testing.assert_allclose(recovered(64), errors, rtol=0.01)
+
+
 def test_recovery_never_leaves_a_model_worse(residual, calibrated, capsys):
     sparse, _ = calibrated
     before = sparse.get_weights()
