@@ -39,7 +39,7 @@ class PruneAndRegrow(LastWord):
     Args:
         fraction: The share of a layer's blocks that the first update moves. It falls to zero on a cosine.
         start_epoch: Updates begin once this many epochs are done. The default is 0.
-        end_epoch: They end once this many are done. The default is a third of the way from there.
+        end_epoch: They end once this many are done. The default is an eighth of the way from there.
         updates: How many there are, evenly spaced in between.
         exclude: Layers whose blocks stay, or their names.
 
@@ -58,7 +58,7 @@ class PruneAndRegrow(LastWord):
 
     def __init__(
         self,
-        fraction: float = 0.3,
+        fraction: float = 0.15,
         *,
         start_epoch: int = 0,
         end_epoch: int | None = None,
@@ -131,7 +131,7 @@ class PruneAndRegrow(LastWord):
             raise ValueError("on JAX, PruneAndRegrow needs steps_per_execution=1")
         if self._end is None and self._start >= epochs:
             raise ValueError(f"start_epoch must be less than fit's epochs, {epochs}, got {self._start}")
-        end = self._end or self._start + (epochs - self._start) / 3
+        end = self._end or self._start + (epochs - self._start) / 8
         self._schedule = Schedule(self._start, end, self._updates)
         self._progress = self._schedule.progress(self._epoch)
 
