@@ -34,7 +34,7 @@ def recover(
             ignored. Every sixteenth of the first samples is held out, up to 512 of them.
         epochs: How many times to go through the data.
         batch_size: For an array, which is shuffled.
-        learning_rate: The size of a step at the start, as a share of each variable's norm. It falls to zero on a cosine.
+        learning_rate: A step's size at the start, as a share of each variable's norm. It falls to zero on a cosine.
         verbose: Prints each epoch's errors.
 
     Returns:
