@@ -34,9 +34,13 @@ def load(folder: Path) -> Any:
         ) from problem
 
 
+def has_a_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
 def has_an_unused_gpu() -> bool:
     """Whether TensorFlow has a GPU, and this build no code for it."""
-    return not cuda_architectures() and bool(tf.config.get_visible_devices("GPU"))
+    return not cuda_architectures() and has_a_gpu()
 
 
 @cache

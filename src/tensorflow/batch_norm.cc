@@ -21,6 +21,8 @@ enum Input { kSums, kGamma, kBeta, kMean, kVariance, kOutputGradient };
 // And they give an image and two vectors, and the gradient perhaps another image.
 enum Output { kImage, kFirstVector, kSecondVector, kResidualGradient };
 
+Input InputShapedLike(int output) { return output == kFirstVector || output == kSecondVector ? kGamma : kSums; }
+
 constexpr char kForward[] = "BlocksparseBatchNorm", kBackward[] = "BlocksparseBatchNormGrad";
 
 struct Signature {
@@ -63,7 +65,7 @@ struct Signature {
 
 absl::Status InferShapes(tensorflow::shape_inference::InferenceContext* context) {
   for (int output = 0; output < context->num_outputs(); ++output) {
-    context->set_output(output, context->input(output == kFirstVector || output == kSecondVector ? kGamma : kSums));
+    context->set_output(output, context->input(InputShapedLike(output)));
   }
   return absl::OkStatus();
 }
@@ -86,7 +88,7 @@ class CpuKernel final : public tensorflow::OpKernel {
     const int spent = signature_.is_backward ? kOutputGradient : has_residual ? signature_.last_input() : -1;
     float* outputs[kResidualGradient + 1] = {};
     for (int output = 0; output < context->num_outputs(); ++output) {
-      const auto& shape = context->input(output == kFirstVector || output == kSecondVector ? kGamma : kSums).shape();
+      const auto& shape = context->input(InputShapedLike(output)).shape();
       tensorflow::Tensor* tensor = nullptr;
       if (output != heir || spent < 0 || !context->forward_input_to_output_with_shape(spent, output, shape, &tensor)) {
         TF_RETURN_IF_ERROR(context->allocate_output(output, shape, &tensor));

@@ -8,17 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from ... import _ops
-from ..._ops.library import glue, has_an_unused_gpu
+from ..._ops.library import glue, has_a_gpu, has_an_unused_gpu
 from ...core._epilogue import Epilogue
 from ...lut import Plan
 from ._common import Function, LayerOp, Shape
 
 # Of its shape inference and its steps. They outlive the model's hold on them.
 _TRACES_OF_KERAS = ("scratch_graph", "one_step_on_", "multi_step_on_")
-
-
-def _has_a_gpu() -> bool:
-    return bool(tf.config.get_visible_devices("GPU"))
 
 
 class Op(LayerOp):
@@ -92,12 +88,12 @@ class Op(LayerOp):
     def can_normalise(images: Any, epsilon: float) -> bool:
         # Keras spells it out in a dozen ops, which take longer than the convolution. cuDNN has a least epsilon.
         suits_cudnn = images.shape.rank == 4 and epsilon >= 1.001e-5
-        return bool(images.dtype == tf.float32 and epsilon >= 0 and (suits_cudnn or not _has_a_gpu()))
+        return bool(images.dtype == tf.float32 and epsilon >= 0 and (suits_cudnn or not has_a_gpu()))
 
     @staticmethod
     def normalise(sums: Any, epilogue: Epilogue) -> tuple[Any, Any, Any]:
         own = _ops.Epilogue(**vars(epilogue))
-        if not _has_a_gpu():
+        if not has_a_gpu():
             return _ops.batch_norm.train(sums, own)
         outputs, mean, unbiased, *_ = tf.raw_ops.FusedBatchNormV3(
             x=sums, scale=own.vectors["gamma"], offset=own.vectors["beta"], mean=[], variance=[], epsilon=own.epsilon

@@ -14,7 +14,6 @@ namespace blocksparse::cpu {
 namespace {
 
 constexpr int64_t kTileRows = 256, kTileChannels = 256;
-constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
 constexpr int64_t kLeastElements = 1 << 16;  // that are worth waking a thread for
 
 const bs_batch_norm& checked(const bs_batch_norm* norm) {

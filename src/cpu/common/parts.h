@@ -10,6 +10,7 @@
 namespace blocksparse::cpu {
 
 constexpr int64_t kCacheLine = 64;
+constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
 
 // Where part `index` starts when `count` things are cut into `parts` nearly equal ones.
 inline int64_t part_start(int64_t count, int64_t parts, int64_t index) {

@@ -69,7 +69,7 @@ bool Pass::run(const Tensors& tensors, const bs_threads* threads) const {
   const Epilogue epilogue = call_.pass == BS_UPDAT ? Epilogue{}
                                                    : common_.prepare_epilogue(tensors.epilogue, grid_.result_channels,
                                                                               scratch_.find(scratch, kEpilogue));
-  constexpr int64_t kCanaryFloats = kCacheLine / sizeof(float);
+  constexpr int64_t kCanaryFloats = kLineFloats;
   float* canaries = scratch_.find<float>(scratch, kCanaries);
   std::fill_n(canaries, tasks_.workers * kCanaryFloats, 0.0f);
   std::vector<int64_t> last_tasks(tasks_.workers, -1);

@@ -17,10 +17,7 @@ namespace {
 constexpr int64_t kBufferVectors = 320;
 
 // Rows that lie an odd number of cache lines apart spread over the sets of a cache.
-int64_t in_odd_lines(int64_t floats) {
-  constexpr int64_t kLine = kCacheLine / sizeof(float);
-  return (ceil_div(floats, kLine) | 1) * kLine;
-}
+int64_t in_odd_lines(int64_t floats) { return (ceil_div(floats, kLineFloats) | 1) * kLineFloats; }
 
 // A part of each axis, and their kernels. Columns are transformed along the height, and rows along the width.
 struct Subfilter {
