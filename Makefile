@@ -14,6 +14,8 @@ ON_SHIM := DEVICE_RULES=tests/shim/build.mk ONLY_ISA=$(BEST_ISA)
 # The one sanitized build. It holds the GPU's code on the shim, and the CPU's for the instruction set that users of this
 # machine run. The others are tested in the plain build, on arrays that end at an unmapped page.
 SANITIZED := $(ON_SHIM) BUILD=build/sanitized OUT=build/sanitized WERROR=-Werror SANITIZE='$(SANITIZERS)'
+# In continuous integration nothing may be left out.
+SKIP_OPTIONS := $(if $(CI),--forbid-skips)
 IN_PARALLEL := -n $(JOBS) --dist worksteal
 # The tests' processes fill every core, so a pool whose idle threads spin would only hold up the others.
 PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q
@@ -28,7 +30,7 @@ export PYTHONPATH := $(CURDIR)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: all demo bench gpu-check gpu-stage gpu-floors test lint format test-python test-native test-cuda test-large shim clean
-.PHONY: test-oldest-keras demo-pruning demo-resnet test-cudnn test-install ci test-builds sanitized early-objects early-sanitized cpu-only oldest-gpu
+.PHONY: test-oldest-keras demo-pruning demo-resnet test-cudnn test-install test-gpu-versions test-builds sanitized early-objects early-sanitized cpu-only oldest-gpu
 # Targets take turns, and each uses every core. Only those of test-builds run side by side.
 ifndef SHARE_JOBS
 .NOTPARALLEL:
@@ -51,12 +53,12 @@ bench: all $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.models && $(BIN)/python -m benchmarks.pytorch)
 
-# These two use no .venv, since a machine with a GPU may have no network (docs/gpu.md).
+# It uses no .venv, since a machine with a GPU may have no network (docs/gpu.md).
 gpu-check:
 	$(PYTHON) -m tools.gpu_check $(ARGS)
 
-gpu-stage:
-	$(PYTHON) -m tools.gpu_check.stage --python $(GPU_PYTHON)
+gpu-stage: $(VENV)/has-hub
+	$(BIN)/python -m tools.gpu_check.stage --python $(GPU_PYTHON)
 
 gpu-floors: $(VENV)/has-runtime $(VENV)/has-cuda-test shim
 	$(if $(HAS_NVCC),,$(error gpu-floors needs nvcc 12 or 13))
@@ -64,15 +66,10 @@ gpu-floors: $(VENV)/has-runtime $(VENV)/has-cuda-test shim
 	$(BIN)/python -m tools.gpu_floors --shim build/shim/libblocksparse_core.so \
 	    --compiled build/floors/libblocksparse_core.so $(ARGS)
 
+# Tests of the CUDA code run on the shim, and those that need a real GPU are left to gpu-check.
 test: WERROR := -Werror
 test: test-builds test-native $(if $(HAS_NVCC),test-cuda) test-python test-oldest-keras
-	$(if $(HAS_NVCC),,@echo "blocksparse: skipped test-cuda, which needs nvcc 12 or 13")
-
-# `make test` with nothing left out: it needs nvcc, and lets no test skip. Tests of the CUDA code run
-# on the shim, and those that need a real GPU are left to gpu-check.
-ci: SKIP_OPTIONS := --forbid-skips
-ci: PYTHON_OPTIONS := -m 'not large and not real_cudnn and not real_gpu and not gpu_or_shim'
-ci: test test-cuda
+	$(if $(HAS_NVCC),,@echo "blocksparse: skipped test-cuda, which needs nvcc 12 or 13"$(if $(CI),; false))
 
 # The linters and all that the tests need, as one pool of jobs, so that no core waits for pip or for a link.
 test-builds: $(BIN)/python
@@ -117,7 +114,7 @@ format: $(VENV)/has-test
 	@$(BIN)/clang-format -i $(CXX_SOURCES)
 
 test-python: $(VENV)/has-test all
-	$(PYTEST) $(IN_PARALLEL) $(SKIP_OPTIONS) $(PYTHON_OPTIONS) \
+	$(PYTEST) $(IN_PARALLEL) $(SKIP_OPTIONS) -m 'not large and not real_cudnn and not real_gpu and not gpu_or_shim' \
 	    --doctest-modules --doctest-glob='*.md' tests blocksparse README.md docs
 
 # The tests that lean most on Keras's own ways, on the oldest release that setup.py allows.
@@ -156,6 +153,19 @@ test-large: all sanitized build/magic_test
 # Installs the package in every supported way, in environments of its own. Downloads two more TensorFlows.
 test-install: $(VENV)/has-test
 	$(BIN)/pytest -v --durations=0 tests/install/check_installs.py $(ARGS)
+
+# The front ends on the CPU, with the Python and the frameworks of the GPU machine that docs/gpu.md names. Takes 6 GB.
+GPU_VERSIONS := build/gpu-versions
+test-gpu-versions: $(GPU_VERSIONS)/has-packages
+	$(NATIVE) core jax NVCC= PYTHON=$(GPU_VERSIONS)/bin/python BUILD=$(GPU_VERSIONS)/native OUT=$(GPU_VERSIONS)/native
+	$(GPU_VERSIONS)/bin/pytest -q $(IN_PARALLEL) tests/frontends \
+	    --core-library $(GPU_VERSIONS)/native/libblocksparse_core.so -m 'not real_gpu' -k 'not tensorflow' --forbid-skips
+
+$(GPU_VERSIONS)/has-packages: pyproject.toml
+	python=$$($(PYTHON) tools/interpreters.py $(GPU_PYTHON)) && "$$python" -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(@D)/bin/python -m pip install --quiet --group gpu-versions
+	@touch $@
 
 # The real cuDNN plans our graphs for a described H100. CUDNN_PACKAGES may name a folder that pip has filled already.
 CUDNN_PACKAGES ?= build/cudnn

@@ -28,7 +28,9 @@ CALIBRATED, MEASURED = 256, 500
 def read(files: list[Path]) -> Array:
     """The middle 224 pixels of 256."""
     squares = (ImageOps.fit(Image.open(file).convert("RGB"), (256, 256)).crop((16, 16, 240, 240)) for file in files)
-    return np.stack([((np.asarray(own) / 255 - resnet50.MEAN) / resnet50.DEVIATION).astype("f4") for own in squares])
+    return np.stack(
+        [((np.asarray(own) / 255 - resnet50_weights.MEAN) / resnet50_weights.DEVIATION).astype("f4") for own in squares]
+    )
 
 
 def race(*models: Any) -> None:

@@ -13,14 +13,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
-from resnet50_weights import EPSILON, REPOSITORY, Array, Convolution, Weights, load, stem, units
-from sklearn.datasets import load_sample_images
+from resnet50_weights import EPSILON, REPOSITORY, Convolution, Weights, load, photos, stem, units
 
 from blocksparse import sparsify
 
 IMAGE_SIZE = 224
-# Of each colour in ImageNet, on a scale from 0 to 1.
-MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 TOLERANCE = 1e-4  # of the largest logit
 
 
@@ -60,13 +57,6 @@ def keras_model(weights: Weights, image_size: int = IMAGE_SIZE) -> keras.Model:
     return keras.Model(images, logits, name="resnet50")
 
 
-def photos() -> Array:
-    """scikit-learn's two: a temple and a flower."""
-    pixels = np.stack(load_sample_images().images) / 255
-    squares = keras.ops.image.resize(pixels, (IMAGE_SIZE, IMAGE_SIZE), antialias=True, crop_to_aspect_ratio=True)
-    return np.asarray((np.asarray(squares) - MEAN) / DEVIATION, np.float32)
-
-
 def trace(model: keras.Model, images: Any) -> Any:
     """The model's inference, as a graph on the CPU."""
 
@@ -91,7 +81,7 @@ def main() -> None:
         "Fused": sparsify(stock, fuse=True, verbose=False),
         "Pruned to a quarter, and fused": sparsify(stock, density=0.25, fuse=True, verbose=False),
     }
-    images = tf.constant(photos())
+    images = tf.constant(photos(IMAGE_SIZE))
     traces = {name: trace(model, images) for name, model in models.items()}
     for name, traced in traces.items():
         print(f"{name}: {', '.join(f'{count} {op}' for op, count in computing_ops(traced).most_common())}")

@@ -128,8 +128,8 @@ typedef struct {
 
   bs_threads threads;
   bs_cuda_context cuda;
-  void (*warn)(const char* message); /* or NULL; hears of a plan's first fallback from cuDNN */
-  int32_t algorithm;                 /* bs_algorithm */
+  void (*warn)(bs_warning kind, const char* message); /* NULL for the standard error */
+  int32_t algorithm;                                  /* bs_algorithm */
 } bs_call;
 
 /* Checks the shapes and dtypes, and fills in those of the result. Any rank or size may be BS_UNKNOWN, and what
@@ -144,8 +144,8 @@ BS_API bs_status bs_infer_result_from_spec(const bs_convolution_spec* spec, bs_c
 BS_API bs_status bs_scratch_bytes(const bs_convolution* convolution, const bs_call* call, size_t* bytes);
 
 /* Runs the pass, or on a GPU queues it. There the first call that needs a table or prepared weights waits for the
- * stream, as does the one that times the candidates; later calls neither copy nor wait. Results repeat bit for bit on
- * one kind of device, unless the choice is timed (see bs_cuda_context) or an allocation fails. */
+ * stream, as does the one that checks and times candidates; later calls neither copy nor wait. Results repeat bit for
+ * bit on one kind of device, unless the choice is timed (see bs_cuda_context) or an allocation fails. */
 BS_API bs_status bs_run(const bs_convolution* convolution, const bs_call* call);
 
 /* A 64-bit hash of the filter and the vectors of a call on the CPU, for front ends that have no other way to tell

@@ -19,14 +19,17 @@ typedef struct {
 
 typedef enum { BS_FASTEST, BS_AUTOTUNE, BS_LIMITED_WORKSPACE, BS_NO_WORKSPACE } bs_cudnn_preference;
 
+/* A fallback is slower than the call could be. A dropped candidate has failed its check, which is a fault to report. */
+typedef enum { BS_FALLBACK, BS_DROPPED_CANDIDATE } bs_warning;
+
 typedef struct {
   void* stream;
   bs_allocator tables; /* kept as long as the plan or the prepared weights; all NULL for cudaMalloc */
   int32_t device;      /* an ordinal, or BS_CURRENT_DEVICE */
   int32_t allow_tf32;  /* whether float32 operands may be rounded to 10 bits for the tensor cores */
 
-  /* Serves a call that has no scratch, or too little. It is released before the call
-   * returns. All NULL for cudaMallocAsync. */
+  /* Serves a call that has no scratch, or too little, and the tensors that candidates are checked on. It is released
+   * before the call returns. All NULL for cudaMallocAsync. */
   bs_allocator scratch;
   int64_t workspace_byte_limit; /* on all the scratch of the cuDNN path; 0 leaves every block to our kernels */
   int32_t cudnn_prefer;         /* bs_cudnn_preference */
@@ -71,6 +74,12 @@ BS_API bs_status bs_cuda_force_kernel(const char* name); /* for the whole proces
 /* The line of the candidate that ran the calling thread's last call, which timing may have chosen over
  * the one that bs_cuda_explain gives. Valid until the thread's next call. */
 BS_API const char* bs_cuda_last_choice(void);
+/* A line for each candidate that the calling thread's last call checked, with three fields between tabs: the
+ * candidate, its nanoseconds if it was timed, and its fault if it was dropped. Valid until the thread's next call. */
+BS_API const char* bs_cuda_last_trials(void);
+/* For tests that hold a kernel to an answer of their own, which a check would hide behind the plain kernel's: what is
+ * chosen without timing then runs unchecked, in the whole process. */
+BS_API void bs_cuda_skip_checks(int32_t is_skipping);
 
 /* For callers that have no CUDA runtime of their own. Memory is ordered on its stream. */
 BS_API bs_status bs_cuda_allocate(const bs_cuda_context* context, size_t bytes, void** memory);

@@ -1,9 +1,10 @@
 import gc
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from blocksparse.core import _c_api
+from blocksparse.core import _c_api, last_cuda_choice
 
 
 def pytest_ignore_collect(collection_path):
@@ -33,6 +34,16 @@ def pytest_collection_finish():
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except Exception:
+        with suppress(ImportError):  # where the core has not been built
+            item.user_properties.append(("candidate", last_cuda_choice()))  # for the report of `make gpu-check`
+        raise
 
 
 def _forbid_skip(config, report):

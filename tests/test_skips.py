@@ -1,4 +1,4 @@
-"""The options by which `make ci` makes sure that every test it selects does run."""
+"""The options by which continuous integration makes sure that every test it selects does run."""
 
 import shutil
 import subprocess

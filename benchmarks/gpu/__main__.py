@@ -1,7 +1,6 @@
 """Times the core's CUDA kernels beside PyTorch on cuDNN with autotuning, channels last, after checking each."""
 
 import argparse
-import importlib
 import json
 import math
 import sys
@@ -10,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from blocksparse.core import _c_api, cuda_architectures, cuda_status
+from blocksparse.core import cuda_architectures
 
 from ..layers import SUITES, Layer
 from . import ceilings, contest, report
 from .case import Case
-from .device import Device
+from .device import Device, add_device_options, start_device
 from .results import Entry
 
 _DTYPES = ("float16", "bfloat16")
@@ -33,8 +32,7 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[Layer]]:
     add("--every-kernel", action="store_true", help="also time each pass on each forced kernel, for tuning")
     add("--seconds", type=float, default=math.inf, help="start nothing after this long, and list what is left out")
     add("--json", type=Path, metavar="FILE", help="rewritten after each layer")
-    add("--core-library", type=Path, metavar="FILE", help="another build of the core")
-    add("--device", metavar="MODULE", help="a module whose class Device stands in for the GPU")
+    add_device_options(parser)
     options = parser.parse_args(arguments)
     if options.batch < 1:
         parser.error(f"--batch must be 1 or more, got {options.batch}")
@@ -90,15 +88,7 @@ def _run_case(case: Case, limit: ceilings.Ceilings, deadline: float, every_kerne
 
 def main(arguments: list[str]) -> int:
     options, layers = parse(arguments)
-    if options.core_library:
-        _c_api.CORE_LIBRARY = options.core_library.resolve()
-    try:
-        if problem := cuda_status().problem:
-            raise RuntimeError(problem)
-        device = importlib.import_module(options.device).Device() if options.device else Device()
-    except (ImportError, RuntimeError) as problem:
-        sys.exit(f"Cannot start: {problem}")
-    results = run(options, layers, device)
+    results = run(options, layers, start_device(options))
     sections = {"Targets": results.verdict_lines(), "Left out": results.skipped(), "Failed": results.failures()}
     for title, lines in sections.items():
         if lines:

@@ -11,6 +11,7 @@ from ..answer import TOLERANCES, WrongResultError
 from ..layers import Layer
 from ..problem import Problem
 from .device import Device, Tensor
+from .faults import first_wrong_element
 from .work import ELEMENT_BYTES
 
 _MOST_SETS = 32
@@ -41,9 +42,10 @@ class Case:
             wanted, limit = self.answer[name], TOLERANCES[self.dtype]
             if result.shape != wanted.shape:
                 raise WrongResultError(f"{name} has shape {tuple(result.shape)}, not {tuple(wanted.shape)}")
-            errors.append(float((result.to(wanted) - wanted).abs().max() / wanted.abs().max()))
-            if not errors[-1] <= limit:  # also catches NaN
-                raise WrongResultError(f"{name} is off by {errors[-1]:.1e}, and the limit is {limit:.0e}")
+            largest = wanted.abs().max()
+            if wrong := first_wrong_element(result, wanted, limit * largest):
+                raise WrongResultError(f"{name} has {wrong}")
+            errors.append(float((result.to(wanted) - wanted).abs().max() / largest))
         return max(errors)
 
     def _solve(self, images: Images) -> dict[str, Tensor]:

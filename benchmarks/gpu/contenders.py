@@ -1,13 +1,12 @@
 """The core and the PyTorch peers, each as work over all of a case's sets of images."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from blocksparse.core import BoundPass, CorePlan, cuda_device, last_cuda_choice
+from blocksparse.core import BoundPass, CorePlan, CudaTrial, cuda_device, last_cuda_choice, last_cuda_trials
 
 from ..arrangements import Arrangement
 from ..torch_peers import Peer
@@ -27,7 +26,8 @@ class Ours:
     def __init__(self, case: Case) -> None:
         self._case, layer = case, case.layer
         self._plan = CorePlan(plan_of(layer))
-        self._kernels_run: dict[str, str] = {}
+        self._choices: dict[str, str] = {}
+        self.trials: dict[str, list[CudaTrial]] = {}  # for each result
         pairs = self._plan.plan.channel_map.pair_channels()
         self._pairs = pairs[::-1] if layer.transposed else pairs
         # Blocks that hold the same pair share its weight.
@@ -35,23 +35,23 @@ class Ours:
         self._kernel = case.device.empty([weights.size], case.dtype)
         self._kernel.copy_(torch.from_numpy(np.moveaxis(weights, -1, 0).flatten()))
 
-    def kernel_for(self, result: str) -> str:
+    def choice_for(self, result: str) -> str:
         """The one that last ran, or before that the cost model's. Raises where a forced kernel cannot run."""
         case = self._case
+        if result in self._choices:
+            return self._choices[result]
         name = core_call(case.layer, result)[0]
-        if name in self._kernels_run:
-            return self._kernels_run[name]
-        return self._plan.explain_cuda(name, batch=case.batch, dtype=case.dtype, device=cuda_device()).kernel
+        return self._plan.explain_cuda(name, batch=case.batch, dtype=case.dtype, device=cuda_device()).text
 
     def work(self, results: Sequence[str]) -> Work:
         sets = [[self._bind(result, images._asdict()) for result in results] for images in self._case.sets]
 
         def run() -> list[list[Tensor]]:
             for calls in sets:
-                for call, _ in calls:
+                for result, (call, _) in zip(results, calls, strict=True):
                     call()
-                    if choice := re.match(r"(\w+) on ([\w-]+)", last_cuda_choice()):
-                        self._kernels_run[choice[1]] = choice[2]
+                    self._choices[result] = last_cuda_choice()
+                    self.trials.setdefault(result, []).extend(last_cuda_trials())
             return [[out for _, out in calls] for calls in sets]
 
         def read(tensors: list[Tensor]) -> dict[str, Tensor]:

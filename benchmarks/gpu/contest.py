@@ -10,7 +10,7 @@ from ..arrangements import arrange
 from .case import Case
 from .ceilings import Ceilings
 from .contenders import Ours, Theirs, Work
-from .results import Entry, Outcome, Trial
+from .results import Entry, Outcome, Trial, kernel_of
 from .work import RESULTS, least_bytes
 
 
@@ -19,7 +19,8 @@ def hold(case: Case, ceilings: Ceilings, deadline: float) -> list[Outcome]:
     layer, ours, outcomes = case.layer, Ours(case), []
     for pass_name, results in RESULTS.items():
         outcome = Outcome(layer.name, case.dtype, pass_name, _measure(case, partial(ours.work, results)))
-        outcome.kernels = [ours.kernel_for(result) for result in results]
+        outcome.choices = [ours.choice_for(result) for result in results]
+        outcome.trials = [trial for result in results for trial in ours.trials.pop(result, [])]
         outcome.is_narrow = bool(max(layer.channel_map.input_counts.max(), layer.channel_map.output_counts.max()) <= 8)
         if seconds := outcome.ours.seconds:
             moved = sum(least_bytes(layer, case.batch, result) for result in results)
@@ -39,14 +40,16 @@ def hold(case: Case, ceilings: Ceilings, deadline: float) -> list[Outcome]:
 
 def try_every_kernel(case: Case) -> list[Trial]:
     ours = Ours(case)
-    trials = [Trial(case.layer.name, case.dtype, result, ours.kernel_for(result)) for result in RESULTS["step"]]
+    trials = [
+        Trial(case.layer.name, case.dtype, result, kernel_of(ours.choice_for(result))) for result in RESULTS["step"]
+    ]
     try:
         for kernel in cuda_kernels():
             force_cuda_kernel(kernel)
             ours = Ours(case)
             for trial in trials:
                 try:
-                    ours.kernel_for(trial.result)
+                    ours.choice_for(trial.result)
                 except UnavailableError as reason:
                     trial.kernels[kernel] = Entry(skipped=str(reason))
                 else:

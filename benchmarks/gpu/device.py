@@ -1,12 +1,17 @@
 """All that the benchmark asks of the GPU, so that a test can put the host in its place."""
 
-import gc
+import argparse
+import importlib
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+
+from blocksparse.core import _c_api, cuda_status
 
 Tensor = Any
 Results = TypeVar("Results")
@@ -45,13 +50,8 @@ class Device:
     def capture(self, work: Callable[[], Results]) -> tuple[Callable[[], None], Results]:
         """Records work that has run before. Each replay writes the results again."""
         graph = torch.cuda.CUDAGraph()
-        # Collecting an old plan would free its tables, which a capture forbids.
-        gc.disable()
-        try:
-            with torch.cuda.graph(graph, stream=self.stream):
-                results = work()
-        finally:
-            gc.enable()
+        with torch.cuda.graph(graph, stream=self.stream):
+            results = work()
         return graph.replay, results
 
     def seconds(self, replay: Callable[[], None]) -> float:
@@ -68,3 +68,20 @@ class Device:
             event.record(self.stream)
         events[-1].synchronize()
         return [start.elapsed_time(end) / 1e3 for start, end in pairwise(events)]
+
+
+def add_device_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--core-library", type=Path, metavar="FILE", help="another build of the core")
+    parser.add_argument("--device", metavar="MODULE", help="a module whose class Device stands in for the GPU")
+
+
+def start_device(options: argparse.Namespace) -> Device:
+    if options.core_library:
+        _c_api.CORE_LIBRARY = options.core_library.resolve()
+    try:
+        if problem := cuda_status().problem:
+            raise RuntimeError(problem)
+        device: Device = importlib.import_module(options.device).Device() if options.device else Device()
+    except (ImportError, RuntimeError) as problem:
+        sys.exit(f"Cannot start: {problem}")
+    return device

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .results import Entry, Outcome, Trial, fastest, verdicts
+from .faults import Fault, faults_in
+from .results import Entry, Outcome, Trial, fastest, kernel_of, verdicts
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _ROW = "{:<11} {:<8} {:<7} {:>8} {:>5} {:>6}  {:<8} {:>8} {:>6}  {}"
 HEADER = _ROW.format("layer", "dtype", "pass", "ours, us", "bytes", "matrix", "peer", "us", "ratio", "kernels")
@@ -20,7 +21,9 @@ def row(outcome: Outcome) -> str:
         _show(outcome.matrix_share, ".0%"),
     )
     theirs = peer, _microseconds(seconds), _show(outcome.ratio, ".2f")
-    return _ROW.format(outcome.layer, outcome.dtype, outcome.pass_name, *ours, *theirs, " ".join(outcome.kernels))
+    return _ROW.format(
+        outcome.layer, outcome.dtype, outcome.pass_name, *ours, *theirs, " ".join(map(kernel_of, outcome.choices))
+    )
 
 
 def trial_row(trial: Trial) -> str:
@@ -37,9 +40,13 @@ class Report:
     trials: list[Trial] = field(default_factory=list)
     cases: dict[str, Entry] = field(default_factory=dict)  # those that did not run
 
+    def faults(self) -> list[Fault]:
+        """Ours alone, with the candidates that the tuner dropped. A peer that fails is listed as skipped."""
+        dropped = [fault for own in self.outcomes for fault in faults_in(f"{own.layer} {own.dtype}", own.trials)]
+        return dropped + [Fault(name, ran, entry.failure) for name, ran, entry in self._own_entries() if entry.failure]
+
     def failures(self) -> list[str]:
-        """Ours alone. A peer that fails is left out, and listed as skipped."""
-        return [f"{name}: {_brief(entry.failure)}" for name, entry in self._own_entries() if entry.failure]
+        return [f"{own.layer}: {_brief(own.fault)}" for own in self.faults()]
 
     def skipped(self) -> list[str]:
         peers = [
@@ -48,7 +55,7 @@ class Report:
             for name, entry in outcome.peers.items()
         ]
         names_by_reason: dict[str, list[str]] = {}
-        for name, reason in [*((name, entry.skipped) for name, entry in self._own_entries()), *peers]:
+        for name, reason in [*((name, entry.skipped) for name, _, entry in self._own_entries()), *peers]:
             if reason:
                 names_by_reason.setdefault(_brief(reason), []).append(name)
         return [f"{reason}: {_some(names)}" for reason, names in names_by_reason.items()]
@@ -67,16 +74,17 @@ class Report:
             "forced_kernels": [asdict(trial) for trial in self.trials],
             "verdicts": [asdict(verdict) for verdict in verdicts(self.outcomes, self.layer_count)],
             "skipped": self.skipped(),
-            "failures": self.failures(),
+            "faults": [fault._asdict() for fault in self.faults()],
         }
 
-    def _own_entries(self) -> Iterator[tuple[str, Entry]]:
-        yield from self.cases.items()
+    def _own_entries(self) -> Iterator[tuple[str, str, Entry]]:
+        """With the name of each, and what ran it."""
+        yield from ((name, "", entry) for name, entry in self.cases.items())
         for outcome in self.outcomes:
-            yield f"{outcome.layer} {outcome.dtype} {outcome.pass_name}", outcome.ours
+            yield f"{outcome.layer} {outcome.dtype} {outcome.pass_name}", " | ".join(outcome.choices), outcome.ours
         for trial in self.trials:
             for kernel, entry in trial.kernels.items():
-                yield f"{trial.layer} {trial.dtype} {trial.result} on {kernel}", entry
+                yield f"{trial.layer} {trial.dtype} {trial.result} on {kernel}", kernel, entry
 
 
 def _show(value: float | None, form: str) -> str:

@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from blocksparse.core import CudaTrial
+
 _MEAN_RATIO, _LEAST_RATIO, _NARROW_BANDWIDTH_SHARE = 2.0, 0.95, 0.7
 
 
@@ -26,10 +28,11 @@ class Outcome:
     pass_name: str
     ours: Entry
     peers: dict[str, Entry] = field(default_factory=dict)
-    kernels: list[str] = field(default_factory=list)
+    choices: list[str] = field(default_factory=list)
     is_narrow: bool = False
     bandwidth_share: float | None = None
     matrix_share: float | None = None
+    trials: list[CudaTrial] = field(default_factory=list)
 
     @property
     def best_peer(self) -> tuple[float, str] | None:
@@ -59,6 +62,11 @@ class Verdict:
     goal: float
     measured: float | None
     verdict: str
+
+
+def kernel_of(choice: str) -> str:
+    """A choice starts as in "fprop on mma8: "."""
+    return choice.split()[2].rstrip(":")
 
 
 def fastest(entries: dict[str, Entry]) -> tuple[float, str] | None:

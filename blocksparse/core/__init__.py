@@ -16,12 +16,14 @@ from ._cuda import (
     CudaChoice,
     CudaDevice,
     CudaStatus,
+    CudaTrial,
     cuda_architectures,
     cuda_device,
     cuda_kernels,
     cuda_status,
     force_cuda_kernel,
     last_cuda_choice,
+    last_cuda_trials,
 )
 from ._cudnn import CudnnReport, cudnn_version, last_cudnn_report
 from ._device_array import DeviceArray
@@ -34,6 +36,7 @@ __all__ = [
     "CudaChoice",
     "CudaDevice",
     "CudaStatus",
+    "CudaTrial",
     "CudnnReport",
     "DeviceArray",
     "PreparedWeights",
@@ -49,5 +52,6 @@ __all__ = [
     "force_cuda_kernel",
     "force_isa",
     "last_cuda_choice",
+    "last_cuda_trials",
     "last_cudnn_report",
 ]

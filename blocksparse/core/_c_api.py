@@ -162,7 +162,14 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bs_cudnn_suggest_library": (c_char_p,),
     "bs_cudnn_version": (POINTER(c_int64),),
 }
-_TEXTS = ("bs_last_error", "bs_cpu_available_isas", "bs_cuda_architectures", "bs_cuda_kernels", "bs_cuda_last_choice")
+_TEXTS = (
+    "bs_last_error",
+    "bs_cpu_available_isas",
+    "bs_cuda_architectures",
+    "bs_cuda_kernels",
+    "bs_cuda_last_choice",
+    "bs_cuda_last_trials",
+)
 
 
 class UnavailableError(RuntimeError):

@@ -34,6 +34,14 @@ class CudaChoice(NamedTuple):
         return self.text
 
 
+class CudaTrial(NamedTuple):
+    """A candidate's check against the plain kernel. `fault` is empty if it passed, and `seconds` None if not timed."""
+
+    candidate: str
+    seconds: float | None
+    fault: str
+
+
 class CudaStatus(NamedTuple):
     """How many GPUs the core can use, and if none, why."""
 
@@ -100,6 +108,15 @@ def last_cuda_choice() -> str:
     >>> line = last_cuda_choice()  # empty before the first call
     """
     return str(core().bs_cuda_last_choice().decode())
+
+
+def last_cuda_trials() -> list[CudaTrial]:
+    """The candidates that this thread's last call on a GPU checked. Only the first call of its kind checks any.
+
+    >>> faults = [trial for trial in last_cuda_trials() if trial.fault]
+    """
+    rows = (line.split("\t", 2) for line in core().bs_cuda_last_trials().decode(errors="replace").splitlines())
+    return [CudaTrial(line, int(time) / 1e9 if time else None, fault) for line, time, fault in rows]
 
 
 def device_ordinal(device: int) -> int:

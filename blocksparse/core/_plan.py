@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import warnings
 import weakref
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from ._cuda import H100, CudaChoice, CudaDevice
 from ._cudnn import CudnnReport, context_with, last_cudnn_report
 from ._cudnn_options import DEFAULT_PREFERENCE, DEFAULT_WORKSPACE_BYTE_LIMIT
 from ._device_array import DeviceArray, DeviceMemory
+from ._gpu_run import run_on_gpu, warn_of
 from ._views import View, stream_handle, view_of
 
 
@@ -131,7 +131,7 @@ class CorePlan:
     ) -> CudnnReport:
         """Has cuDNN plan the routed blocks for the GPU that `properties`, its own JSON, describes. Needs no GPU.
 
-        Nothing is timed, so "autotune" shows the candidate with the largest workspace.
+        Nothing is timed, so "autotune" shows the first of its candidates.
         """
         call = self._describe(pass_name, dtype, channels_last, integer("batch", batch, 1, 2**63 - 1))
         call.cuda = context_with(allow_tf32, cudnn_prefer, workspace_byte_limit, deterministic)
@@ -312,16 +312,15 @@ class BoundPass:
             raise ValueError("the pass has been closed")
         for other in self._other_streams:
             core().bs_cuda_order(self._context, other, self._own_stream)
-        core().bs_run(self._plan.handle, self._arguments.call)
+        messages = run_on_gpu(self._plan.handle, self._arguments.call)
         for other in self._other_streams:  # their owners may reuse or free the arrays as soon as we return
             core().bs_cuda_order(self._context, self._own_stream, other)
         if not self._has_run:
             self._has_run = True
-            # Timing may have chosen a way that needs more. Within a capture it has not, so a graph keeps its scratch.
+            # The call may have chosen a way that needs more. A graph that captured it has its own scratch for that.
             if _c_api.scratch_bytes(self._plan.handle, self._arguments.call) > self._wanted_bytes:
                 self._allocate_scratch(may_fail=True)
-        if self._plan.plan.routing.calls and (warning := last_cudnn_report().warning):
-            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+        warn_of(messages)
         return self._arguments.arrays["out"]
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from ..core._algorithms import read_algorithm
 from ..core._spec import Spec
 from ..lut import ChannelMap, Window
 from ..lut.integers import integers
-from ._primitive import convolve
+from ._primitive import convolve, is_tf32_allowed
 
 
 def conv(
@@ -45,7 +45,8 @@ def conv(
     window = Window(integers("kernel_size", kernel_size, x.ndim - 2), strides, dilation, padding)
     if kernel.dtype == jnp.float32 and x.dtype in (jnp.float16, jnp.bfloat16):
         kernel = kernel.astype(x.dtype)
-    return convolve(_spec_of(ChannelMap.of(channel_map), window, read_algorithm(algorithm)), "fprop", x, kernel)
+    spec = _spec_of(ChannelMap.of(channel_map), window, read_algorithm(algorithm))
+    return convolve(spec, "fprop", x, kernel, allow_tf32=is_tf32_allowed())
 
 
 @lru_cache(256)

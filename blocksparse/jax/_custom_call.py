@@ -33,6 +33,7 @@ class Pass:
     negative_slope: float
     epsilon: float
     prepare: bool
+    allow_tf32: bool
     token: bytes  # of a `Slot` that stands for the channel tables, or empty
 
     def has_batch(self, tensor_name: str) -> bool:
@@ -94,7 +95,7 @@ def _call(own: Pass, result_shape: tuple[int, ...], *tensors: Any) -> Any:
         "epsilon": np.float64(own.epsilon),
         "slope": np.float64(own.negative_slope),
         "workspace_byte_limit": np.int64(spec.workspace_byte_limit),
-        "allow_tf32": jax.config.jax_default_matmul_precision not in ("highest", "float32"),
+        "allow_tf32": own.allow_tf32,
         "deterministic": _wants_determinism(),
         "prepare": own.prepare,
     }

@@ -20,6 +20,12 @@ from ._custom_call import Pass, custom_call
 
 _pass_p = Primitive("blocksparse_convolution")
 _core_convolution = lru_cache(32)(CoreConvolution)
+_NO_FINER_THAN_TF32 = (None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32", "BF16_BF16_F32")
+
+
+def is_tf32_allowed() -> bool:
+    """Ask while the user's code is traced, as JAX does: a `with` block has ended by the time of a derivative."""
+    return jax.config.jax_default_matmul_precision in _NO_FINER_THAN_TF32
 
 
 def convolve(
@@ -31,6 +37,8 @@ def convolve(
     epilogue: Epilogue | None = None,
     prepare: bool = True,
     token: bytes = b"",
+    *,
+    allow_tf32: bool,
 ) -> jax.Array:
     """`image_size` is that of the result of bprop. With an epilogue, the caller must supply the derivative."""
     epilogue = epilogue or Epilogue()
@@ -39,7 +47,7 @@ def convolve(
         {"source": source, "operand": operand} | dict(zip(["residual"], epilogue.residuals, strict=False)) | vectors
     )
     numbers = epilogue.activation, float(epilogue.negative_slope), float(epilogue.epsilon)
-    own = Pass(spec, pass_name, tuple(image_size), tuple(tensors), *numbers, prepare, token)
+    own = Pass(spec, pass_name, tuple(image_size), tuple(tensors), *numbers, prepare, allow_tf32, token)
     return _bind(own, *tensors.values())
 
 

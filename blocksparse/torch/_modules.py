@@ -14,7 +14,7 @@ from ..lut import ChannelMap, Window
 from ..lut.integers import integers, is_sequence
 from ..lut.limits import MAX_WEIGHTS
 from . import _ops, _saved_maps
-from ._runner import runner_for
+from ._runner import in_format, is_channels_last, runner_for
 
 Numbers = int | Sequence[int]
 
@@ -211,7 +211,9 @@ class BlocksparseConv(_Base):
 
     def _convolve(self, images: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
         if self.padding_mode != "zeros":
-            images = torch.nn.functional.pad(images, self._sides, self.padding_mode)
+            # PyTorch's padding moves the channels first in some modes, and on a GPU in all.
+            padded = torch.nn.functional.pad(images, self._sides, self.padding_mode)
+            images = in_format(padded, is_channels_last(images))
         return _ops.convolve(self._key, images, weight, self.bias)
 
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -10,10 +9,12 @@ from typing import Any
 
 import torch
 
-from ..core import PreparedWeights, _c_api, last_cudnn_report
+from ..core import PreparedWeights, _c_api
 from ..core._c_api import VECTORS, Call, core
 from ..core._convolution import CoreConvolution, TensorType
+from ..core._gpu_run import run_on_gpu, warn_of
 from ..core._spec import Spec
+from . import _gpu_memory
 
 _MOST_LAYOUTS = 64
 _MOST_PREPARED = 32  # layers with the same map and geometry share a runner
@@ -143,9 +144,11 @@ class Runner:
         # PyTorch's allocator reuses it in the order of the stream, and keeps it for a graph that is being captured.
         scratch = torch.empty(_c_api.scratch_bytes(self._core.handle, call), dtype=torch.uint8, device=device)
         call.scratch, call.scratch_bytes = scratch.data_ptr(), scratch.numel()
-        core().bs_run(self._core.handle, call)
-        if self._core.spec.route_tables and (warning := last_cudnn_report().warning):
-            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+        context.scratch = _gpu_memory.ALLOCATOR  # for a first call, which checks candidates
+        try:
+            warn_of(run_on_gpu(self._core.handle, call))
+        finally:
+            _gpu_memory.raise_if_interrupted()
 
 
 def _field(call: Call, name: str) -> Any:

@@ -26,6 +26,8 @@ class Backend {
   virtual Memory scratch(size_t bytes) const = 0;
   // Memory that outlasts the call, filled and ready for any thread or stream. Null if that cannot be had now.
   virtual Memory keep(size_t bytes, const Fill& fill) const = 0;
+  // Has such memory last for as long as the work of this call may be replayed.
+  virtual void hold(const Memory&) const {}
   // Equal for calls that can read what the other has kept.
   virtual Cache::Key place() const = 0;
 };

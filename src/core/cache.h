@@ -6,7 +6,6 @@
 #include <list>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <typeindex>
 
 namespace blocksparse {
@@ -35,12 +34,6 @@ class Cache {
     return std::static_pointer_cast<const Value>(entries_.front().value);
   }
 
-  // Keeps a value alive for as long as the cache, even once it has been evicted.
-  void pin(std::shared_ptr<const void> value) const {
-    const std::lock_guard<std::recursive_mutex> lock(mutex_);
-    pinned_.insert(std::move(value));
-  }
-
   int64_t constructions() const {
     const std::lock_guard<std::recursive_mutex> lock(mutex_);
     return constructions_;
@@ -57,7 +50,6 @@ class Cache {
   mutable std::recursive_mutex mutex_;  // one value may be made of others
   mutable std::list<Entry> entries_;    // most recently used first
   mutable int64_t constructions_ = 0;
-  mutable std::set<std::shared_ptr<const void>> pinned_;
 };
 
 }  // namespace blocksparse

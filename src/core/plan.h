@@ -83,7 +83,7 @@ const char* pass_name(int32_t pass);
 }  // namespace blocksparse
 
 // A convolution's tables for one image size.
-struct bs_plan {
+struct bs_plan : std::enable_shared_from_this<bs_plan> {
   bs_plan(std::string_view channel_bytes, std::string_view image_bytes);
 
   // The filter gradient follows the forward tables: its results are the output gradient that it reads.
@@ -99,6 +99,6 @@ struct bs_plan {
   blocksparse::ImagePlan image;
   std::unique_ptr<const blocksparse::RoutePlan> routes;  // or null
   std::unique_ptr<const bs_plan> rest;                   // the plan of the routes' other blocks, or null
-  mutable std::atomic<bool> has_warned{false};
+  mutable std::atomic<bool> has_warned_of_cudnn{false}, has_warned_of_plain_kernel{false};
   blocksparse::Cache cache;
 };

@@ -23,6 +23,8 @@ struct Tensors {
   size_t scratch_bytes;
   // Where a back end keeps what it makes of the filter, for later calls with the same weights. Null if they may change.
   const Cache* prepared;
+  // A GPU kernel that gives up waiting at a barrier sets this and ends. If it is null the kernel traps instead.
+  int32_t* stall_flag = nullptr;
 };
 
 inline bool has_epilogue(const Tensors& tensors) {
@@ -30,11 +32,11 @@ inline bool has_epilogue(const Tensors& tensors) {
   return epilogue.scale || epilogue.bias || epilogue.residual || epilogue.activation != BS_LINEAR;
 }
 
-// To 16 bytes.
+inline bool is_aligned(const void* tensor) { return reinterpret_cast<uintptr_t>(tensor) % 16 == 0; }
+
 inline bool has_aligned_images(const Problem& problem, const Tensors& tensors) {
-  const auto address = [](const void* tensor) { return reinterpret_cast<uintptr_t>(tensor); };
   const void* other_image = problem.pass == BS_UPDAT ? tensors.operand : tensors.result;
-  return (address(tensors.source) | address(other_image) | address(tensors.epilogue.residual)) % 16 == 0;
+  return is_aligned(tensors.source) && is_aligned(other_image) && is_aligned(tensors.epilogue.residual);
 }
 
 }  // namespace blocksparse

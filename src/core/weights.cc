@@ -82,7 +82,9 @@ Backend::Memory find_prepared(const bs_call& call, const Conversion& conversion,
                              static_cast<int64_t>(conversion.bytes())};
   std::copy(std::begin(details), std::end(details), key.end() - std::size(details));
   try {
-    return call.prepared->cache.get<Kept>(key, conversion, backend)->memory;
+    const Backend::Memory memory = call.prepared->cache.get<Kept>(key, conversion, backend)->memory;
+    backend.hold(memory);
+    return memory;
   } catch (const CannotKeep&) {
     return nullptr;
   }

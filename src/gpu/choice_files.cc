@@ -11,8 +11,8 @@
 namespace blocksparse::gpu {
 namespace {
 
-// Its number changes with the format.
-constexpr const char* kFolder = "cuda-choices-1";
+// Its number changes with the format. The first held winners that had not been checked.
+constexpr const char* kFolder = "cuda-choices-2";
 
 // Empty where the environment names no place.
 std::filesystem::path file_for(const std::string& question) {

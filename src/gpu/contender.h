@@ -16,7 +16,7 @@ class Contender {
   virtual ~Contender() = default;
 
   virtual size_t scratch_bytes() const = 0;
-  // Queues the call. `tensors` has enough scratch, and images aligned to 16 bytes.
+  // Queues the call. `tensors` has enough scratch.
   virtual void run(const Tensors& tensors, const bs_cuda_context& context) const = 0;
 };
 
@@ -28,6 +28,7 @@ struct Entrant {
   bool is_cudnn;
   bool is_leading;  // it is timed even once the time for tuning is up
   std::function<std::shared_ptr<const Contender>(const bs_cuda_context&)> make;
+  bool is_plain = false;  // the kernel that all others are held to
 };
 
 }  // namespace blocksparse::gpu

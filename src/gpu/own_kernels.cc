@@ -11,7 +11,6 @@
 #include "gpu/cuda/fma/choose.h"
 #include "gpu/cuda/mma/choose.h"
 #include "gpu/cuda/persistent/choose.h"
-#include "gpu/cudnn/routes.h"
 
 namespace blocksparse::gpu {
 namespace {
@@ -22,7 +21,7 @@ constexpr size_t kMostEntrants = 40;
 constexpr double kDearestEntrant = 2.5;  // times the cheapest estimate
 
 constexpr cuda::Family kFamilies[] = {
-    cuda::fma_kernels,
+    cuda::fma_kernels,  // the plain kernel comes first
     cuda::mma_kernels,
     cuda::persistent_kernels,
     cuda::depthwise_kernels,
@@ -94,17 +93,11 @@ class OwnContender final : public Contender {
   size_t scratch_bytes() const override { return schedule_->scratch_bytes(); }
   void run(const Tensors& tensors, const bs_cuda_context& context) const override {
     schedule_->run(tensors, context.stream);
-    cudnn::report_own_kernels("timing chose them");
   }
 
  private:
   const std::unique_ptr<const cuda::Schedule> schedule_;
 };
-
-std::shared_ptr<const cuda::Candidate> cheapest_for_any_alignment(const cuda::Candidates& ranked) {
-  const auto found = std::find_if(ranked.begin(), ranked.end(), [](auto& own) { return !own->needs_alignment; });
-  return found == ranked.end() ? nullptr : *found;
-}
 
 }  // namespace
 
@@ -137,9 +130,31 @@ cuda::Candidates ranked_candidates(const cuda::Request& request) {
   return {ranking->all[only.rank]};
 }
 
+cuda::Candidates usable_candidates(const cuda::Request& request, const Tensors& tensors) {
+  cuda::Candidates ranked = ranked_candidates(request);
+  if (has_aligned_images(request.problem, tensors)) return ranked;
+  ranked.erase(std::remove_if(ranked.begin(), ranked.end(), [](auto& own) { return own->needs_alignment; }),
+               ranked.end());
+  if (ranked.empty()) {
+    fail(BS_UNAVAILABLE, "the forced kernel cannot run this call: its tensors must be aligned to 16 bytes");
+  }
+  return ranked;
+}
+
+std::shared_ptr<const cuda::Candidate> plain_candidate(const cuda::Request& request) {
+  return kernels()[0].offer(request, kernels()[0]).candidates[0];
+}
+
+Entrant entrant_of(std::shared_ptr<const cuda::Candidate> candidate) {
+  const auto make = [candidate](const bs_cuda_context& context) {
+    return std::make_shared<OwnContender>(candidate->schedule(context));
+  };
+  return {candidate->explain(), candidate->flops, false, false, make, candidate->kernel == kernels()[0].name};
+}
+
 // The cheapest of each kind comes first, so that a model that misjudges a whole kind cannot crowd it out.
-std::vector<Entrant> own_entrants(const cuda::Request& request, int64_t byte_limit) {
-  const cuda::Candidates ranked = ranked_candidates(request);
+std::vector<Entrant> own_entrants(const cuda::Request& request, const Tensors& tensors, int64_t byte_limit) {
+  const cuda::Candidates ranked = usable_candidates(request, tensors);
   cuda::Candidates first, others;
   for (const auto& candidate : ranked) {
     if (candidate->cycles > kDearestEntrant * ranked[0]->cycles) break;
@@ -152,52 +167,9 @@ std::vector<Entrant> own_entrants(const cuda::Request& request, int64_t byte_lim
   first.insert(first.end(), others.begin(), others.end());
   first.resize(std::min(first.size(), kMostEntrants));
   std::vector<Entrant> entrants;
-  for (const auto& candidate : first) {
-    const auto make = [candidate](const bs_cuda_context& context) {
-      return std::make_shared<OwnContender>(candidate->schedule(context));
-    };
-    entrants.push_back({candidate->explain(), candidate->flops, false, entrants.empty(), make});
-  }
+  for (const auto& candidate : first) entrants.push_back(entrant_of(candidate));
+  entrants[0].is_leading = true;
   return entrants;
-}
-
-std::shared_ptr<const UntimedSchedule> UntimedSchedule::of(const bs_plan& plan, const Problem& problem,
-                                                           const bs_cuda_context& context) {
-  const Cache::Key key = cuda::place_of_tables(context, problem.pass, problem.dtype, problem.layout, problem.batch,
-                                               context.allow_tf32 != 0, forced_kernel_key());
-  return plan.cache.get<UntimedSchedule>(key, plan, problem, context);
-}
-
-UntimedSchedule::UntimedSchedule(const bs_plan& plan, const Problem& problem, const bs_cuda_context& context)
-    : request_{plan, problem, cuda::device_facts().description, context.allow_tf32 != 0},
-      context_(context),
-      scratch_bytes_(scratch_bytes_of(request_)) {
-  const cuda::Candidates ranked = ranked_candidates(request_);
-  for_any_alignment_ = cheapest_for_any_alignment(ranked);
-  needs_alignment_ = ranked[0]->needs_alignment;
-  first_ = {ranked[0]->explain(), ranked[0]->schedule(context)};
-}
-
-size_t UntimedSchedule::scratch_bytes_of(const cuda::Request& request) {
-  const cuda::Candidates ranked = ranked_candidates(request);
-  const auto general = cheapest_for_any_alignment(ranked);
-  return std::max(ranked[0]->scratch_bytes, general ? general->scratch_bytes : 0);
-}
-
-const std::string& UntimedSchedule::run(const Tensors& tensors, void* stream) const {
-  const Scheduled* chosen = &first_;
-  if (needs_alignment_ && !has_aligned_images(request_.problem, tensors)) {
-    if (!for_any_alignment_) {
-      fail(BS_UNAVAILABLE, "the forced kernel cannot run this call: its tensors must be aligned to 16 bytes");
-    }
-    const std::lock_guard<std::mutex> lock(mutex_);
-    bs_cuda_context context = context_;
-    context.stream = stream;
-    if (!unaligned_.schedule) unaligned_ = {for_any_alignment_->explain(), for_any_alignment_->schedule(context)};
-    chosen = &unaligned_;
-  }
-  chosen->schedule->run(tensors, stream);
-  return chosen->line;
 }
 
 }  // namespace blocksparse::gpu

@@ -1,12 +1,12 @@
 // Failures as absl::Status, which TensorFlow's kernels, its shape functions and XLA all take.
 #pragma once
 
-#include <mutex>
+#include <atomic>
 
 #include "absl/log/log.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
-#include "blocksparse.h"
+#include "blocksparse_cuda.h"
 
 namespace blocksparse {
 
@@ -30,10 +30,10 @@ inline absl::Status FromCore(bs_status status) {
   }
 }
 
-// The core warns once for each plan, and a model has one for each layer, pass and image size.
-inline void WarnOnce(const char* message) {
-  static std::once_flag warned;
-  std::call_once(warned, [&] { LOG(WARNING) << message; });
+// The core warns of a fallback once for each plan, and a model has one for each layer, pass and image size.
+inline void WarnOnce(bs_warning kind, const char* message) {
+  static std::atomic<bool> has_warned_of_fallback{false};
+  if (kind != BS_FALLBACK || !has_warned_of_fallback.exchange(true)) LOG(WARNING) << message;
 }
 
 }  // namespace blocksparse

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdio>
 #include <memory>
 #include <mutex>
 
@@ -15,7 +14,7 @@ namespace {
 
 namespace ffi = ::xla::ffi;
 
-Framework framework{nullptr, nullptr, [](const char* message) { std::fprintf(stderr, "%s\n", message); }};
+Framework framework{};
 
 ffi::Error error_of(bs_status status) {
   using Code = ffi::ErrorCode;

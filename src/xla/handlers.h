@@ -16,7 +16,7 @@
 
 #include <string>
 
-#include "blocksparse.h"
+#include "blocksparse_cuda.h"
 
 struct XLA_FFI_Api;
 
@@ -28,7 +28,7 @@ inline constexpr char kTarget[] = "blocksparse_convolution";
 struct Framework {
   bool (*allows_tf32)();
   bool (*requires_determinism)();
-  void (*warn)(const char* message);
+  void (*warn)(bs_warning kind, const char* message);
 };
 
 // Call it once. Returns XLA's complaint, or nothing.

@@ -23,6 +23,17 @@ def on_kernels(*names):
     return pytest.mark.parametrize("kernel", names, indirect=True)
 
 
+class OnDevice(CorePlan):
+    """Moves NumPy arrays to the GPU and back, through the public interface."""
+
+    def run(self, pass_name, source, operand, *, out, **options):
+        def moved(value):
+            return DeviceArray.from_numpy(value) if isinstance(value, np.ndarray) else value
+
+        options = {name: moved(value) for name, value in options.items()}
+        out[...] = super().run(pass_name, moved(source), moved(operand), out=moved(out), **options).numpy()
+
+
 class Memory:
     """Device memory that starts `skew` bytes into an allocation and ends with it."""
 

@@ -5,6 +5,7 @@ import zlib
 import pytest
 
 from blocksparse import core
+from blocksparse.core import _c_api
 from tests.cuda.shim import Shim
 from tests.cuda.stand_in import Engine, StandIn, library_path
 
@@ -32,7 +33,10 @@ def pytest_runtest_call():
 @pytest.fixture
 def gpu(request, monkeypatch):
     """The description of a real GPU, or of the shim's, which gets another thread order in each test."""
-    monkeypatch.setenv("BLOCKSPARSE_CUDA_TUNING", "0")  # so that a test knows which kernel it checks
+    # So that a test knows which kernel it checks, and the plain kernel never stands in for a wrong one.
+    monkeypatch.setenv("BLOCKSPARSE_CUDA_TUNING", "0")
+    _c_api.core().bs_cuda_skip_checks(True)
+    request.addfinalizer(lambda: _c_api.core().bs_cuda_skip_checks(False))
     if not Shim.is_loaded():
         if problem := core.cuda_status().problem:
             pytest.skip(problem)
@@ -42,6 +46,16 @@ def gpu(request, monkeypatch):
     Shim().set(seed=zlib.crc32(request.node.name.encode()))
     yield core.cuda_device()
     Shim().reset()
+
+
+@pytest.fixture
+def tuning(gpu, monkeypatch, tmp_path):
+    """Checks and times candidates, as for users. Gives the folder of the cache, which does not exist yet."""
+    monkeypatch.delenv("BLOCKSPARSE_CUDA_TUNING")
+    monkeypatch.setenv("BLOCKSPARSE_CACHE_DIR", str(tmp_path / "cache"))
+    _c_api.core().bs_cuda_skip_checks(False)
+    yield tmp_path / "cache"
+    core.force_cuda_kernel(None)
 
 
 @pytest.fixture
@@ -75,6 +89,7 @@ def no_leaks(shim):
     gc.collect()
     before = shim["live_allocations"]
     yield
+    shim.reset()
     gc.collect()
     assert shim["live_allocations"] == before
 

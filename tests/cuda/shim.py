@@ -1,8 +1,12 @@
 """The hooks of the host shim (tests/shim/README.md)."""
 
 import ctypes
+from contextlib import contextmanager
 
-from blocksparse.core._c_api import core
+from blocksparse.core._c_api import CudaContext, core
+
+# As in tests/shim/device.h.
+FAULTS = (None, "wrong values", "unwritten", "no launch", "lost arrival", "write outside", "lost context")
 
 
 class Shim:
@@ -23,5 +27,21 @@ class Shim:
         assert value >= 0, name
         return value
 
+    @contextmanager
+    def capture(self):
+        """The work runs all the same, and is added to the graph. Nothing may ruin the capture, not even in silence."""
+        ruined = self["ruined_captures"]
+        self.set(capturing=1)
+        try:
+            yield
+        finally:
+            self.set(capturing=0)
+        assert self["ruined_captures"] == ruined
+
+    def replay_graph(self):
+        assert core().bs_shim_replay_graph() == 0
+
     def reset(self):
+        """Also destroys the graph, and has the core release what that kept."""
         core().bs_shim_reset()
+        core().bs_cuda_synchronize(CudaContext())

@@ -16,18 +16,15 @@ _FLAGS = (
     "reduces_precision",
     "fft",
     "winograd",
+    "wrong",
 )
 
 
 class Engine(NamedTuple):
-    """`hours` is the time of a run by the shim's clock, beside which the real time is nothing.
-
-    `microseconds` is the same for its planted clock.
-    """
+    """`microseconds` is the time of a run by the shim's planted clock."""
 
     workspace_bytes: int = 0
     notes: str = ""
-    hours: int = 0
     status: int = 0
     microseconds: int = 0
 
@@ -65,6 +62,5 @@ class StandIn:
     def _watch(self, number, stream):
         self.runs.append(number)
         self.streams.append(stream)
-        Shim().set(added_milliseconds=Shim()["added_milliseconds"] + self.engines[number].hours * 3_600_000)
         Shim().set(planted_clock=Shim()["planted_clock"] + self.engines[number].microseconds)
         return self.engines[number].status

@@ -169,11 +169,11 @@ def test_only_other_streams_are_waited_for(arrays, calls, named, stream, expecte
 
 def test_a_pass_on_a_stream_of_its_own_never_makes_the_host_wait(arrays, shim):
     bound = CorePlan(PLAN).bind("fprop", *map(foreign, arrays[:2]), stream=64)
+    bound()  # uploads the tables
     before = {name: shim[name] for name in ("synchronizations", "stream_waits", "live_events")}
     result = bound()
-    shim.set(capturing=1)
-    bound()
-    shim.set(capturing=0)
+    with shim.capture():
+        bound()
     assert {name: shim[name] - count for name, count in before.items()} == {
         "synchronizations": 0,
         "stream_waits": 2,  # the result belongs to the default stream
@@ -206,6 +206,7 @@ def test_a_pass_runs_on_the_device_of_its_arrays(shim, no_leaks):
 
 def test_a_bound_pass_keeps_its_arrays_and_only_launches(shim, no_leaks):
     bound = CorePlan(PLAN).bind("fprop", DeviceArray.from_numpy(IMAGES), DeviceArray.from_numpy(WEIGHTS))
+    bound()  # uploads the tables
     before = [shim[name] for name in ("copies", "synchronizations", "live_allocations")]
     result = bound()
     assert [shim[name] for name in ("copies", "synchronizations", "live_allocations")] == before

@@ -30,22 +30,15 @@ EXECUTION_FAILED, DEVICE_ALLOCATION_FAILED = 5000, 4004
     [
         ("fastest", 1000 * KB, 0),
         ("fastest", 800 * KB, 1),
-        ("autotune", 1000 * KB, 0),
-        ("autotune", 800 * KB, 2),
-        ("autotune", 500 * KB, 3),
+        ("autotune", 800 * KB, 1),  # which times nothing here
         ("limited_workspace", 1000 * KB, 4),
         ("no_workspace", 1000 * KB, 4),
     ],
 )
 def test_each_preference_picks_its_engine(stand_in, pass_name, prefer, limit, engine):
-    times = [(900, 1), (400, 5), (600, 2), (100, 4)]
-    stand_in.script(*(Engine(size * KB, hours=hours) for size, hours in times), Engine(0, "fallback", hours=9))
+    stand_in.script(*(Engine(size * KB) for size in (900, 400, 600, 100)), Engine(0, "fallback"))
     pool = ScratchPool()
     plan = RoutedPlan(GROUPED, prefer, limit, pool=pool)
-    plan.report(pass_name)
-    fitting = {number for number, own in enumerate(stand_in.engines) if own.workspace_bytes < limit}
-    assert set(stand_in.runs) == (fitting if prefer == "autotune" else {engine})
-    stand_in.runs.clear()
     report = plan.report(pass_name)
     assert (stand_in.runs, report.workspace_bytes) == ([engine], stand_in.engines[engine].workspace_bytes)
     assert pool.requests[-1] == report.scratch_bytes and max(pool.requests) <= limit
@@ -58,19 +51,10 @@ def test_limited_workspace_takes_some_where_no_workspace_cannot(stand_in):
     assert (stand_in.runs, report.text) == ([1], "own kernels: cuDNN has no plan within 0 bytes of workspace")
 
 
-def test_autotune_times_each_shape_and_call_once_and_passes_over_an_engine_that_fails(stand_in):
-    stand_in.script(Engine(hours=3), Engine(hours=1, status=EXECUTION_FAILED), Engine(hours=2))
-    plan = RoutedPlan(MIXED, "autotune")
-    for batch, is_new in [(1, True), (2, True), (1, False), (2, False)]:
-        stand_in.runs.clear()
-        plan.report(batch=batch)
-        assert stand_in.runs.count(1) == 2 if is_new else stand_in.runs == [2, 2]
-
-
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("prefer", PREFERENCES)
 def test_only_autotune_may_be_nondeterministic_and_the_switch_turns_it_off(stand_in, prefer, deterministic):
-    stand_in.script(Engine(0, "nondeterministic", hours=1), Engine(hours=3), Engine(hours=2))
+    stand_in.script(Engine(0, "nondeterministic"), Engine(), Engine())
     RoutedPlan(GROUPED, prefer, deterministic=deterministic).report("updat")
     assert stand_in.runs[-1] == 0 if prefer == "autotune" and not deterministic else stand_in.runs == [1]
 
@@ -123,7 +107,7 @@ def test_copies_count_against_the_limit_in_bytes(stand_in, dtype, pass_name):
 @each_pass
 @pytest.mark.parametrize("prefer", ["fastest", "autotune"])
 def test_each_step_of_the_fallback_with_one_warning_and_a_recovery(stand_in, prefer, pass_name):
-    stand_in.script(Engine(900 * KB, hours=1), Engine(500 * KB, hours=2), Engine(hours=3))
+    stand_in.script(Engine(900 * KB), Engine(500 * KB), Engine())
     frugal = RoutedPlan(MIXED, "no_workspace").report(pass_name).scratch_bytes
     pool = ScratchPool()
     plan = RoutedPlan(MIXED, prefer, pool=pool)
@@ -209,7 +193,7 @@ def test_a_bound_pass_keeps_to_its_stream_and_allocates_and_waits_only_at_first(
     assert stand_in.live_descriptors() == descriptors
 
 
-def test_threads_share_a_plan_that_is_being_tuned(stand_in):
+def test_threads_share_a_plan(stand_in):
     stand_in.script(Engine(100 * KB), Engine())
     plan = RoutedPlan(MIXED, "autotune")
     with ThreadPoolExecutor(4) as pool:

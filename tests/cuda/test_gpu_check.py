@@ -16,7 +16,6 @@ from tools.gpu_check.step import Check, FailedError, Step
 
 ONE_TEST = "test_gpu_arrays_give_a_gpu_array and float64"
 CUDNN_TESTS = "(each_preference_allocates and fastest or a_full_gpu) and fprop"
-PERSISTENT_TEST = "strips_and_boxes and dead and fprop"
 FRONT_ENDS = ["torch", "jax", "keras"]  # the shim cannot stand in for their GPU
 TINY_CROSSOVER = "--crossover=--widths 4 8 --channels 16 --batch 1 --size 3 --repeats 1"
 
@@ -40,15 +39,17 @@ class Machine:
     def check(self, *arguments, tests=ONE_TEST):
         folders = [f"--build={self.folder}/build", f"--out={self.folder}/out"]
         status = command.main([*folders, "--seconds=6000", f"--pytest=-k '{tests}'", *arguments])
-        self.summary = json.loads((self.folder / "out" / "summary.json").read_text())
-        return status, {name: own["verdict"] for name, own in self.summary.items() if own["text"] != "not asked for"}
+        self.report = json.loads((self.folder / "out" / "report.json").read_text())
+        self.summary = self.report["steps"]
+        return status, {name: own["verdict"] for name, own in self.summary.items()}
 
 
 @pytest.fixture
 def machine(shim, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setattr(steps, "staged_packages", lambda version: tmp_path / "staged")
-    monkeypatch.setattr(steps, "is_installed", lambda module: module == "torch")
+    monkeypatch.setattr(steps, "is_installed", lambda module: module in ("torch", "sklearn", "PIL"))
+    monkeypatch.setattr(steps, "STAGED_RESNET50", tmp_path / "staged" / "resnet50.npz")
     return Machine(tmp_path)
 
 
@@ -56,9 +57,10 @@ def test_a_whole_run(machine, capsys):
     pytest.importorskip("torch")
     (machine.folder / "staged" / "pycuda").mkdir(parents=True)
     benchmark = "--benchmark=--device=tests.cuda.host_device --batch=1 --layers shuffle --dtypes bfloat16"
-    tests = f"({ONE_TEST}) or ({CUDNN_TESTS}) or ({PERSISTENT_TEST}) or test_the_example and TestOn or own_stream"
+    resnet50 = "--resnet50=--device=tests.cuda.host_device --batch=1 --size=8 --width=16"
+    tests = f"({ONE_TEST}) or ({CUDNN_TESTS}) or test_the_example and TestOn or own_stream"
     wanted = {step.name: "passed" for step in steps.STEPS if step.name not in FRONT_ENDS} | {"tensorflow": "skipped"}
-    status, verdicts = machine.check(benchmark, TINY_CROSSOVER, "--steps", *wanted, tests=tests)
+    status, verdicts = machine.check(benchmark, resnet50, TINY_CROSSOVER, "--steps", *wanted, tests=tests)
     assert verdicts == wanted, machine.summary
     assert status == 0
     assert " core " in machine.calls("make")[0] and " CUDA_ARCHS=90 " in machine.calls("make")[0]
@@ -66,12 +68,22 @@ def test_a_whole_run(machine, capsys):
     printed = capsys.readouterr().out
     assert "left out: 1 tests: needs a real GPU" in printed and "TensorFlow is not installed" in printed
     assert "bfloat16 step, lowest ratio" in printed
-    assert {path.name for path in (machine.folder / "out").iterdir()} == {
-        "summary.json",
-        "benchmark.json",
-        "crossover.json",
-        "log.txt",
-    }
+    assert {path.name for path in (machine.folder / "out").iterdir()} == {"report.json", "log.txt"}
+    measured = machine.report["measured"]
+    assert machine.report["faults"] == [] and measured["benchmark"]["results"][0]["peers"]["dense"]["seconds"] > 0
+    assert len(measured["resnet50"]["layers"]) == 53 and set(measured["resnet50"]["seconds"]) == {"ours", "cuDNN"}
+
+
+def test_the_report_names_a_failed_test_with_its_candidate_and_first_wrong_element(machine, monkeypatch):
+    (machine.folder / "spoiler.py").write_text(
+        "import tests.cases as cases\nright = cases.answer\ncases.answer = lambda *arguments: right(*arguments) + 1\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{machine.folder}:{steps.ROOT}")
+    monkeypatch.setenv("PYTEST_PLUGINS", "spoiler")
+    assert machine.check("--steps", "kernels", tests="strips_and_boxes and dead and fprop")[0] == 1
+    [fault] = machine.report["faults"]
+    assert fault["step"] == "kernels" and "dead taps-fprop" in fault["layer"]
+    assert fault["candidate"].startswith("fprop on persistent") and "wrong, first at [0 0 0 0]" in fault["fault"]
 
 
 def test_a_failed_step_does_not_stop_the_next_and_fails_the_run(machine):
@@ -89,17 +101,17 @@ def test_cudnn_is_built_from_the_staged_headers_and_tested_and_timed(machine, mo
         monkeypatch.setattr(module, "STAGED_CUDNN_HEADERS", machine.folder / "headers")
     stage.stage_cudnn_headers(sys.executable, "")
     assert (machine.folder / "headers" / "cudnn_graph.h").is_file()
-    status, verdicts = machine.check("--steps", "crossover", TINY_CROSSOVER, tests=CUDNN_TESTS)
+    status, verdicts = machine.check("--steps", "cudnn", "crossover", TINY_CROSSOVER, tests=CUDNN_TESTS)
     assert (status, verdicts["cudnn"], verdicts["crossover"]) == (0, "passed", "passed"), machine.summary
     assert f"CUDNN_INCLUDE={os.path.relpath(machine.folder / 'headers', steps.ROOT)}" in machine.calls("make")[0]
-    document = json.loads((machine.folder / "out" / "crossover.json").read_text())
+    document = machine.report["measured"]["crossover"]
     assert (len(document["points"]), len(document["crossovers"])) == (8, 4)
 
 
 def test_a_missing_cudnn_fails_the_run(machine, monkeypatch):
     monkeypatch.setenv("BLOCKSPARSE_CUDNN_LIBRARY", str(machine.folder / "missing.so"))
-    status, verdicts = machine.check("--steps", "crossover")
-    assert (status, verdicts["cudnn"], verdicts["crossover"]) == (1, "FAILED", "skipped")
+    status, verdicts = machine.check("--steps", "cudnn", "crossover")
+    assert (status, verdicts["cudnn"], verdicts["crossover"]) == (1, "FAILED", "FAILED")
     assert "cuDNN 9 did not load" in machine.summary["cudnn"]["text"]
 
 
@@ -151,9 +163,9 @@ def test_the_front_ends_are_tested_on_the_gpu_with_the_staged_keras(machine, mon
     monkeypatch.setattr(
         steps, "run_tests", lambda _, path, *__, environment, may_skip: str(runs.append((path, environment)))
     )
-    status, verdicts = machine.check("--steps", "keras")
+    status, verdicts = machine.check("--steps", *FRONT_ENDS)
     assert (status, list(verdicts)[2:]) == (0, FRONT_ENDS)
-    assert [call.split()[3] for call in machine.calls("make")] == ["core", "jax"]
+    assert [call.split()[3] for call in machine.calls("make")] == ["core", "jax", "jax"]
     assert all((steps.ROOT / path).is_file() and own["BLOCKSPARSE_TEST_DEVICE"] == "cuda" for path, own in runs)
     assert runs[2][1]["PYTHONPATH"].endswith("staged")
 
@@ -169,7 +181,7 @@ def test_a_late_command_is_ended_with_its_children(tmp_path):
             return 0
 
     with pytest.raises(FailedError, match="out of time"):
-        Late(tmp_path, tmp_path, [], [], log=tmp_path / "log").run(
+        Late(tmp_path, tmp_path, {}, log=tmp_path / "log").run(
             "sh", "-c", f"(echo up; sleep 600; echo survived) > {tmp_path}/pipe & wait"
         )
     os.set_blocking(pipe, True)
@@ -183,14 +195,25 @@ def test_steps_share_the_time_and_a_fault_is_contained(tmp_path, monkeypatch):
 
     def work(check):
         limits.append(check.seconds_left)
-        now[0] += 50
-        return ""
+        now[0] += check.seconds_left
+        raise FailedError("out of time")
 
-    plan = [Step("a", work, 0.6), Step("faulty", lambda check: 1 / 0, 1), Step("b", work, 0.6), Step("c", work, 1)]
-    results = command.run(plan, [step.name for step in plan], Check(tmp_path, tmp_path, [], []), 100)
-    assert limits == [60, 50]
-    assert [result.verdict for result in results.values()] == ["passed", "FAILED", "passed", "FAILED"]
-    assert "ZeroDivisionError" in results["faulty"].text and "no time" in results["c"].text
+    plan = [Step("a", work, 2), Step("faulty", lambda check: 1 / 0, 1), Step("b", work, 1), Step("c", work, 1)]
+    results = command.run(plan, [step.name for step in plan], Check(tmp_path, tmp_path, {}), 100)
+    assert limits == [40, 40, 20]
+    assert "ZeroDivisionError" in results["faulty"].text
+
+
+def test_only_the_build_is_needed_by_other_steps():
+    assert {need for step in steps.STEPS for need in step.needs} == {"gpu", "build"}
+
+
+def test_a_python_that_pyenv_has_not_selected_is_found(tmp_path, monkeypatch):
+    shim = tmp_path / "python3.99"
+    shim.write_text(f'#!/bin/sh\n[ "$PYENV_VERSION" = 3.99 ] || exit 127\nexec {sys.executable} "$@"\n')
+    shim.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    assert stage.find_interpreter("python3.99")[0] == sys.executable
 
 
 def test_staging_names_a_missing_interpreter(monkeypatch):

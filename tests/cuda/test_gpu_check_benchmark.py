@@ -44,7 +44,7 @@ def test_every_contender_is_checked_and_timed(benchmark_run, capsys):
     from tests.cuda.host_device import SECONDS_PER_REPLAY
 
     status, document = benchmark_run()
-    assert (status, document["failures"], document["skipped"]) == (0, [], [])
+    assert (status, document["faults"], document["skipped"]) == (0, [], [])
     assert len(document["results"]) == 2 * 2 * len(LAYERS)
     for result in document["results"]:
         for entry in (result["ours"], *result["peers"].values()):
@@ -85,9 +85,12 @@ def test_a_kernel_that_writes_nothing_fails_the_run_and_the_rest_goes_on(benchma
     monkeypatch.setattr(core.BoundPass, "__call__", lambda self: self._arguments.call.pass_ == 2 or call(self))
     status, document = benchmark_run("--layers", "dilated", "scattered", "--dtypes", "float16")
     assert status == 1
-    assert [line.partition(" is off by nan")[0] for line in document["failures"]] == [
-        f"{name} float16 step: WrongResultError: dkernel" for name in ("dilated", "scattered")
-    ]
+    assert [own["layer"] for own in document["faults"]] == ["dilated float16 step", "scattered float16 step"]
+    for own in document["faults"]:
+        assert re.fullmatch(
+            r"WrongResultError: dkernel has (\d+) of \1 wrong, first at \[0.*: nan for .*", own["fault"]
+        )
+        assert own["candidate"].startswith("fprop on ")
     assert [result["ratio"] for result in document["results"]] == [1, None, 1, None]
 
 
@@ -99,7 +102,7 @@ def test_a_wrong_peer_is_left_out_and_listed(benchmark_run, monkeypatch):
         torch, "conv2d", lambda *tensors, groups, **rest: groups * convolve(*tensors, groups=groups, **rest)
     )
     status, document = benchmark_run("--layers", "grouped-s2", "--dtypes", "float16")
-    assert status == 0 and "y is off" in document["skipped"][0] and "peer grouped" in document["skipped"][0]
+    assert status == 0 and "y has" in document["skipped"][0] and "peer grouped" in document["skipped"][0]
     assert document["verdicts"][1]["verdict"] == "met on what was timed"
 
 

@@ -6,20 +6,12 @@ import numpy as np
 import pytest
 
 from blocksparse import core
-from blocksparse.core import CorePlan, DeviceArray
 from blocksparse.lut import ChannelMap, Plan
 from tests.cases import PASSES, check_pass, make_plan, pruned_map, random_epilogue, random_geometry, random_map
-from tests.cuda.adapter import overlap_error
+from tests.cuda.adapter import OnDevice, overlap_error
 
 
-class OnDevice(CorePlan):
-    def run(self, pass_name, source, operand, *, out, **options):
-        def moved(value):
-            return DeviceArray.from_numpy(value) if isinstance(value, np.ndarray) else value
-
-        options = {name: moved(value) for name, value in options.items()}
-        out[...] = super().run(pass_name, moved(source), moved(operand), out=moved(out), **options).numpy()
-
+class Candidates(OnDevice):
     def lines(self, pass_name, batch):
         """Those of its candidates, the cheapest first."""
         found = []
@@ -55,7 +47,7 @@ def in_eights(channel_map):
 def test_random_layers_on_random_candidates(seed):
     rng, runs = np.random.default_rng(seed), 0
     while runs < len(PASSES):
-        plan = OnDevice(Plan(in_eights((pruned_map, random_map)[seed % 2](rng)), random_geometry(rng)))
+        plan = Candidates(Plan(in_eights((pruned_map, random_map)[seed % 2](rng)), random_geometry(rng)))
         batch, dtype = int(rng.integers(1, 5)), ("float16", "bfloat16")[seed // 2 % 2]
         for pass_name in PASSES:
             if lines := plan.lines(pass_name, batch):
@@ -78,7 +70,7 @@ LAYERS = {
 @pytest.mark.parametrize("pass_name", PASSES)
 @pytest.mark.parametrize("name", LAYERS)
 def test_each_number_of_rows_and_width_of_strips_and_boxes(name, pass_name):
-    plan, rng, seen = OnDevice(LAYERS[name]), np.random.default_rng(0), set()
+    plan, rng, seen = Candidates(LAYERS[name]), np.random.default_rng(0), set()
     for rank, line in enumerate(plan.lines(pass_name, batch=2)):
         traits = set(re.findall(r"in \d+ rows|strips of \d+|boxes of \d+", line))
         if not traits <= seen:

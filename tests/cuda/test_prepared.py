@@ -1,18 +1,15 @@
 """Prepared weights are packed once, and are safe on any stream and in a captured graph."""
 
-import gc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from blocksparse.core import CorePlan, DeviceArray, PreparedWeights, force_cuda_kernel, last_cudnn_report
+from blocksparse.core import CorePlan, DeviceArray, PreparedWeights, force_cuda_kernel
 from blocksparse.lut import ChannelMap
 from tests.cases import DTYPES
-from tests.cuda.adapter import on_kernels
 from tests.cuda.routed import MIXED, cudnn_tolerance, routed
-from tests.cuda.stand_in import Engine
 from tests.oracle import answer, assert_close
 
 GROUPED = ChannelMap.grouped(16, 24, 2)
@@ -65,13 +62,6 @@ class Call:
 
     def run_and_check(self):
         self.run()
-        self.check()
-
-    def capture(self, shim):
-        """The shim runs the work all the same, but refuses what would ruin a capture."""
-        shim.set(capturing=1)
-        self.run()
-        shim.set(capturing=0)
         self.check()
 
 
@@ -144,57 +134,3 @@ def test_a_call_that_can_keep_nothing_packs_into_its_scratch(layers, shim, obsta
     assert prepared.packings == 0
     call.run_and_check()
     assert prepared.packings > 0
-
-
-def allocations_after(shim, work):
-    """Those that are left while the result of `work` lives."""
-    gc.collect()
-    before, kept = shim["live_allocations"], work()
-    gc.collect()
-    assert kept
-    return shim["live_allocations"] - before
-
-
-@on_kernels("mma8")
-def test_a_captured_graph_keeps_the_packing_that_it_reads(kernel, shim, no_leaks):
-    plan, others = CorePlan(routed()), [CorePlan(routed([([c], [0])], 1, 1)) for c in range(EVICTING)]
-
-    def crowd_out(is_captured):
-        prepared = PreparedWeights()
-        Call(plan, prepared).run()
-        if is_captured:
-            Call(plan, prepared, poisons_filter=True).capture(shim)
-        for other in others:
-            Call(other, prepared).run()
-        return prepared
-
-    crowd_out(False)  # uploads the tables
-    assert allocations_after(shim, lambda: crowd_out(True)) == allocations_after(shim, lambda: crowd_out(False)) + 1
-
-
-@pytest.mark.parametrize("layers", ["mma8", "cudnn"], indirect=True)
-def test_a_captured_graph_keeps_the_tables_that_it_reads(layers, shim, no_leaks):
-    def crowd_out(is_captured):
-        plan = layers(filter_size=1, image_size=1)
-
-        def bound(batch):
-            return plan.bind("updat", *(on_device(np.ones(s, np.float16)) for s in plan.shapes("updat", batch)[:2]))
-
-        first = bound(1)
-        shim.set(capturing=int(is_captured))
-        first()
-        shim.set(capturing=0)
-        for batch in range(2, 2 + EVICTING):
-            bound(batch)
-        return plan
-
-    assert allocations_after(shim, lambda: crowd_out(True)) > allocations_after(shim, lambda: crowd_out(False))
-
-
-def test_autotuning_waits_until_the_capture_is_over(stand_in, shim):
-    stand_in.script(Engine(100, hours=2), Engine(hours=1))
-    call = Call(CorePlan(routed(GROUPED)), None, cudnn_prefer="autotune")
-    call.capture(shim)
-    assert (stand_in.runs, last_cudnn_report().calls) == ([0], 1)
-    call.run_and_check()
-    assert stand_in.runs[-1] == 1

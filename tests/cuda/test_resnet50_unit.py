@@ -1,9 +1,9 @@
 """The example that runs a residual unit on the CUDA kernels, with random weights in place of the pretrained ones."""
 
 import pytest
+from resnet50_weights import random_weights
 
 from blocksparse import core
-from tests.narrow_resnet50 import random_weights
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def run(gpu, tmp_path):
     import resnet50_unit
 
     def with_weights(without=None):
-        tensors = {name: array for name, array in random_weights().items() if name.startswith("layer1.0.")}
+        tensors = {name: array for name, array in random_weights(16).items() if name.startswith("layer1.0.")}
         tensors.pop(without, None)
         safetensors.save_file(tensors, tmp_path / "unit.safetensors")
         return resnet50_unit.main([str(tmp_path / "unit.safetensors"), "--batch=1", "--size=5"])

@@ -13,11 +13,8 @@ PLAN = make_plan(ChannelMap.random(32, 32, 8, 0.5, seed=3), (3,), (20,))
 
 
 @pytest.fixture(autouse=True)
-def cache(gpu, monkeypatch, tmp_path):
-    monkeypatch.delenv("BLOCKSPARSE_CUDA_TUNING")
-    monkeypatch.setenv("BLOCKSPARSE_CACHE_DIR", str(tmp_path / "cache"))
-    yield tmp_path / "cache"
-    core.force_cuda_kernel(None)
+def cache(tuning):
+    return tuning
 
 
 @pytest.fixture
@@ -42,9 +39,10 @@ def counted(shim, counter, plan, pass_name="fprop"):
     return shim[counter] - before
 
 
-def is_tuned(shim, plan):
-    """Whether its next call launches more kernels than the one after it."""
-    return counted(shim, "launches", plan) > counted(shim, "launches", plan)
+def is_tuned(plan):
+    """Whether its next call times any candidate."""
+    run(plan)
+    return any(trial.seconds for trial in core.last_cuda_trials())
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
@@ -89,15 +87,15 @@ def force_candidate(line, pass_name):
 def test_a_slow_layer_is_not_tuned_for_long(clock):
     clock.set(planted_microseconds=200_000)
     plan = GpuPlan(PLAN)
-    first, later = counted(clock, "launches", plan), counted(clock, "launches", plan)
-    assert later < first <= 8 * later
+    run(plan)
+    assert len(core.last_cuda_trials()) == 1
 
 
 def test_a_file_spares_the_timing_on_the_same_driver_alone(clock):
-    assert is_tuned(clock, GpuPlan(PLAN))
-    assert not is_tuned(clock, GpuPlan(PLAN))
+    assert is_tuned(GpuPlan(PLAN))
+    assert not is_tuned(GpuPlan(PLAN))
     clock.set(driver_version=13010)
-    assert is_tuned(clock, GpuPlan(PLAN))
+    assert is_tuned(GpuPlan(PLAN))
 
 
 @pytest.mark.parametrize("damage", [b"", b"fprop on mma8", b"\xff\0" * 5000])
@@ -105,19 +103,19 @@ def test_a_damaged_file_is_replaced(damage, clock, cache):
     line = run(GpuPlan(PLAN))
     [file] = files_in(cache)
     file.write_bytes(damage)
-    assert is_tuned(clock, GpuPlan(PLAN))
+    assert is_tuned(GpuPlan(PLAN))
     assert file.read_text() == line + "\n"
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(clock, cache):
     cache.write_text("not a folder")
-    assert is_tuned(clock, GpuPlan(PLAN)) and is_tuned(clock, GpuPlan(PLAN))
+    assert is_tuned(GpuPlan(PLAN)) and is_tuned(GpuPlan(PLAN))
 
 
 def test_determinism_leaves_the_choice_to_the_cost_model(clock, cache):
     plan = GpuPlan(PLAN)
     plan.context.deterministic = True
-    assert not is_tuned(clock, plan) and not cache.exists()
+    assert not is_tuned(plan) and not cache.exists()
     assert run(plan) == plan.choice("fprop", "float16", batch=2).text
 
 
@@ -125,10 +123,9 @@ def test_tuning_waits_until_a_capture_has_ended(clock, cache):
     plan = core.CorePlan(PLAN)
     arrays = [core.DeviceArray.from_numpy(np.ones(shape, "float16")) for shape in plan.shapes("fprop", 2)]
     bound = plan.bind("fprop", *arrays[:2], out=arrays[2])
-    clock.set(capturing=1)
-    bound()
+    with clock.capture(), pytest.warns(RuntimeWarning, match="plain kernel"):
+        bound()
     assert not cache.exists()
-    clock.set(capturing=0)
     bound()
     assert files_in(cache)
 

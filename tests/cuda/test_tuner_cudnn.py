@@ -1,5 +1,7 @@
 """cuDNN in the tuner's race: the layer's dense and grouped equivalents, and its routes."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -11,16 +13,15 @@ from tests.cuda.stand_in import Engine
 
 PRUNED = make_plan(ChannelMap.random(32, 32, 8, 0.5, seed=3), (3,), (20,))
 GROUPED = make_plan(ChannelMap.grouped(24, 48, 3), (3, 2), (5, 4))
+FAR_APART = ChannelMap([(range(8), range(8)), (range(504, 512), range(8, 16))], 512, 512)
 FAST, SLOW = Engine(microseconds=100), Engine(microseconds=5000)
 
 
 @pytest.fixture(autouse=True)
-def cache(stand_in, shim, monkeypatch, tmp_path):
-    monkeypatch.delenv("BLOCKSPARSE_CUDA_TUNING")
-    monkeypatch.setenv("BLOCKSPARSE_CACHE_DIR", str(tmp_path))
+def cache(stand_in, shim, tuning):
     shim.set(planted_microseconds=1, handicap_microseconds=1000)
     stand_in.script(FAST)
-    return tmp_path
+    return tuning
 
 
 def run(plan, pass_name="fprop", dtype="float16", **options):
@@ -49,7 +50,7 @@ def test_the_fastest_engine_wins_and_is_remembered(pass_name, stand_in):
     assert set(stand_in.runs) == {0, 1, 2, 3}
     stand_in.runs.clear()
     assert RoutedPlan(PRUNED).report(pass_name, "float16").calls == 1
-    assert stand_in.runs == [2]
+    assert stand_in.runs == [2, 2]  # its check, and the call
 
 
 def test_another_cudnn_is_timed_anew(stand_in):
@@ -75,8 +76,19 @@ def test_routed_blocks_stay_with_our_kernels_where_those_are_faster(stand_in):
 
 
 def test_routes_win_where_no_equivalent_fits_the_limit(stand_in):
-    blocks = ChannelMap([(range(8), range(8)), (range(504, 512), range(8, 16))], 512, 512)
-    assert run(RoutedPlan(routed(blocks), limit=2**20)) == "fprop on cudnn: the routed blocks"
+    assert run(RoutedPlan(routed(FAR_APART), limit=2**20)) == "fprop on cudnn: the routed blocks"
+
+
+@pytest.mark.parametrize(("prefer", "which"), [("fastest", ""), ("autotune", ", plan 1")])
+def test_autotune_times_the_engines_of_the_routes_too(stand_in, prefer, which):
+    stand_in.script(Engine(microseconds=200), FAST, Engine(microseconds=300))
+    assert run(RoutedPlan(routed(FAR_APART), prefer, limit=2**20)) == f"fprop on cudnn: the routed blocks{which}"
+
+
+def test_threads_share_a_plan_that_is_being_tuned(stand_in):
+    plan = RoutedPlan(routed(MIXED))
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda seed: run(plan, seed=seed), range(8)))) == 1
 
 
 def test_nothing_past_the_limit_is_timed_or_allocated(stand_in):

@@ -87,12 +87,10 @@ def test_2_to_the_31_elements(pass_name, batch):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_the_preferences(pass_name, dtype, channels_last):
     plan = make_plan(DENSE, (3, 3), (28, 28))
-    fastest, least, largest = (
-        planned(plan, pass_name, dtype, channels_last, cudnn_prefer=name)
-        for name in ("fastest", "limited_workspace", "autotune")
+    fastest, least = (
+        planned(plan, pass_name, dtype, channels_last, cudnn_prefer=name) for name in ("fastest", "limited_workspace")
     )
-    assert least.workspace_bytes <= fastest.workspace_bytes and least.workspace_bytes <= largest.workspace_bytes
-    assert dtype == "float32" or least.workspace_bytes < largest.workspace_bytes
+    assert least.workspace_bytes <= fastest.workspace_bytes
     assert planned(plan, pass_name, dtype, channels_last, cudnn_prefer="autotune", deterministic=True) == fastest
     none = explain(plan, pass_name, dtype, channels_last, cudnn_prefer="no_workspace")
     assert (none.workspace_bytes, none.calls) == (0, int(least.workspace_bytes == 0))

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -50,6 +51,19 @@ def test_compiled_code_never_serves_stale_weights():
     compiled = jax.jit(convolve)
     once = compiled(X, KERNELS[0])
     assert_close(compiled(X, 2 * KERNELS[0]), 2 * once)
+
+
+@pytest.mark.parametrize(
+    ("precision", "allow_tf32"), [("highest", False), ("float32", False), ("F32_F32_F32", False), ("high", True)]
+)
+def test_the_precision_is_read_while_tracing_and_holds_for_the_derivatives(precision, allow_tf32):
+    def loss(x, kernel):
+        with jax.default_matmul_precision(precision):
+            return jnp.sin(convolve(x, kernel)).sum()
+
+    with jax.default_matmul_precision("highest" if allow_tf32 else "default"):
+        text = jax.jit(jax.grad(loss, (0, 1))).lower(X, KERNELS[0]).as_text()
+    assert re.findall(r"allow_tf32 = (\w+)", text) == [str(allow_tf32).lower()] * 3
 
 
 def check_sharding():

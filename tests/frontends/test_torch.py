@@ -1,4 +1,5 @@
 import copy
+import gc
 import io
 import pickle
 
@@ -51,10 +52,18 @@ def test_a_stock_module_there_and_back(stock, channels_last):
         y = module(x)
         results.append([y, *(own.flatten() for own in torch.autograd.grad(y.sin().sum(), [x, *module.parameters()]))])
     assert_close(*results)
-    is_kept = channels_last and stock.padding_mode != "circular"  # PyTorch's own padding moves the channels first
-    assert (results[0][0].stride(1) == 1) == is_kept
+    assert (results[0][0].stride(1) == 1) == channels_last
     assert_close(densify(sparse).state_dict(), stock.state_dict())
     assert_close(sparse(x[0]), stock(x[0]))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_the_format_is_kept_where_padding_moves_the_channels_first_as_on_a_gpu(mode, monkeypatch):
+    pad = nn.functional.pad
+    monkeypatch.setattr(nn.functional, "pad", lambda *arguments, **options: pad(*arguments, **options).contiguous())
+    module, x = made(padding_mode=mode), images().to(memory_format=torch.channels_last)
+    assert module(x).is_contiguous(memory_format=torch.channels_last)
+    assert_close(module(x), densify(module)(x))
 
 
 def test_pruning_keeps_the_strongest_blocks_and_spares_the_original():
@@ -192,3 +201,35 @@ def test_a_cuda_graph_on_its_own_stream():
     module.weight.normal_()
     graph.replay()
     assert_close(y, densify(module)(x))
+
+
+@pytest.mark.real_gpu
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a real GPU")
+@pytest.mark.filterwarnings("error:blocksparse")
+def test_a_graph_survives_the_collector_and_other_image_sizes(monkeypatch):
+    monkeypatch.setenv("BLOCKSPARSE_CUDA_TUNING", "1")
+    module, other = (made(channel_map=ChannelMap.grouped(32, 32, n), dtype=torch.float16) for n in (2, 4))
+    x, graph = images(2, 32, 9, 9, dtype=torch.float16).to(memory_format=torch.channels_last), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        module(x), other(x)
+        with torch.cuda.graph(graph):
+            del other
+            gc.collect()
+            y = module(x)
+        monkeypatch.setenv("BLOCKSPARSE_CUDA_TUNING", "0")
+        for size in range(10, 30):
+            module(images(1, 32, size, 3, dtype=torch.float16))
+        x.normal_()
+        graph.replay()
+        assert_close(y, densify(module)(x), atol=5e-3, rtol=0)
+
+
+@pytest.mark.real_gpu
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a real GPU")
+def test_a_first_call_can_be_captured():
+    module, x = made(channel_map=ChannelMap.grouped(24, 24, 3), dtype=torch.float16), images(2, 24, 9, 9).half()
+    with torch.no_grad(), pytest.warns(RuntimeWarning, match="plain kernel"):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = module(x)
+        graph.replay()
+        assert_close(y, densify(module)(x), atol=5e-3, rtol=0)

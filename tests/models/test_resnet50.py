@@ -8,11 +8,10 @@ import tensorflow as tf
 from blocksparse import sparsify
 from blocksparse._ops import prepared
 from tests.models.helpers import assert_close, sparse_layers
-from tests.narrow_resnet50 import random_weights
 
 
 def test_inference_is_one_op_for_each_convolution_and_packs_only_once():
-    stock = resnet50.keras_model(resnet50_weights.Weights(random_weights()), image_size=32)
+    stock = resnet50.keras_model(resnet50_weights.random_weights(16), image_size=32)
     sparse, report = sparsify(stock, density=0.25, block=4, fuse=True, verbose=False, return_report=True)
     assert [row.density for row in report.layers] == [1] + [0.25] * 52
     for layer in sparse_layers(

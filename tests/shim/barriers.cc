@@ -45,6 +45,7 @@ void init_barrier(uint32_t barrier, uint32_t arrivals) {
 }
 
 void arrive(uint32_t address) {
+  if (is_planted(PlantedFault::kLostArrival)) return;
   Barrier& barrier = barrier_at(address);
   if (barrier.missing_arrivals-- == 0) fault("a barrier has more arrivals in one phase than it was set up for");
   if (barrier.in_flight.empty()) barrier.try_to_end_phase();
@@ -58,12 +59,12 @@ void arrive_after_copies(uint32_t address) {
   arrive(address);
 }
 
-void wait_for_phase(uint32_t address, uint32_t parity, int line) {
+bool wait_for_phase(uint32_t address, uint32_t parity, int line) {
   static const Collective nothing = [](void* const(&)[kLanes]) {};
   for (meet_warp(nothing, nullptr, line);; wait_for_other_warps(line)) {
     Barrier& barrier = barrier_at(address);
     if (barrier.parity == parity) barrier.try_to_end_phase();
-    if (barrier.parity != parity) break;
+    if (barrier.parity != parity || is_deadlocked()) return barrier.parity != parity;
   }
 }
 

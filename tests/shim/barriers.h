@@ -13,7 +13,8 @@ void init_barrier(uint32_t barrier, uint32_t arrivals);
 void arrive(uint32_t barrier);
 // What the thread has started to copy stays NaN until some warp waits for this barrier.
 void arrive_after_copies(uint32_t barrier);
-void wait_for_phase(uint32_t barrier, uint32_t parity, int line);
+// False if it never ends.
+bool wait_for_phase(uint32_t barrier, uint32_t parity, int line);
 
 void start_block_of_barriers();
 void finish_block_of_barriers();

@@ -6,6 +6,9 @@
 
 namespace shim {
 
+// As in tests/cuda/shim.py. Those that a kernel makes are in the last block of its grid.
+enum class PlantedFault { kNone, kWrongValues, kUnwritten, kNoLaunch, kLostArrival, kWriteOutside, kLostContext };
+
 // An H100 unless a test says otherwise.
 struct Settings {
   int64_t devices = 1;
@@ -17,16 +20,17 @@ struct Settings {
   int64_t most_blocks_x = INT32_MAX, most_blocks_y = 65535;
   int64_t memory_pools = 1;
   int64_t memory_bytes = int64_t{80} << 30;
-  int64_t added_milliseconds = 0;  // to the events' clock
   // If not zero, events read `planted_clock`, which a launch advances by 1 to 16 times this, by its shape and the seed.
   int64_t planted_microseconds = 0;
   int64_t handicap_microseconds = 0;  // more for a launch with shared memory, as of our kernels but not of their copies
   int64_t seed = 0;
   int64_t failing_call = 0;  // counts down with each runtime call, and the one that takes it to zero fails
   int64_t failing_code = 0;  // the cudaError_t of that call, if not the usual one
-  int64_t capturing = 0;     // whether streams claim to be captured into a graph, which forbids cudaMalloc and waits
+  int64_t capturing = 0;     // whether the callers' streams are being captured into the graph. Their work still runs
   int64_t counting = 0;      // see counting.h
   int64_t edge_blocks = 0;   // if not zero, a launch runs only this many of its first blocks and of its last
+  int64_t fault = 0, faulty_shape = 0;  // a PlantedFault, for the launches of this shape
+  int64_t has_lost_context = 0;
 };
 
 struct Counters {
@@ -35,10 +39,13 @@ struct Counters {
   int64_t devices_with_contexts = 0;  // a bit for each
   int64_t planted_clock = 0;          // in microseconds
   int64_t live_allocations = 0, live_events = 0, live_bytes = 0;
+  int64_t ruined_captures = 0, faulty_launches = 0;
+  int64_t most_shared_bytes = 0, largest_shape = 0;  // of a launch so far, and the shape of that launch
 };
 
 inline Settings settings;
 inline Counters counters;
+inline PlantedFault running_fault;
 inline std::recursive_mutex device_mutex;  // held by every runtime call, so one kernel runs at a time
 
 }  // namespace shim

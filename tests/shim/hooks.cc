@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "shim/counting.h"
 #include "shim/device.h"
+#include "shim/graph.h"
 
 namespace shim {
 namespace {
@@ -20,7 +21,6 @@ int64_t& variable(const std::string& name) {
       {"most_blocks_y", &settings.most_blocks_y},
       {"memory_pools", &settings.memory_pools},
       {"memory_bytes", &settings.memory_bytes},
-      {"added_milliseconds", &settings.added_milliseconds},
       {"planted_microseconds", &settings.planted_microseconds},
       {"handicap_microseconds", &settings.handicap_microseconds},
       {"planted_clock", &counters.planted_clock},
@@ -32,6 +32,12 @@ int64_t& variable(const std::string& name) {
       {"capturing", &settings.capturing},
       {"counting", &settings.counting},
       {"edge_blocks", &settings.edge_blocks},
+      {"fault", &settings.fault},
+      {"faulty_shape", &settings.faulty_shape},
+      {"ruined_captures", &counters.ruined_captures},
+      {"faulty_launches", &counters.faulty_launches},
+      {"most_shared_bytes", &counters.most_shared_bytes},
+      {"largest_shape", &counters.largest_shape},
       {"calls", &counters.calls},
       {"copies", &counters.copies},
       {"synchronizations", &counters.synchronizations},
@@ -73,8 +79,17 @@ BS_API int bs_shim_bank_conflicts(const uintptr_t* addresses, int bytes) {
   return shared_cycles(addresses, bytes).in_conflict;
 }
 
+// Gives the first cudaError_t.
+BS_API int bs_shim_replay_graph() {
+  const std::lock_guard lock(device_mutex);
+  int code = 0;
+  for (const auto& node : std::vector(graph.nodes)) code = code ? code : node();
+  return code;
+}
+
 BS_API void bs_shim_reset() {
   const std::lock_guard lock(device_mutex);
+  graph.destroy();
   settings = {};
 }
 }

@@ -103,6 +103,7 @@ void run_mma(void* const (&lanes)[kLanes]) {
     }
     std::memcpy(sums[row], own, sizeof own);
   }
+  if (is_planted(PlantedFault::kWrongValues)) sums[0][0] += 0.25;
   for (int lane = 0; lane < kLanes; ++lane) {
     float* c = static_cast<Product*>(lanes[lane])->c;
     for (int value = 0; value < 4; ++value) {

@@ -46,6 +46,12 @@ inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 
+[[noreturn]] inline void __trap() { shim::fault("the kernel trapped"); }
+
+// One thread runs at a time.
+inline void atomicAdd(unsigned long long* sum, unsigned long long term) { *sum += term; }
+inline void atomicMin(unsigned long long* least, unsigned long long value) { *least = value < *least ? value : *least; }
+
 template <typename T>
 T min(T a, T b) {
   return b < a ? b : a;

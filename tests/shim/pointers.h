@@ -4,6 +4,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "gpu/cuda/common/comparison.h"
 #include "gpu/cuda/common/spreading.h"
 #include "gpu/cuda/depthwise/kernels.h"
 #include "gpu/cuda/mma/kernels.h"
@@ -33,7 +34,7 @@ void find_pointers(Pointers& found, const T& value) {
   } else if constexpr (std::is_same_v<T, persistent::BoxedImage>) {
     within(value.data, value.pixels);
   } else if constexpr (std::is_same_v<T, persistent::Walk>) {
-    within(value.assignments, value.box_channels, value.sources);
+    within(value.assignments, value.box_channels, value.sources, value.ring.stall_flag);
   } else if constexpr (std::is_same_v<T, persistent::Convolution>) {
     within(value.walk, value.tasks, value.steps, value.columns, value.packed, value.result);
   } else if constexpr (std::is_same_v<T, persistent::Correlation>) {
@@ -44,6 +45,8 @@ void find_pointers(Pointers& found, const T& value) {
     within(value.phases, value.stacks, value.source, value.weights, value.result);
   } else if constexpr (std::is_same_v<T, depthwise::Correlation>) {
     within(value.stacks, value.source, value.gradient, value.partial_sums, value.pairs);
+  } else if constexpr (std::is_same_v<T, Comparison>) {
+    within(value.got, value.want, value.allowed, value.findings);
   } else if constexpr (std::is_same_v<T, Spreading>) {
     within(value.first_pairs, value.next_pairs);
   } else if constexpr (std::is_same_v<T, Combination>) {

@@ -7,14 +7,22 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "shim/counting.h"
 #include "shim/device.h"
+#include "shim/graph.h"
 #include "shim/mapping.h"
 
 struct CUevent_st {
   std::optional<std::chrono::steady_clock::time_point> time;
+};
+
+struct CUstream_st {};
+
+struct CUuserObject_st {
+  std::function<void()> destroy;
 };
 
 namespace shim {
@@ -35,10 +43,12 @@ struct Allocation {
 // Never destroyed, since plans may outlive static destructors.
 auto& allocations = *new std::map<const void*, std::unique_ptr<Allocation>>;
 auto& allowed_shared_bytes = *new std::map<std::pair<int, AnyKernel>, size_t>;
+auto& made_streams = *new std::set<cudaStream_t>;  // which no capture covers
 
 // The driver keeps a thread's context. Without one, the runtime falls back on the last device that it was told of.
 thread_local int current_device = 0;
 thread_local bool has_context = false;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local char last_cause[256];
 
@@ -59,6 +69,7 @@ cudaError_t runtime_call(Body body, cudaError_t planted_code = cudaErrorUnknown)
     if (settings.failing_code) planted_code = static_cast<cudaError_t>(settings.failing_code);
     require(settings.failing_call == 0 || --settings.failing_call > 0, planted_code, "a planted failure");
     require(settings.devices > 0, cudaErrorNoDevice, "no CUDA-capable device is detected");
+    require(!settings.has_lost_context, cudaErrorIllegalAddress, "an illegal memory access was encountered");
     body();
     return cudaSuccess;
   } catch (const Refusal& refusal) {
@@ -95,9 +106,15 @@ void use(cudaStream_t stream) {
   counters.default_stream_uses += !stream;
 }
 
-void require_no_capture() {
-  require(!settings.capturing, cudaErrorStreamCaptureUnsupported, "operation not permitted when stream is capturing");
+bool is_captured(cudaStream_t stream) { return settings.capturing && !made_streams.count(stream); }
+
+void ruin_capture_if(bool condition) {
+  counters.ruined_captures += condition;
+  require(!condition, cudaErrorStreamCaptureUnsupported, "operation not permitted when stream is capturing");
 }
+
+// For the calls that CUDA forbids during any stream's capture, unless the thread has relaxed that.
+void require_no_capture() { ruin_capture_if(settings.capturing && capture_mode != cudaStreamCaptureModeRelaxed); }
 
 void use_pool(cudaStream_t stream) {
   require(settings.memory_pools, cudaErrorInvalidValue, "the device has no memory pools");
@@ -147,13 +164,25 @@ bool fits(dim3 size, int64_t x, int64_t y, int64_t z) {
   return size.x && size.y && size.z && size.x <= x && size.y <= y && size.z <= z;
 }
 
-int64_t planted_time(const cudaLaunchConfig_t& config) {
+uint64_t shape_of(const cudaLaunchConfig_t& config) {
   uint64_t hash = settings.seed;
   for (const size_t part : {size_t{config.gridDim.x}, size_t{config.blockDim.x}, config.dynamicSmemBytes}) {
     hash = (hash ^ hash >> 32 ^ part) * 0x9e3779b97f4a7c15;
   }
-  return settings.planted_microseconds * (1 + (hash >> 60)) +
+  return hash;
+}
+
+int64_t planted_time(const cudaLaunchConfig_t& config) {
+  return settings.planted_microseconds * (1 + (shape_of(config) >> 60)) +
          (config.dynamicSmemBytes ? settings.handicap_microseconds : 0);
+}
+
+// Spoils the byte before each tensor that has room there.
+void write_outside(const Pointers& pointers) {
+  for (const void* pointer : pointers) {
+    char* before = static_cast<char*>(const_cast<void*>(pointer)) - 1;
+    if (before + 1 - allocation_of(pointer)->memory.start() >= 4096) *before = 0;
+  }
 }
 
 }  // namespace
@@ -189,6 +218,17 @@ cudaError_t launch(const cudaLaunchConfig_t& config, AnyKernel kernel, const Poi
               "an argument points outside the device's memory");
     }
     use(config.stream);
+    const int64_t shape = shape_of(config) >> 1;
+    if (config.dynamicSmemBytes > size_t(counters.most_shared_bytes)) {
+      counters.most_shared_bytes = config.dynamicSmemBytes, counters.largest_shape = shape;
+    }
+    running_fault = shape == settings.faulty_shape ? PlantedFault(settings.fault) : PlantedFault::kNone;
+    counters.faulty_launches += running_fault != PlantedFault::kNone;
+    require(running_fault != PlantedFault::kNoLaunch, cudaErrorLaunchOutOfResources,
+            "too many resources requested for launch");
+    settings.has_lost_context = running_fault == PlantedFault::kLostContext;
+    if (running_fault == PlantedFault::kWriteOutside) write_outside(pointers);
+    if (is_captured(config.stream)) graph.nodes.push_back([=] { return launch(config, kernel, pointers, call); });
     ++counters.launches;
     counters.planted_clock += planted_time(config);
     if (settings.counting) {
@@ -277,6 +317,7 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) {
 
 cudaError_t cudaFree(void* memory) {
   return runtime_call([&] {
+    require_no_capture();
     ++counters.synchronizations;
     release(memory);
   });
@@ -294,7 +335,7 @@ cudaError_t cudaMallocAsync(void** memory, size_t bytes, cudaStream_t stream) {
 cudaError_t cudaFreeAsync(void* memory, cudaStream_t stream) {
   return runtime_call([&] {
     use_pool(stream);
-    release(memory);
+    is_captured(stream) ? graph.at_end.push_back([=] { release(memory); }) : release(memory);
   });
 }
 
@@ -327,26 +368,71 @@ cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t 
     require(allocation_of(memory), cudaErrorInvalidValue, "the address is not in the device's memory");
     require_whole(memory, bytes);
     std::memset(memory, value, bytes);
+    if (is_captured(stream)) graph.nodes.push_back([=] { return cudaMemsetAsync(memory, value, bytes, stream); });
   });
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return runtime_call([&] {
+    ruin_capture_if(is_captured(stream));
     require_no_capture();
     use(stream);
     ++counters.synchronizations;
   });
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+  return runtime_call([&] { made_streams.insert(*stream = new CUstream_st); });
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  return runtime_call([&] {
+    require(made_streams.erase(stream), cudaErrorInvalidResourceHandle, "there is no such stream");
+    delete stream;
+  });
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   return runtime_call(
-      [&] { *status = settings.capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone; });
+      [&] { *status = is_captured(stream) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone; });
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long*,
+                                     cudaGraph_t* captured) {
+  if (is_captured(stream)) *captured = reinterpret_cast<cudaGraph_t>(&graph);
+  return cudaStreamIsCapturing(stream, status);
+}
+
+// It only sets a variable of the thread, so no failure is planted in it.
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return cudaSuccess;
+}
+
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* object, void* argument, void (*destroy)(void*), unsigned, unsigned) {
+  return runtime_call([&] { *object = new CUuserObject_st{[=] { destroy(argument); }}; });
+}
+
+// As in CUDA, the destructor may not call the runtime.
+cudaError_t cudaUserObjectRelease(cudaUserObject_t object, unsigned) {
+  const std::lock_guard lock(device_mutex);
+  const int64_t calls = counters.calls;
+  std::unique_ptr<CUuserObject_st>(object)->destroy();
+  if (counters.calls != calls) std::abort();
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t owner, cudaUserObject_t object, unsigned, unsigned) {
+  return runtime_call([&] {
+    require(owner, cudaErrorInvalidValue, "the graph is null");
+    graph.at_end.push_back([=] { cudaUserObjectRelease(object, 1); });
+  });
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
   return runtime_call([&] {
     require(event && event->time, cudaErrorInvalidResourceHandle, "the event was never recorded");
-    require_no_capture();
+    ruin_capture_if(is_captured(stream));
     use(stream);
     ++counters.stream_waits;
   });
@@ -373,13 +459,14 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     use(stream);
     using namespace std::chrono;
     event->time = settings.planted_microseconds ? steady_clock::time_point(microseconds(counters.planted_clock))
-                                                : steady_clock::now() + milliseconds(settings.added_milliseconds);
+                                                : steady_clock::now();
   });
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return runtime_call([&] {
     require(event, cudaErrorInvalidResourceHandle, "the event is null");
+    require_no_capture();
     ++counters.synchronizations;
   });
 }

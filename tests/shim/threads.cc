@@ -46,7 +46,8 @@ std::mt19937_64 generator;
 Thread* current;               // null while the scheduler runs
 Thread* const* waiting_lanes;  // of the current warp, ending in null
 const char* thread_fault;
-bool turn_ends_soon, has_progressed;
+bool turn_ends_soon, has_progressed, has_deadlock;
+constexpr char kAbandoned[] = "";
 
 void blocked(void* const (&)[kLanes]) {}
 
@@ -107,6 +108,7 @@ void run_block(int thread_count) {
   std::vector<int> firsts;
   for (int first = 0; first < thread_count; first += kLanes) firsts.push_back(first);
   start_block_of_barriers();
+  has_deadlock = false;
   for (int barrier = -1; barrier != 0;) {  // its line
     barrier = -1;
     for (std::vector<int> running = firsts; !running.empty();) {
@@ -121,7 +123,7 @@ void run_block(int thread_count) {
         if (barrier >= 0 && own.line != barrier) fault("the warps of a block wait at different barriers");
         barrier = own.line, has_progressed = true;
       }
-      if (!has_progressed) fault("the warps of a block wait for one another");
+      if (!has_progressed && std::exchange(has_deadlock, true)) fault("the warps of a block wait for one another");
     }
   }
   finish_block_of_barriers();
@@ -155,10 +157,11 @@ std::string run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::func
   try {
     for (uint64_t number : shuffled_blocks(uint64_t{grid.x} * grid.y * grid.z)) {
       blockIdx = unflatten(number, grid);
-      run_block(thread_count);
+      if (!is_planted(PlantedFault::kUnwritten)) run_block(thread_count);
     }
   } catch (const Fault& caught) {
     threads.clear();  // they are stuck within the kernel
+    if (caught.cause == kAbandoned) return {};
     return blocksparse::join(caught.cause, ", in block (", blockIdx.x, ", ", blockIdx.y, ")");
   }
   return {};
@@ -170,6 +173,14 @@ void fault(const char* cause) {
   std::exchange(current, nullptr)->fiber.switch_to(scheduler);
   __builtin_unreachable();
 }
+
+void abandon_launch() { fault(kAbandoned); }
+
+bool is_planted(PlantedFault kind) {
+  return running_fault == kind && blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y;
+}
+
+bool is_deadlocked() { return has_deadlock; }
 
 void meet_block(int line) { wait_at({nullptr, line}); }
 

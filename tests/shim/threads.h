@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "shim/device.h"
+
 struct dim3 {
   constexpr dim3(unsigned x_ = 1, unsigned y_ = 1, unsigned z_ = 1) : x(x_), y(y_), z(z_) {}
   unsigned x, y, z;
@@ -23,6 +25,10 @@ std::string run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::func
 
 // The rest is for a running kernel. Threads meet only if they come from the same line.
 [[noreturn]] void fault(const char* cause);
+// Ends the launch with no error, as a kernel does whose threads all give up.
+[[noreturn]] void abandon_launch();
+// Whether this fault is planted in the running block.
+bool is_planted(PlantedFault kind);
 void meet_block(int line);
 // The collective runs once for the warp, on the operands of all its lanes.
 using Collective = void (*)(void* const (&operands)[kLanes]);
@@ -30,6 +36,8 @@ void meet_warp(Collective collective, void* operands, int line);
 
 // The warp can go no further until another has done something, and tries again on its next turn.
 void wait_for_other_warps(int line);
+// True once all the warps of the block wait for one another.
+bool is_deadlocked();
 // Gives the other warps a turn at this one's next collective.
 void end_turn_soon();
 

@@ -5,6 +5,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 STAGED = ROOT / "build" / "staged"
 STAGED_CUDNN_HEADERS = STAGED / "cudnn"
+STAGED_RESNET50 = STAGED / "resnet50.npz"
 
 
 def staged_packages(python_version: str) -> Path:

@@ -10,7 +10,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from . import ROOT, STAGED, STAGED_CUDNN_HEADERS, staged_packages
+from ..interpreters import find_interpreter
+from . import ROOT, STAGED, STAGED_CUDNN_HEADERS, STAGED_RESNET50, staged_packages
 
 _PYCUDA = "pycuda==2026.1"
 _KERAS = "keras absl-py h5py namex optree rich markdown-it-py mdurl"
@@ -69,7 +70,13 @@ def stage_keras(python: str, version: str) -> None:
         _run(f"{name}/bin/python", "-m", "pip", "install", *options, *_KERAS.split())
 
 
-STAGES = [stage_cudnn_headers, stage_pycuda, stage_keras]  # PyCUDA's empties the folder of packages
+def stage_resnet50(python: str, version: str) -> None:
+    if subprocess.run([sys.executable, "-m", "benchmarks.gpu.resnet50.weights", STAGED_RESNET50], cwd=ROOT).returncode:
+        STAGED_RESNET50.unlink(missing_ok=True)
+        print("The pretrained ResNet-50 could not be had, so the check will use random weights", flush=True)
+
+
+STAGES = [stage_cudnn_headers, stage_pycuda, stage_keras, stage_resnet50]  # PyCUDA's empties the folder of packages
 
 
 def _cudnn_headers(python: str, *folders: Path) -> str:
@@ -91,19 +98,10 @@ def _run(*command: str | Path) -> None:
         sys.exit(f"staging failed with status {status} in: {' '.join(map(str, command))}")
 
 
-def _version_of(python: str) -> str:
-    try:
-        script = "import sys; print(*sys.version_info[:2], sep='.')"
-        return subprocess.check_output([python, "-c", script], text=True).strip()
-    except (OSError, subprocess.CalledProcessError):
-        sys.exit(f"cannot run {python}; set GPU_PYTHON to an interpreter of the version that the GPU's machine has")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.gpu_check.stage", description=__doc__)
     parser.add_argument("--python", default="python3.12", help="an interpreter of the GPU machine's version")
-    python = parser.parse_args().python
-    version = _version_of(python)
+    python, version = find_interpreter(parser.parse_args().python)
     for stage in STAGES:
         stage(python, version)
     size = sum(path.stat().st_size for path in STAGED.rglob("*") if path.is_file())

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import ROOT
 
@@ -36,18 +36,29 @@ class Finished(NamedTuple):
 
 
 @dataclass
+class Notes:
+    """What a step has to report, even if it fails. A fault has a `layer`, a `candidate` and a `fault`."""
+
+    left_out: list[str] = field(default_factory=list)
+    faults: list[dict[str, str]] = field(default_factory=list)
+    measured: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
 class Check:
-    """What the steps share. `log`, `deadline` and `left_out` belong to the step that is running."""
+    """What the steps share. `log`, `deadline` and `notes` belong to the step that is running."""
 
     build: Path
     out: Path
-    pytest_arguments: Sequence[str]
-    benchmark_arguments: Sequence[str]
-    crossover_arguments: Sequence[str] = ()
+    arguments: Mapping[str, Sequence[str]]  # that the user has added for a program, such as "pytest"
     architectures: list[str] = field(default_factory=list)
     log: Path = Path(os.devnull)
     deadline: float = 0
-    left_out: list[str] = field(default_factory=list)
+    notes: Notes = field(default_factory=Notes)
+
+    @property
+    def tuner_cache(self) -> Path:
+        return self.build / "tuner-cache"
 
     @property
     def core_library(self) -> Path:
@@ -59,7 +70,8 @@ class Check:
 
     def run(self, *command: str | Path, environment: Mapping[str, str] | None = None) -> Finished:
         """Runs a command into the log. At the deadline it is ended, with all that it started."""
-        variables = os.environ | {"PYTHONUNBUFFERED": "1"} | dict(environment or {})
+        variables = os.environ | {"PYTHONUNBUFFERED": "1", "BLOCKSPARSE_CACHE_DIR": str(self.tuner_cache)}
+        variables |= environment or {}
         with self.log.open("a") as log:
             print("$", shlex.join(map(str, command)), file=log, flush=True)
             start = log.tell()
@@ -88,7 +100,7 @@ class Check:
 
 
 class Step(NamedTuple):
-    """`run` returns what to show for the step. It may take `share` of the whole time, if that much is left."""
+    """`run` returns what to show for the step. No earlier step can take its `share` of the time."""
 
     name: str
     run: Callable[[Check], str]

@@ -7,7 +7,7 @@ import shutil
 import sys
 from functools import partial
 
-from . import ROOT, STAGED_CUDNN_HEADERS, staged_packages
+from . import ROOT, STAGED_CUDNN_HEADERS, STAGED_RESNET50, staged_packages
 from .step import PYTHON, Check, FailedError, SkippedError, Step, is_installed
 from .testing import in_parallel, run_tests
 
@@ -18,9 +18,8 @@ _FRONT_ENDS_ON_GPU = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # several processes share the GPU
 }
 _UNTIMED = {"BLOCKSPARSE_CUDA_TUNING": "0"}  # for tests that hold results to the bounds of our own kernels
-_PERSISTENT_TESTS = "tests/cuda/test_persistent.py"
 # For the benchmark to start Python and PyTorch, and to finish the layer that it is on.
-_BENCHMARK_MARGIN_SECONDS = 30
+_BENCHMARK_MARGIN_SECONDS = 25
 
 
 def find_gpu(check: Check) -> str:
@@ -41,15 +40,8 @@ def build_core(check: Check) -> str:
 
 
 def check_kernels(check: Check) -> str:
-    elsewhere = (_PYCUDA_TESTS, _PERSISTENT_TESTS, "*/test_gpu_check*", "*/test_cudnn*")
+    elsewhere = (_PYCUDA_TESTS, "*/test_gpu_check*", "*/test_cudnn*")
     return run_tests(check, "tests/cuda", *(f"--ignore-glob={tests}" for tests in elsewhere), *in_parallel())
-
-
-def check_persistent(check: Check) -> str:
-    """A step of its own, since a wrong barrier would hang it until its time is up."""
-    if int(check.architectures[0]) < 80:
-        raise SkippedError("its barriers need sm_80")
-    return run_tests(check, _PERSISTENT_TESTS, *in_parallel(), may_skip=False)
 
 
 def check_cudnn(check: Check) -> str:
@@ -65,8 +57,7 @@ def check_cudnn(check: Check) -> str:
 
 
 def measure_crossover(check: Check) -> str:
-    options = [f"--core-library={check.core_library}", f"--json={check.out / 'crossover.json'}"]
-    return check.must_run(PYTHON, "-m", "tools.gpu_check.crossover", *options, *check.crossover_arguments).rstrip()
+    return _measure(check, "crossover", "tools.gpu_check.crossover")
 
 
 def sanitize(tool: str, check: Check) -> str:
@@ -109,6 +100,9 @@ def check_front_end(framework: str, check: Check) -> str:
 
 def check_keras(check: Check) -> str:
     """Prunes and trains a small network on JAX and on PyTorch, to a known accuracy."""
+    if not (is_installed("torch") and is_installed("jax")):
+        raise SkippedError("it needs both PyTorch and JAX")
+    _make(check, "jax")
     environment = _FRONT_ENDS_ON_GPU | _reaching("keras")
     return run_tests(check, "tests/frontends/test_keras.py", environment=environment, may_skip=False)
 
@@ -126,14 +120,29 @@ def _reaching(package: str) -> dict[str, str]:
 def benchmark(check: Check) -> str:
     if not is_installed("torch"):
         raise SkippedError("PyTorch is not installed")
-    record = check.out / "benchmark.json"
-    record.unlink(missing_ok=True)
     seconds = max(check.seconds_left - _BENCHMARK_MARGIN_SECONDS, check.seconds_left / 2)
-    options = [f"--core-library={check.core_library}", f"--json={record}", f"--seconds={seconds:.0f}"]
-    output = check.must_run(PYTHON, "-W", "ignore", "-m", "benchmarks.gpu", *options, *check.benchmark_arguments)
-    results = json.loads(record.read_text())
-    check.left_out += results["skipped"]
-    return f"{len(results['results'])} passes checked and timed\n" + output.partition("\nLeft out:")[0].rstrip()
+    output = _measure(check, "benchmark", "benchmarks.gpu", f"--seconds={seconds:.0f}", "--dtypes=float16")
+    return f"{len(check.notes.measured['results'])} passes checked and timed\n" + output.partition("\nLeft out:")[0]
+
+
+def run_resnet50(check: Check) -> str:
+    if missing := [name for name in ("torch", "sklearn", "PIL") if not is_installed(name)]:
+        raise SkippedError(f"{missing[0]} is not installed")
+    weights = [f"--weights={STAGED_RESNET50}"] if STAGED_RESNET50.is_file() else []
+    return _measure(check, "resnet50", "benchmarks.gpu.resnet50", *weights)
+
+
+def _measure(check: Check, name: str, module: str, *options: str) -> str:
+    """Runs a program, and takes what it has written as JSON into the notes, however it ends."""
+    record = check.build / f"{name}.json"
+    record.unlink(missing_ok=True)
+    files = f"--core-library={check.core_library}", f"--json={record}"
+    try:
+        return check.must_run(PYTHON, "-W", "ignore", "-m", module, *files, *options, *check.arguments[name]).rstrip()
+    finally:
+        check.notes.measured = json.loads(record.read_text()) if record.exists() else {}
+        check.notes.faults += check.notes.measured.pop("faults", [])
+        check.notes.left_out += check.notes.measured.pop("skipped", [])
 
 
 def _ask_core(check: Check, expressions: str) -> str:
@@ -154,19 +163,25 @@ def _make(check: Check, target: str) -> None:
     check.must_run("make", f"-j{len(os.sched_getaffinity(0))}", "-f", "src/Makefile", target, *settings)
 
 
+# The most valuable first. Each share is about the seconds that the step may take on an H100 with 16 cores.
 STEPS = [
-    Step("gpu", find_gpu, 0.05),
-    Step("build", build_core, 0.4, needs=("gpu",)),
-    Step("persistent", check_persistent, 0.1, needs=("build",)),
-    Step("kernels", check_kernels, 0.3, needs=("build",)),
-    Step("cudnn", check_cudnn, 0.25, needs=("build",)),
-    Step("crossover", measure_crossover, 0.12, needs=("cudnn",)),
-    Step("memcheck", partial(sanitize, "memcheck"), 0.12, needs=("build",)),
-    Step("racecheck", partial(sanitize, "racecheck"), 0.15, needs=("build",)),
-    Step("pycuda", check_pycuda, 0.08, needs=("build",)),
-    Step("tensorflow", check_tensorflow, 0.35, needs=("build",)),
-    Step("torch", partial(check_front_end, "torch"), 0.25, needs=("build",)),
-    Step("jax", partial(check_front_end, "jax"), 0.25, needs=("build",)),
-    Step("keras", check_keras, 0.25, needs=("torch", "jax")),
-    Step("benchmark", benchmark, 1, needs=("build",)),
+    Step("gpu", find_gpu, 5),
+    Step("build", build_core, 80, needs=("gpu",)),
+    *(
+        Step(name, run, share, needs=("build",))
+        for name, run, share in [
+            ("kernels", check_kernels, 55),
+            ("resnet50", run_resnet50, 45),
+            ("benchmark", benchmark, 75),
+            ("cudnn", check_cudnn, 35),
+            ("torch", partial(check_front_end, "torch"), 35),
+            ("jax", partial(check_front_end, "jax"), 25),
+            ("tensorflow", check_tensorflow, 100 if is_installed("tensorflow") else 1),
+            ("memcheck", partial(sanitize, "memcheck"), 20),
+            ("racecheck", partial(sanitize, "racecheck"), 20),
+            ("pycuda", check_pycuda, 5),
+            ("keras", check_keras, 45),
+            ("crossover", measure_crossover, 15),
+        ]
+    ),
 ]

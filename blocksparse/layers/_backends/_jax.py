@@ -9,7 +9,7 @@ import numpy as np
 
 from ...core._epilogue import Epilogue
 from ...jax._custom_call import glue
-from ...jax._primitive import convolve
+from ...jax._primitive import convolve, is_tf32_allowed
 from ._common import LayerOp, finish
 
 
@@ -21,7 +21,8 @@ class Op(LayerOp):
         """One custom call, unless JAX asks for a derivative, which then comes from the stock ops."""
         pass_name, image_size = ("bprop", size) if self.is_transposed else ("fprop", ())
         bare = replace(epilogue, vectors={}, residual=None)  # a custom derivative must not close over tracers
-        run = partial(convolve, self.spec, pass_name, token=self.token(glue()) if self.follows_moves else b"")
+        token = self.token(glue()) if self.follows_moves else b""
+        run = partial(convolve, self.spec, pass_name, token=token, allow_tf32=is_tf32_allowed())
 
         def whole(images: Any, kernel: Any, vectors: Any, residual: Any) -> Any:
             return run(images, kernel, image_size, replace(bare, vectors=vectors, residual=residual), prepare)

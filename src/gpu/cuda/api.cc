@@ -1,11 +1,16 @@
 // A GPU as a back end of the core, and the C API's calls that concern it alone.
+#include <cstdio>
+#include <utility>
+
 #include "core/backend.h"
 #include "core/call.h"
 #include "gpu/cuda/common/folding.h"
+#include "gpu/cuda/common/graphs.h"
 #include "gpu/cuda/common/memory.h"
-#include "gpu/cudnn/routes.h"
 #include "gpu/dispatch.h"
+#include "gpu/journal.h"
 #include "gpu/own_kernels.h"
+#include "gpu/tuner.h"
 
 using namespace blocksparse;
 using namespace blocksparse::cuda;
@@ -30,18 +35,16 @@ class CudaBackend final : public Backend {
     return gpu::scratch_bytes(plan, problem, call_.cuda);
   }
 
-  // Only the scratch of our untimed kernels is worth waiting for, since they are the last resort.
   void run(const bs_plan& plan, const Problem& problem, const Tensors& tensors) const override {
+    release_what_graphs_left();
+    gpu::journal().trials.clear();
     try {
-      gpu::run(plan, problem, tensors, call_.cuda);
-      return pass_on_warning();
-    } catch (const Error& error) {
-      pass_on_warning();
-      if (error.status != BS_OUT_OF_MEMORY || !call_.allocator.allocate) throw;
+      run_in_the_memory_at_hand(plan, problem, tensors);
+    } catch (...) {
+      pass_on_warnings();
+      throw;
     }
-    bs_cuda_context last_resort = waiting_context();
-    last_resort.workspace_byte_limit = 0, last_resort.deterministic = true;
-    gpu::run(plan, problem, tensors, last_resort);
+    pass_on_warnings();
   }
 
   void fold(const Folding& job) const override { fold_vectors(queue(), job); }
@@ -62,6 +65,8 @@ class CudaBackend final : public Backend {
     return memory;
   }
 
+  void hold(const Memory& memory) const override { keep_for_graph(call_.cuda.stream, memory); }
+
   Cache::Key place() const override { return place_of_tables(call_.cuda); }
 
  private:
@@ -73,8 +78,22 @@ class CudaBackend final : public Backend {
     return context;
   }
 
-  void pass_on_warning() const {
-    if (const char* warning = cudnn::last_report().warning; warning && call_.warn) call_.warn(warning);
+  // Only the scratch of our untimed kernels is worth waiting for, since they are the last resort.
+  void run_in_the_memory_at_hand(const bs_plan& plan, const Problem& problem, const Tensors& tensors) const {
+    try {
+      return gpu::run(plan, problem, tensors, call_.cuda);
+    } catch (const Error& error) {
+      if (error.status != BS_OUT_OF_MEMORY || !call_.allocator.allocate) throw;
+    }
+    bs_cuda_context last_resort = waiting_context();
+    last_resort.workspace_byte_limit = 0, last_resort.deterministic = true;
+    gpu::run(plan, problem, tensors, last_resort);
+  }
+
+  void pass_on_warnings() const {
+    for (const auto& [kind, text] : std::exchange(gpu::journal().warnings, {})) {
+      call_.warn ? call_.warn(kind, text.c_str()) : void(std::fprintf(stderr, "%s\n", text.c_str()));
+    }
   }
 
   const bs_call& call_;
@@ -115,7 +134,11 @@ bs_status bs_cuda_explain(const bs_convolution* convolution, const bs_call* call
 
 const char* bs_cuda_kernels() { return gpu::kernel_names().c_str(); }
 
-const char* bs_cuda_last_choice() { return gpu::last_choice().c_str(); }
+const char* bs_cuda_last_choice() { return gpu::journal().choice.c_str(); }
+
+const char* bs_cuda_last_trials() { return gpu::journal().trials.c_str(); }
+
+void bs_cuda_skip_checks(int32_t is_skipping) { gpu::skip_checks(is_skipping); }
 
 bs_status bs_cuda_force_kernel(const char* name) {
   return guarded([&] { gpu::force_kernel(name); });
@@ -142,7 +165,10 @@ bs_status bs_cuda_copy(const bs_cuda_context* context, void* to, const void* fro
 }
 
 bs_status bs_cuda_synchronize(const bs_cuda_context* context) {
-  return on_device(context, [&] { synchronize(context->stream); });
+  return on_device(context, [&] {
+    synchronize(context->stream);
+    release_what_graphs_left();
+  });
 }
 
 bs_status bs_cuda_order(const bs_cuda_context* context, void* earlier_stream, void* later_stream) {

@@ -1,8 +1,8 @@
 // The C API's cuDNN calls.
 #include "core/call.h"
+#include "gpu/cudnn/execution.h"
 #include "gpu/cudnn/routes.h"
 #include "gpu/dispatch.h"
-#include "gpu/own_kernels.h"
 
 using namespace blocksparse;
 using namespace blocksparse::cudnn;
@@ -21,11 +21,9 @@ bs_status bs_cudnn_explain(const bs_convolution* convolution, const bs_call* cal
     library_version();
     try {
       const Layout layout(*plan, problem, {device->architecture, context.allow_tf32 != 0, preference == BS_AUTOTUNE});
-      const int64_t rest_bytes =
-          plan->rest ? gpu::UntimedSchedule::scratch_bytes_of({*plan->rest, problem, *device, context.allow_tf32 != 0})
-                     : 0;
-      Selector selector(layout, rest_bytes, context.workspace_byte_limit, properties);
-      report_selection(selector.select(preference));
+      Selector selector(layout, rest_bytes(layout, {*plan, problem, *device, context.allow_tf32 != 0}),
+                        context.workspace_byte_limit, properties);
+      report_selection(selector.select(preference, 0));
     } catch (const Error& error) {
       if (error.status != BS_UNAVAILABLE) throw;
       report_own_kernels(error.what());

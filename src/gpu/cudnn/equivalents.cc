@@ -3,7 +3,7 @@
 #include <numeric>
 #include <utility>
 
-#include "gpu/cudnn/execution.h"
+#include "gpu/cudnn/delegation.h"
 #include "gpu/cudnn/routes.h"
 
 namespace blocksparse::cudnn {
@@ -29,40 +29,6 @@ int32_t most_groups(const ChannelGrid& grid) {
   }
 }
 
-// What the engines of one equivalent share.
-struct Equivalent {
-  Equivalent(const bs_plan& plan, const Problem& call, const bs_cuda_context& context, int32_t groups)
-      : layout(plan, call, rules_of(context), groups),
-        selector(layout, 0, context.workspace_byte_limit, nullptr),
-        execution(plan, call, context, layout) {}
-
-  const Layout layout;
-  Selector selector;
-  const Execution execution;
-  std::mutex mutex;  // an engine serves one thread at a time
-};
-
-class EngineContender final : public gpu::Contender {
- public:
-  EngineContender(std::shared_ptr<Equivalent> equivalent, Selection selection)
-      : equivalent_(std::move(equivalent)), selection_(std::move(selection)) {}
-
-  size_t scratch_bytes() const override { return selection_.scratch_bytes; }
-
-  void run(const Tensors& tensors, const bs_cuda_context& context) const override {
-    const std::lock_guard<std::mutex> lock(equivalent_->mutex);
-    equivalent_->execution.run(tensors, context.stream, tensors.scratch,
-                               [&](size_t, const Operands& operands, void* workspace) {
-                                 selection_.engines[0]->run(context.stream, operands, workspace);
-                               });
-    report_selection(selection_);
-  }
-
- private:
-  const std::shared_ptr<Equivalent> equivalent_;
-  const Selection selection_;
-};
-
 // One for each engine that the preference allows to be timed. The first that is made builds the equivalent for all.
 std::vector<gpu::Entrant> entrants_of(const bs_plan& plan, const Problem& call, int32_t preference, int32_t groups) {
   const int64_t inputs = plan.channels->sizes.in_channels / groups,
@@ -70,27 +36,22 @@ std::vector<gpu::Entrant> entrants_of(const bs_plan& plan, const Problem& call, 
   const int64_t pairs = groups * inputs * outputs, taps = plan.image.mpq.taps();
   if (pairs > kMostPairs || pairs * taps > kMaxWeights) return {};
   const double flops = 2.0 * pairs * taps * plan.image.mpq.result_positions() * call.batch;
-  const size_t count = preference == BS_AUTOTUNE  ? Selector::kMostCandidates
-                       : preference == BS_FASTEST ? kTimedEngines
-                                                  : 1;
 
   struct Attempt {
     bool is_made = false;
-    std::shared_ptr<Equivalent> equivalent;
+    std::shared_ptr<Delegation> equivalent;
   };
   const auto attempt = std::make_shared<Attempt>();
   std::vector<gpu::Entrant> all;
-  for (size_t rank = 0; rank < count; ++rank) {
+  for (size_t rank = 0; rank < timed_engines(preference, kTimedEngines); ++rank) {
     const auto make = [=, &plan](const bs_cuda_context& context) {
-      std::shared_ptr<Equivalent>& equivalent = attempt->equivalent;
+      std::shared_ptr<Delegation>& equivalent = attempt->equivalent;
       if (!std::exchange(attempt->is_made, true)) {
         start_on_current_device();
-        equivalent = std::make_shared<Equivalent>(plan, call, context, groups);
+        equivalent = std::make_shared<Delegation>(plan, call, context, Layout(plan, call, rules_of(context), groups));
       }
       if (!equivalent) fail(BS_UNAVAILABLE, "cuDNN cannot run this equivalent");
-      Selector& selector = equivalent->selector;
-      return std::make_shared<EngineContender>(equivalent,
-                                               count > 1 ? selector.ranked(rank) : selector.select(preference));
+      return equivalent->contender(preference, rank);
     };
     const std::string line = join(pass_name(call.pass), " on cudnn: ", groups, groups > 1 ? " groups" : " group",
                                   " of ", inputs, "x", outputs, " channels, plan ", rank);
@@ -104,13 +65,13 @@ std::vector<gpu::Entrant> entrants_of(const bs_plan& plan, const Problem& call, 
 std::vector<gpu::Entrant> entrants(const bs_plan& plan, const Problem& call, const bs_cuda_context& context) {
   if (context.workspace_byte_limit == 0 || gpu::is_kernel_forced() || !is_available(plan)) return {};
   const int32_t groups = most_groups(plan.channels->fprop), preference = preference_of(context);
-  const std::vector<gpu::Entrant> equivalents[] = {
+  const std::vector<gpu::Entrant> kinds[] = {
+      plan.routes ? entrants_of_routes(plan, call, preference) : std::vector<gpu::Entrant>(),
       groups > 1 ? entrants_of(plan, call, preference, groups) : std::vector<gpu::Entrant>(),
       entrants_of(plan, call, preference, 1)};
   std::vector<gpu::Entrant> all;
-  if (plan.routes) all.push_back(entrant_of_routes(plan, call));
   for (size_t rank = 0; rank < Selector::kMostCandidates; ++rank) {
-    for (const auto& own : equivalents) {
+    for (const auto& own : kinds) {
       if (rank < own.size()) all.push_back(own[rank]);
     }
   }

@@ -13,14 +13,24 @@ int64_t variant_of(const bs_plan& plan, const Layout& layout) {
   return std::hash<std::string_view>{}(plan.routes->store.bytes());
 }
 
+std::shared_ptr<const cuda::Candidate> rest_candidate(const cuda::Request& whole) {
+  return gpu::ranked_candidates({*whole.plan.rest, whole.problem, whole.device, whole.allow_tf32}).front();
+}
+
 }  // namespace
+
+int64_t rest_bytes(const Layout& layout, const cuda::Request& request) {
+  return layout.has_rest ? rest_candidate(request)->scratch_bytes : 0;
+}
 
 Execution::Execution(const bs_plan& plan, const Problem& call, const bs_cuda_context& context, const Layout& layout)
     : plan_(plan),
       call_(call),
       layout_(layout),
       facts_(cuda::device_facts()),
-      rest_(layout.has_rest ? gpu::UntimedSchedule::of(*plan.rest, call, context) : nullptr),
+      rest_(layout.has_rest
+                ? rest_candidate({plan, call, facts_.description, context.allow_tf32 != 0})->schedule(context)
+                : nullptr),
       channels_(context, layout.channels),
       moves_(context, layout.moves),
       first_terms_(context, layout.first_terms),
@@ -67,9 +77,9 @@ void Execution::move_weights(const cuda::Queue& queue, const void* own, void* co
   cuda::collect_weights(queue, call_.dtype, job, copy, const_cast<void*>(own));
 }
 
-void Execution::run(const Tensors& tensors, void* stream, void* memory, const RunCall& run_call) const {
+void Execution::run(const Tensors& tensors, void* stream, const RunCall& run_call) const {
   const cuda::Queue queue = facts_.queue(stream);
-  char *scratch = cuda::aligned(memory), *workspace = scratch + layout_.bytes;
+  char *scratch = cuda::aligned(tensors.scratch), *workspace = scratch + layout_.bytes;
   const bool is_updat = call_.pass == BS_UPDAT, is_bprop = call_.pass == BS_BPROP;
   const auto packed =
       is_updat ? nullptr
@@ -92,7 +102,8 @@ void Execution::run(const Tensors& tensors, void* stream, void* memory, const Ru
                 {},
                 workspace,
                 rest_->scratch_bytes(),
-                tensors.prepared},
+                tensors.prepared,
+                tensors.stall_flag},
                stream);
   }
   if (is_updat) return move_weights(queue, tensors.result, filter);

@@ -7,6 +7,9 @@
 
 namespace blocksparse::cudnn {
 
+// The scratch of our kernels, for the blocks that the layout leaves to them. Needs no device.
+int64_t rest_bytes(const Layout& layout, const cuda::Request& request);
+
 class Execution {
  public:
   // Runs one call of the layout on operands that are ready, with the workspace.
@@ -15,8 +18,7 @@ class Execution {
   // Uploads the layout's tables to the current device.
   Execution(const bs_plan& plan, const Problem& call, const bs_cuda_context& context, const Layout& layout);
 
-  int64_t rest_bytes() const { return rest_ ? rest_->scratch_bytes() : 0; }
-  void run(const Tensors& tensors, void* stream, void* memory, const RunCall& run_call) const;
+  void run(const Tensors& tensors, void* stream, const RunCall& run_call) const;
 
  private:
   void move_weights(const cuda::Queue& queue, const void* own, void* copy) const;
@@ -28,7 +30,7 @@ class Execution {
   const Layout& layout_;
   const cuda::DeviceFacts facts_;
   // Its scratch counts against the limit, so it must not depend on a race between kernels.
-  const std::shared_ptr<const gpu::UntimedSchedule> rest_;
+  const std::unique_ptr<const cuda::Schedule> rest_;
   const cuda::Upload channels_, moves_, first_terms_, terms_, first_pairs_, next_pairs_;
   const cuda::PackedFilter filter_;
 };

@@ -1,14 +1,11 @@
 #include "gpu/cudnn/routes.h"
 
-#include <cmath>
-#include <optional>
-
-#include "gpu/cudnn/execution.h"
+#include "gpu/cudnn/delegation.h"
+#include "gpu/journal.h"
 
 namespace blocksparse::cudnn {
 namespace {
 
-constexpr int kTimedRuns = 3;
 constexpr const char* kMissing = "large blocks cannot go to cuDNN";
 
 thread_local std::string report_text, warning_text;
@@ -16,177 +13,121 @@ thread_local bs_cudnn_report report{0, 0, 0, "", nullptr};
 
 // After a report.
 void warn_once(const bs_plan& plan, const std::string& cause) {
-  if (plan.has_warned.exchange(true)) return;
+  if (plan.has_warned_of_cudnn.exchange(true)) return;
   warning_text = "blocksparse: " + cause + ". The results are right, but may come more slowly (" + report_text + ")";
   report.warning = warning_text.c_str();
+  gpu::journal().warnings.push_back({BS_FALLBACK, warning_text});
 }
 
+// Thrown through the cache, which then keeps nothing.
+struct IsCapturing {};
+
 // One pass of a plan at one batch size, on one device, under one set of options.
-class Routes final : public gpu::Contender {
- public:
-  Routes(const bs_plan& plan, const Problem& call, const bs_cuda_context& context) : plan_(plan) {
-    const int32_t preference = preference_of(context);
+struct Routes {
+  Routes(const bs_plan& plan, const Problem& call, const bs_cuda_context& context) {
+    if (cuda::is_capturing(context.stream)) throw IsCapturing{};  // which starting cuDNN might ruin
     try {
       start_on_current_device();
-      is_missing_ = false;
-      layout_.emplace(plan, call, rules_of(context));
-      execution_.emplace(plan, call, context, *layout_);
-      selector_.emplace(*layout_, execution_->rest_bytes(), context.workspace_byte_limit, nullptr);
-      preferred_ = selector_->select(preference);
-      is_untimed_ = preference == BS_AUTOTUNE;
+      is_missing = false;
+      const auto made = std::make_shared<Delegation>(plan, call, context, Layout(plan, call, rules_of(context)));
+      preferred_bytes = made->contender(preference_of(context), 0)->scratch_bytes();
+      delegation = made;
     } catch (const Error& error) {
       if (error.status != BS_UNAVAILABLE) throw;
-      obstacle_ = error.what();
-      execution_.reset();
+      obstacle = error.what();
     }
   }
 
-  void run(const Tensors& tensors, const bs_cuda_context& context) const override {
-    if (!try_run(tensors, context)) fail(BS_UNAVAILABLE, report_text);
-  }
-
-  size_t scratch_bytes() const override {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    return preferred_.scratch_bytes;
-  }
-
-  bool try_run(const Tensors& tensors, const bs_cuda_context& context) const {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    if (!obstacle_.empty()) {
-      report_own_kernels(obstacle_);
-      if (is_missing_) warn_once(plan_, kMissing);
-      return false;
-    }
-    // Timing waits for the stream, which would ruin a capture.
-    const bool times_engines = is_untimed_ && !cuda::is_capturing(context.stream);
-    if (try_selection(preferred_, times_engines, tensors, context)) return true;
-
-    // Nothing is remembered of the failure, so the next call tries the preferred engines again.
-    const std::optional<Selection>& frugal = without_workspace();
-    const bool ran =
-        frugal && frugal->scratch_bytes < preferred_.scratch_bytes && try_selection(*frugal, false, tensors, context);
-    if (!ran) report_own_kernels("no room for cuDNN's scratch");
-    warn_once(plan_, join("the GPU has no room for ", preferred_.scratch_bytes, " bytes of scratch for cuDNN"));
-    return ran;
-  }
-
- private:
-  bool try_selection(Selection selection, bool times_engines, const Tensors& tensors,
-                     const bs_cuda_context& context) const {
-    const bool is_given = tensors.scratch && tensors.scratch_bytes >= static_cast<size_t>(selection.scratch_bytes);
-    const cuda::DeviceMemory allocated = is_given ? nullptr : cuda::try_scratch(context, selection.scratch_bytes);
-    if (!is_given && !allocated) return false;
-    execution_->run(tensors, context.stream, is_given ? tensors.scratch : allocated.get(),
-                    [&](size_t call, const Operands& operands, void* workspace) {
-                      if (times_engines) selection.engines[call] = fastest(call, context.stream, operands, workspace);
-                      selection.engines[call]->run(context.stream, operands, workspace);
-                    });
-    if (times_engines) {
-      preferred_ = selector_->of(selection.engines);
-      is_untimed_ = false;
-    }
-    report_selection(selection);
-    return true;
-  }
-
-  // On the call's own operands: every run overwrites the same result.
-  const Engine* fastest(size_t call, void* stream, const Operands& operands, void* workspace) const {
-    const std::vector<const Engine*> candidates = selector_->candidates(call);
-    std::pair<float, const Engine*> best{INFINITY, candidates[0]};
-    for (const Engine* engine : candidates) {
-      const auto run = [&] { engine->run(stream, operands, workspace); };
-      if (guarded(run) != BS_OK) continue;  // the first run also loads its kernels
-      for (int turn = 0; turn < kTimedRuns; ++turn) {
-        const float time = cuda::milliseconds_of(stream, run);
-        if (time < best.first) best = {time, engine};
-        if (time > 2 * best.first) break;
-      }
-    }
-    return best.second;
-  }
-
-  const std::optional<Selection>& without_workspace() const {
-    if (!frugal_) guarded([&] { frugal_ = selector_->select(BS_NO_WORKSPACE); });
-    return frugal_;
-  }
-
-  const bs_plan& plan_;
-  std::optional<Layout> layout_;
-  std::optional<Execution> execution_;
-  std::string obstacle_;
-  bool is_missing_ = true;
-
-  mutable std::mutex mutex_;
-  mutable std::optional<Selector> selector_;
-  mutable Selection preferred_;
-  mutable std::optional<Selection> frugal_;
-  mutable bool is_untimed_ = false;
+  std::shared_ptr<const Delegation> delegation;  // null if there is an obstacle
+  std::string obstacle;
+  bool is_missing = true;
+  size_t preferred_bytes = 0;
 };
 
-const char* obstacle_of(const bs_plan& plan, const Problem& call, const bs_cuda_context& context) {
-  preference_of(context);  // bad options are an error whether or not they matter
+const char* obstacle_of(const bs_plan& plan, const bs_cuda_context& context) {
   if (!plan.routes) return "no block is routed to cuDNN";
-  if (call.batch == 0) return "the batch is empty";
   if (context.workspace_byte_limit == 0) return "workspace_byte_limit is 0";
   return gpu::is_kernel_forced() ? "a kernel is forced" : nullptr;
 }
 
-const char* obstacle_of(const Problem& call, const Tensors& tensors) {
-  const auto is_aligned = [](const void* tensor) { return reinterpret_cast<uintptr_t>(tensor) % kAlignment == 0; };
-  const void* other_image = call.pass == BS_UPDAT ? tensors.operand : tensors.result;
-  return is_aligned(tensors.source) && is_aligned(other_image) ? nullptr : "a tensor is not aligned to 16 bytes";
+std::shared_ptr<const Routes> routes_for(const bs_plan& plan, const Problem& call, const bs_cuda_context& context) {
+  const Cache::Key key =
+      cuda::place_of_tables(context, call.pass, call.dtype, call.layout, call.batch, context.allow_tf32 != 0,
+                            call.needs_plain_sums, preference_of(context), context.workspace_byte_limit);
+  return plan.cache.get<Routes>(key, plan, call, context);
 }
 
-std::shared_ptr<const Routes> routes_for(const bs_plan& plan, const Problem& call, const bs_cuda_context& context) {
-  const Cache::Key key{call.pass,
-                       call.dtype,
-                       call.layout,
-                       call.batch,
-                       cuda::current_device(),
-                       reinterpret_cast<intptr_t>(context.tables.pool),
-                       context.allow_tf32 != 0,
-                       call.needs_plain_sums,
-                       preference_of(context),
-                       context.workspace_byte_limit};
-  return plan.cache.get<Routes>(key, plan, call, context);
+gpu::Entrant entrant_of(const bs_plan& plan, const Problem& call, int32_t preference, size_t rank) {
+  const auto make = [=, &plan](const bs_cuda_context& context) {
+    const auto routes = routes_for(plan, call, context);
+    if (!routes->delegation) fail(BS_UNAVAILABLE, routes->obstacle);
+    return routes->delegation->contender(preference, rank);
+  };
+  const std::string which = preference == BS_NO_WORKSPACE ? ", with no workspace" : rank ? join(", plan ", rank) : "";
+  return {join(pass_name(call.pass), " on cudnn: the routed blocks", which), 0, true, rank == 0, make};
+}
+
+// Nothing is remembered of a lack of room, so the next call tries the preferred engines again.
+bool run_routes(const bs_plan& plan, const Problem& call, int32_t preference, const Routes& routes,
+                const RunEntrant& run) {
+  try {
+    if (run(entrant_of(plan, call, preference, 0))) return true;
+    report_own_kernels("cuDNN's plan has not passed its check");
+    return false;
+  } catch (const Error& error) {
+    if (error.status != BS_OUT_OF_MEMORY) throw;
+    bool has_run = false;
+    guarded([&] {
+      has_run = routes.delegation->contender(BS_NO_WORKSPACE, 0)->scratch_bytes() < routes.preferred_bytes &&
+                run(entrant_of(plan, call, BS_NO_WORKSPACE, 0));
+    });
+    if (!has_run) report_own_kernels("no room for cuDNN's scratch");
+    warn_once(plan, error.what() + std::string(" for cuDNN"));
+    return has_run;
+  }
 }
 
 }  // namespace
 
 int64_t scratch_bytes(const bs_plan& plan, const Problem& call, const bs_cuda_context& context) {
-  if (obstacle_of(plan, call, context)) return 0;
+  if (obstacle_of(plan, context)) return 0;
   try {
-    return routes_for(plan, call, context)->scratch_bytes();
+    return routes_for(plan, call, context)->preferred_bytes;
+  } catch (const IsCapturing&) {
+    return 0;
   } catch (const Error& error) {
     if (error.status != BS_OUT_OF_MEMORY) throw;
     return 0;  // the call itself will try again, and warn
   }
 }
 
-bool try_routes(const bs_plan& plan, const Problem& call, const Tensors& tensors, const bs_cuda_context& context) {
-  const char* obstacle = obstacle_of(plan, call, context);
-  if (obstacle || (obstacle = obstacle_of(call, tensors))) {
-    report_own_kernels(obstacle);
+bool try_routes(const bs_plan& plan, const Problem& call, const Tensors& tensors, const bs_cuda_context& context,
+                const RunEntrant& run) {
+  const char* obstacle = obstacle_of(plan, context);
+  if (obstacle || !has_aligned_images(call, tensors)) {
+    report_own_kernels(obstacle ? obstacle : "a tensor is not aligned to 16 bytes");
     return false;
   }
   try {
     const auto routes = routes_for(plan, call, context);
-    if (cuda::is_capturing(context.stream)) plan.cache.pin(routes);  // each replay of the graph reads its tables
-    return routes->try_run(tensors, context);
+    if (routes->delegation) return run_routes(plan, call, preference_of(context), *routes, run);
+    report_own_kernels(routes->obstacle);
+    if (routes->is_missing) warn_once(plan, kMissing);
+  } catch (const IsCapturing&) {
+    report_own_kernels("a graph is being captured before any call has run");
   } catch (const Error& error) {
     // cuDNN's own allocations and launches can fail too. Our kernels overwrite whatever it wrote.
     if (error.status != BS_OUT_OF_MEMORY && error.status != BS_UNAVAILABLE) throw;
     report_own_kernels(error.what());
     warn_once(plan, "cuDNN failed");
-    return false;
   }
+  return false;
 }
 
-std::string line_of_routes(const Problem& call) { return join(pass_name(call.pass), " on cudnn: the routed blocks"); }
-
-gpu::Entrant entrant_of_routes(const bs_plan& plan, const Problem& call) {
-  return {line_of_routes(call), 0, true, true,
-          [&plan, call](const bs_cuda_context& context) { return routes_for(plan, call, context); }};
+std::vector<gpu::Entrant> entrants_of_routes(const bs_plan& plan, const Problem& call, int32_t preference) {
+  std::vector<gpu::Entrant> all;
+  while (all.size() < timed_engines(preference, 1)) all.push_back(entrant_of(plan, call, preference, all.size()));
+  return all;
 }
 
 bool is_available(const bs_plan& plan) {

@@ -55,28 +55,19 @@ const Engine* Selector::smallest(size_t call) {
   return best;
 }
 
-Selection Selector::select(int32_t preference) {
+Selection Selector::select(int32_t preference, size_t rank) {
   std::vector<const Engine*> engines;
+  size_t most = 1;
   for (size_t call = 0; call < engines_.size(); ++call) {
-    if (preference == BS_AUTOTUNE) {
-      const auto found = candidates(call);
-      engines.push_back(*std::max_element(found.begin(), found.end(), needs_less));
-    } else if (preference == BS_LIMITED_WORKSPACE) {
+    if (preference == BS_LIMITED_WORKSPACE) {
       engines.push_back(smallest(call));
     } else {
-      engines.push_back(within(call, preference == BS_NO_WORKSPACE ? 0 : most_workspace_, 1)[0]);
+      const auto found = within(call, preference == BS_NO_WORKSPACE ? 0 : most_workspace_, rank + 1);
+      engines.push_back(found.back());
+      most = std::max(most, found.size());
     }
   }
-  return of(std::move(engines));
-}
-
-Selection Selector::ranked(size_t rank) {
-  const std::vector<const Engine*> found = within(0, most_workspace_, rank + 1);
-  if (found.size() <= rank) fail(BS_UNAVAILABLE, "cuDNN has only ", found.size(), " plans");
-  return of({found[rank]});
-}
-
-Selection Selector::of(std::vector<const Engine*> engines) const {
+  if (most <= rank) fail(BS_UNAVAILABLE, "cuDNN has only ", most, " plans");
   const int64_t workspace = (*std::max_element(engines.begin(), engines.end(), needs_less))->workspace_bytes;
   return {std::move(engines), workspace, copy_bytes_ + std::max(workspace, rest_bytes_)};
 }

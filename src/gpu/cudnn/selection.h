@@ -23,13 +23,9 @@ class Selector {
   // Our kernels' `rest_bytes` for the other blocks share the room of the workspace.
   Selector(const Layout& layout, int64_t rest_bytes, int64_t byte_limit, const char* properties);
 
-  // For BS_AUTOTUNE, the candidate with the largest workspace, which makes room for timing any of them.
-  Selection select(int32_t preference);
-  Selection of(std::vector<const Engine*> engines) const;
-  // The engines of a call that are worth timing.
-  std::vector<const Engine*> candidates(size_t call) { return within(call, most_workspace_, kMostCandidates); }
-  // Of a layout with one call: the engine of this rank among those within the limit.
-  Selection ranked(size_t rank);
+  // For BS_FASTEST and BS_AUTOTUNE, each call takes the engine of this rank among those within the limit, or else its
+  // last one. Some call must have that many.
+  Selection select(int32_t preference, size_t rank);
 
   static constexpr size_t kMostCandidates = 16;
 

@@ -18,7 +18,7 @@ namespace {
 struct Engine {
   int64_t workspace_bytes;
   bool is_fallback, is_unbuildable, is_nondeterministic, uses_tensor_cores, converts_inputs, reduces_precision;
-  bool uses_fft, uses_winograd;
+  bool uses_fft, uses_winograd, is_wrong;
 };
 // Hears of each run, and gives its status.
 using Watcher = cudnnStatus_t (*)(int64_t engine, void* stream);
@@ -193,8 +193,8 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
     require(reinterpret_cast<uintptr_t>(workspace) % 128 == 0, "the workspace is not aligned");
     // Both before and after, which spoils any operand or result that the workspace overlaps.
     std::fill_n(workspace, bytes, 0xFF);
-    run_convolution(configuration.part(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH).part(CUDNN_ATTR_OPERATIONGRAPH_OPS),
-                    pack);
+    run_convolution(configuration.part(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH).part(CUDNN_ATTR_OPERATIONGRAPH_OPS), pack,
+                    engines.at(engine_of(configuration)).is_wrong);
     std::fill_n(workspace, bytes, 0xFF);
     const cudnnStatus_t status = watcher ? watcher(engine_of(configuration), handle->stream) : CUDNN_STATUS_SUCCESS;
     require(status == CUDNN_STATUS_SUCCESS, "a planted failure", status);

@@ -166,7 +166,7 @@ void check_convolution(const Descriptor& operation) {
           "the stand-in does not flip filters");
 }
 
-void run_convolution(const Descriptor& operation, const Descriptor& variant_pack) {
+void run_convolution(const Descriptor& operation, const Descriptor& variant_pack, bool is_wrong) {
   Convolution c(operation);
   Tensor& result = operation.type == CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR         ? c.y
                    : operation.type == CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR ? c.x
@@ -187,6 +187,9 @@ void run_convolution(const Descriptor& operation, const Descriptor& variant_pack
         }
       }
     }
+  }
+  if (is_wrong) {
+    for (double& value : result.values) value *= 1.25;
   }
   result.store();
 }

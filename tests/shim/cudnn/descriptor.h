@@ -54,6 +54,6 @@ struct Descriptor {
 
 // Refuses an operation whose sizes disagree.
 void check_convolution(const Descriptor& operation);
-void run_convolution(const Descriptor& operation, const Descriptor& variant_pack);
+void run_convolution(const Descriptor& operation, const Descriptor& variant_pack, bool is_wrong);
 
 }  // namespace stand_in

@@ -1,5 +1,6 @@
 // Stands in for this folder's CUDA sources in a build without nvcc.
 #include "core/error.h"
+#include "gpu/cuda/common/comparison.h"
 #include "gpu/cuda/common/folding.h"
 #include "gpu/cuda/common/runtime.h"
 #include "gpu/cuda/common/split_k.h"
@@ -21,18 +22,24 @@ int32_t compute_capability() { absent(); }
 DeviceFacts device_facts() { absent(); }
 std::string device_identity() { absent(); }
 int32_t device_of(const void*) { absent(); }
+OutsideCapture::OutsideCapture() { absent(); }
+OutsideCapture::~OutsideCapture() = default;
 void* allocate(size_t) { absent(); }
 void release(void*) { absent(); }
 void* allocate_on(void*, size_t) { absent(); }
 void release_on(void*, void*) { absent(); }
 void copy_on(void*, void*, const void*, size_t) { absent(); }
-void zero_on(void*, void*, size_t) { absent(); }
+void upload(void*, void*, const void*, size_t) { absent(); }
+void fill_on(void*, void*, unsigned char, size_t) { absent(); }
 void pause_on(void*, int32_t) { absent(); }
 void synchronize(void*) { absent(); }
 void order(void*, void*) { absent(); }
 bool is_capturing(void*) { absent(); }
+void call_when_graph_ends(void*, void (*)(void*), void*) { absent(); }
 float milliseconds_of(void*, const std::function<void()>&) { absent(); }
 
+void fill_randomly(const Queue&, int32_t, void*, int64_t, uint32_t) { absent(); }
+void compare(const Queue&, int32_t, const Comparison&) { absent(); }
 void fold_vectors(const Queue&, const Folding&) { absent(); }
 void round_filter(const Queue&, const Rounding&) { absent(); }
 void spread_weights(const Queue&, int32_t, const Spreading&, const void*, void*) { absent(); }

@@ -75,8 +75,7 @@ Upload::Upload(const bs_cuda_context& context, std::string_view bytes) {
   if (bytes.empty()) return;
   memory_ = is_given(context.tables) ? borrow(context.tables, bytes.size()) : from_cuda_malloc(bytes.size());
   if (!memory_) fail(BS_OUT_OF_MEMORY, "the GPU has no room for ", bytes.size(), " bytes of tables");
-  copy_on(context.stream, memory_.get(), bytes.data(), bytes.size());
-  synchronize(context.stream);
+  upload(context.stream, memory_.get(), bytes.data(), bytes.size());
 }
 
 }  // namespace blocksparse::cuda

@@ -1,5 +1,7 @@
 #include "gpu/cuda/common/packed_filter.h"
 
+#include "gpu/cuda/common/graphs.h"
+
 namespace blocksparse::cuda {
 namespace {
 
@@ -55,7 +57,7 @@ std::shared_ptr<const void> PackedFilter::get(const Tensors& tensors, void* stre
   if (tensors.prepared) {
     try {
       const auto copy = tensors.prepared->get<Copy>(key_, *this, stream, pack);
-      if (is_capturing(stream)) tensors.prepared->pin(copy);  // each replay of the graph reads it
+      keep_for_graph(stream, copy);
       return {copy, aligned(copy->memory.get())};
     } catch (const CannotKeep&) {  // a later call tries again
     }

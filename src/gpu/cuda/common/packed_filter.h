@@ -23,7 +23,7 @@ class PackedFilter {
   // it. Packs into `scratch` instead if the weights are not prepared, or if there is no copy yet and none can be made:
   // the device is full, or the stream is being captured into a graph. The result is aligned to kScratchAlignment if
   // `scratch` is. Hold it until the kernels that read it are queued. A copy that a graph has captured stays for as
-  // long as the prepared weights do.
+  // long as the graph does.
   std::shared_ptr<const void> get(const Tensors& tensors, void* stream, void* scratch, const Pack& pack) const;
 
  private:

@@ -1,3 +1,5 @@
+#include <optional>
+
 #include "gpu/cuda/common/driver.cuh"
 #include "gpu/cuda/common/launching.cuh"
 #include "gpu/cuda/common/runtime.h"
@@ -24,6 +26,14 @@ struct Event {
     guarded([&] { BS_CHECKED(cudaEventDestroy(handle)); });
   }
   cudaEvent_t handle;
+};
+
+struct Stream {
+  Stream() { BS_CHECKED(cudaStreamCreateWithFlags(&handle, cudaStreamNonBlocking)); }
+  ~Stream() {
+    guarded([&] { BS_CHECKED(cudaStreamDestroy(handle)); });
+  }
+  cudaStream_t handle;
 };
 
 __global__ void probe_kernel() {}
@@ -92,13 +102,28 @@ int32_t device_of(const void* memory) {
   return device;
 }
 
+OutsideCapture::OutsideCapture() {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  BS_CHECKED(cudaThreadExchangeStreamCaptureMode(&mode));
+  previous_mode_ = mode;
+}
+
+OutsideCapture::~OutsideCapture() {
+  auto mode = static_cast<cudaStreamCaptureMode>(previous_mode_);
+  guarded([&] { BS_CHECKED(cudaThreadExchangeStreamCaptureMode(&mode)); });
+}
+
 void* allocate(size_t bytes) {
+  const OutsideCapture scope;
   void* memory;
   BS_CHECKED(cudaMalloc(&memory, bytes));
   return memory;
 }
 
-void release(void* memory) { BS_CHECKED(cudaFree(memory)); }
+void release(void* memory) {
+  const OutsideCapture scope;
+  BS_CHECKED(cudaFree(memory));
+}
 
 void* allocate_on(void* stream, size_t bytes) {
   if (!attribute(cudaDevAttrMemoryPoolsSupported)) return allocate(bytes);
@@ -116,7 +141,17 @@ void copy_on(void* stream, void* to, const void* from, size_t bytes) {
   BS_CHECKED(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, typed(stream)));
 }
 
-void zero_on(void* stream, void* memory, size_t bytes) { BS_CHECKED(cudaMemsetAsync(memory, 0, bytes, typed(stream))); }
+void upload(void* stream, void* to, const void* from, size_t bytes) {
+  const OutsideCapture scope;
+  std::optional<Stream> beside;
+  if (is_capturing(stream)) stream = beside.emplace().handle;
+  copy_on(stream, to, from, bytes);
+  synchronize(stream);
+}
+
+void fill_on(void* stream, void* memory, unsigned char byte, size_t bytes) {
+  BS_CHECKED(cudaMemsetAsync(memory, byte, bytes, typed(stream)));
+}
 
 void pause_on(void* stream, int32_t microseconds) { launch({stream, {1, 1}}, pause_kernel, 1, 1, 1, 0, microseconds); }
 
@@ -132,6 +167,20 @@ bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status;
   BS_CHECKED(cudaStreamIsCapturing(typed(stream), &status));
   return status != cudaStreamCaptureStatusNone;
+}
+
+void call_when_graph_ends(void* stream, void (*call)(void*), void* argument) {
+  cudaUserObject_t object;
+  BS_CHECKED(cudaUserObjectCreate(&object, argument, call, 1, cudaUserObjectNoDestructorSync));
+  cudaStreamCaptureStatus status;
+  cudaGraph_t graph = nullptr;
+  try {
+    BS_CHECKED(cudaStreamGetCaptureInfo(typed(stream), &status, nullptr, &graph));
+    BS_CHECKED(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove));
+  } catch (const Error&) {
+    static_cast<void>(cudaUserObjectRelease(object, 1));
+    throw;
+  }
 }
 
 float milliseconds_of(void* stream, const std::function<void()>& work) {

@@ -37,12 +37,27 @@ int32_t compute_capability();   // 86 for sm_86, whatever this build was compile
 std::string device_identity();  // its model and its driver
 int32_t device_of(const void* memory);
 
+// While any stream is being captured, CUDA forbids calls such as cudaFree, and they ruin the capture. Within this scope
+// the thread may make them, for work that is no part of the graph.
+class OutsideCapture {
+ public:
+  OutsideCapture();
+  OutsideCapture(const OutsideCapture&) = delete;
+  ~OutsideCapture();
+
+ private:
+  int previous_mode_;
+};
+
+// These two disturb no capture.
 void* allocate(size_t bytes);
 void release(void* memory);
 void* allocate_on(void* stream, size_t bytes);
 void release_on(void* stream, void* memory);
 void copy_on(void* stream, void* to, const void* from, size_t bytes);
-void zero_on(void* stream, void* memory, size_t bytes);
+// Complete on return. It disturbs no capture, not even that of the stream.
+void upload(void* stream, void* to, const void* from, size_t bytes);
+void fill_on(void* stream, void* memory, unsigned char byte, size_t bytes);
 void pause_on(void* stream, int32_t microseconds);
 void synchronize(void* stream);
 // Has the work that is queued on `later` from now on wait for what is queued on `earlier` so far. The host does not
@@ -50,6 +65,8 @@ void synchronize(void* stream);
 void order(void* earlier, void* later);
 // Whether the stream's work goes into a CUDA graph instead of running.
 bool is_capturing(void* stream);
+// Once the graph that the stream is being captured into and all its instances are gone. `call` must not call CUDA.
+void call_when_graph_ends(void* stream, void (*call)(void*), void* argument);
 // Waits for what `work` queues on the stream.
 float milliseconds_of(void* stream, const std::function<void()>& work);
 

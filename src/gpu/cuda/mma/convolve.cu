@@ -122,12 +122,11 @@ __global__ void __launch_bounds__(kWarpTiles* kWarpSize, kResident)
                 source_offsets};
   };
 
-  auto reader = mover(0);
   for (int32_t place = threadIdx.x; place < staging.halo.positions; place += kThreads) {
     source_offsets[place] = halo_offset(job.image, staging.halo, tile, taps, job.source, place);
   }
   __syncthreads();
-  reader.start_reading(buffer(0));
+  mover(0).start_reading(buffer(0));
 
   if (threadIdx.x < kTilePositions) {
     result_offsets[threadIdx.x] = tile.result_offset(job.image, job.result, tile.position(job.image, threadIdx.x));
@@ -147,13 +146,11 @@ __global__ void __launch_bounds__(kWarpTiles* kWarpSize, kResident)
   for (int32_t first = 0, which = 0; first < source_count; first += staging.vectors, which ^= 1) {
     const bool feeds =
         lane < staging.vectors && first + lane < source_count && (sources[first + lane].warps >> warp & 1);
+    const auto reader = mover(first);  // made again, as the products leave no registers to keep it in
     wait_for_copies();
     reader.finish_reading(buffer(which));
     __syncthreads();  // this buffer is full, and no warp still reads the other
-    if (first + staging.vectors < source_count) {
-      reader = mover(first + staging.vectors);
-      reader.start_reading(buffer(which ^ 1));
-    }
+    if (first + staging.vectors < source_count) mover(first + staging.vectors).start_reading(buffer(which ^ 1));
     warp_tile.multiply(buffer(which).start, __ballot_sync(~0u, feeds), row_offsets, tap_offsets, taps.count);
   }
 

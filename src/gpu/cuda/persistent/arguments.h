@@ -35,6 +35,7 @@ struct Tiles {
 // Shared memory holds the barriers and then the stages, which are filled in turn.
 struct Ring {
   int32_t stages, stage_bytes, pixel_bytes;
+  int32_t* stall_flag;  // as in Tensors
 };
 constexpr int kSwizzleBytes = 1024;  // after which the pattern repeats
 constexpr int kBytesBeforeStages = 2 * kMostStages * 8 + kSwizzleBytes - 16;

@@ -20,7 +20,7 @@ BS_DEVICE void load_boxes(const Walk& walk, const Assignment& own, int warp) {
     const BoxPlace place(walk.sources, first);
     BS_ROLLED for (int32_t box = 0; box < own.box_count; ++box, cursor.advance(walk.ring)) {
       const int32_t channels[] = {Loader::channel_in(walk, own.first_box + box)};
-      cursor.wait_until_free();
+      cursor.wait_until_free(walk.ring);
       loader.copy_boxes(walk.ring, walk.sources, place, channels, 1, Layout::stage(walk.ring, cursor.stage));
       arrive_after_copies(Layout::full_barrier(cursor.stage));
     }
@@ -46,7 +46,7 @@ BS_DEVICE void transpose_among_four_lanes(Words& words) {
 class BoxWindow {
  public:
   BS_DEVICE void wait_for(const Ring& ring, int32_t box) {
-    for (; end_ <= box; ++end_, next_.advance(ring)) next_.wait_until_full();
+    for (; end_ <= box; ++end_, next_.advance(ring)) next_.wait_until_full(ring);
   }
 
   BS_DEVICE void release_before(const Ring& ring, int32_t box) {

@@ -115,7 +115,7 @@ class ConvolveSchedule final : public Schedule {
       pack_weights(queue, dtype_, walk_.fragments(), tensors.operand, to);
     });
     Convolution job = job_;
-    job.walk = walk_.over(tensors.source);
+    job.walk = walk_.over(tensors);
     job.packed = packed.get();
     job.result = tensors.result;
     convolve(queue, dtype_, shape_index_, grid_, job, tensors.epilogue);

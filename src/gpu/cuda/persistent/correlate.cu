@@ -28,7 +28,7 @@ BS_DEVICE void load_stages(const Correlation& pass, const Assignment& own, int w
         to += count * image.box_bytes;
       }
     };
-    cursor.wait_until_free();
+    cursor.wait_until_free(walk.ring);
     copy_boxes(walk.sources, 0, own.source_boxes);
     copy_boxes(pass.gradients, own.source_boxes, own.box_count);
     arrive_after_copies(Layout::full_barrier(cursor.stage));
@@ -128,7 +128,7 @@ BS_DEVICE void run_job(const Correlation& pass, const Assignment& own, const Job
   const int32_t first_group = job.step_count > 0 ? job.replica : pass.column_groups;
   RingCursor cursor;
   for (int32_t tile = own.first_tile; tile < walk.tiles.count; tile += own.tile_step, cursor.advance(walk.ring)) {
-    cursor.wait_until_full();
+    cursor.wait_until_full(walk.ring);
     for (int32_t group = first_group; group < pass.column_groups; group += pass.replicas) {
       sums.add_columns(pass, group, Layout::stage(walk.ring, cursor.stage));
     }

@@ -95,11 +95,11 @@ class CorrelateSchedule final : public Schedule {
 
   void run(const Tensors& tensors, void* stream) const override {
     Correlation pass = pass_;
-    pass.walk = walk_.over(tensors.source);
+    pass.walk = walk_.over(tensors);
     pass.gradients = gradients_.of(tensors.operand);
     pass.partial_sums = reinterpret_cast<float*>(aligned(tensors.scratch));
     const Queue queue = facts_.queue(stream);
-    if (cleared_bytes_) zero_on(stream, tensors.result, cleared_bytes_);  // no fragment holds a tap that never lands
+    if (cleared_bytes_) fill_on(stream, tensors.result, 0, cleared_bytes_);  // no fragment holds a tap that never lands
     correlate(queue, dtype_, grid_, pass);
     add_partial_sums(queue, dtype_, walk_.fragments(), partials_.rows<Partials>(), most_partials_, pass.partial_sums,
                      tensors.result);

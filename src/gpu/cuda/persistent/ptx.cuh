@@ -22,20 +22,29 @@ BS_DEVICE void arrive_after_copies(uint32_t barrier) {
   BS_AMPERE_ASM("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", : : "r"(barrier) : "memory");
 }
 
-// The whole warp waits for the end of the phase with this parity. A new barrier counts as past an odd phase.
-BS_DEVICE void wait_for_phase(uint32_t barrier, uint32_t parity) {
-  for (uint32_t has_ended;;) {
+// The whole warp waits for the end of the phase with this parity. A new barrier counts as past an odd phase. False
+// after some seconds of trying. Tries are counted and not timed, since the clock runs on while another process has the
+// GPU.
+BS_DEVICE bool wait_for_phase(uint32_t barrier, uint32_t parity) {
+  constexpr uint32_t kMostTries = 1 << 26;
+  BS_ROLLED for (uint32_t tries = 0, has_ended; tries < kMostTries; ++tries) {
 #if __CUDA_ARCH__ >= 900
     BS_AMPERE_ASM("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }",
                   : "=r"(has_ended) : "r"(barrier), "r"(parity) : "memory");
-    if (has_ended) return;
+    if (has_ended) return true;
 #else
     BS_AMPERE_ASM("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }",
                   : "=r"(has_ended) : "r"(barrier), "r"(parity) : "memory");
-    if (has_ended) return;
+    if (has_ended) return true;
     __nanosleep(20);  // which leaves the issue slots to the warps that it waits for
 #endif
   }
+  return false;
+}
+
+[[noreturn]] BS_DEVICE void end_thread() {
+  asm volatile("exit;" : : : "memory");
+  __builtin_unreachable();
 }
 
 // If `is_wanted`, starts to copy 16 aligned bytes, or to write zeros without reading if `is_real` is false. The

@@ -36,12 +36,21 @@ BS_DEVICE uint32_t swizzled(const Ring& ring, uint32_t address) {
   return address ^ (address >> 3 & (ring.pixel_bytes - 16));
 }
 
+BS_DEVICE void wait_or_give_up(const Ring& ring, uint32_t barrier, uint32_t parity) {
+  if (wait_for_phase(barrier, parity)) return;
+  if (!ring.stall_flag) __trap();
+  *ring.stall_flag = 1;
+  end_thread();
+}
+
 struct RingCursor {
   BS_DEVICE void advance(const Ring& ring) {
     if (++stage == ring.stages) stage = 0, parity ^= 1;
   }
-  BS_DEVICE void wait_until_full() const { wait_for_phase(Layout::full_barrier(stage), parity); }
-  BS_DEVICE void wait_until_free() const { wait_for_phase(Layout::free_barrier(stage), parity ^ 1); }
+  BS_DEVICE void wait_until_full(const Ring& ring) const { wait_or_give_up(ring, Layout::full_barrier(stage), parity); }
+  BS_DEVICE void wait_until_free(const Ring& ring) const {
+    wait_or_give_up(ring, Layout::free_barrier(stage), parity ^ 1);
+  }
 
   int32_t stage = 0;
   uint32_t parity = 0;

@@ -52,7 +52,7 @@ DeviceWalk::DeviceWalk(const WalkTables& tables, const bs_cuda_context& context)
   pairs_ = plan.channels->cache.get<DevicePairs>(key, context, *of.steps->matrix);
   walk_ = {assignments_.rows<Assignment>(),
            of.tile.tiles(*of.stencil),
-           {of.stages, of.stage_bytes, of.pixel_bytes()},
+           {of.stages, of.stage_bytes, of.pixel_bytes(), nullptr},
            box_channels_.rows<int32_t>(),
            {},
            of.tile.row_pixels(*of.stencil) * of.pixel_bytes()};
@@ -60,9 +60,10 @@ DeviceWalk::DeviceWalk(const WalkTables& tables, const bs_cuda_context& context)
                      int32_t(plan.image.mpq.taps())};
 }
 
-Walk DeviceWalk::over(const void* sources) const {
+Walk DeviceWalk::over(const Tensors& tensors) const {
   Walk walk = walk_;
-  walk.sources = sources_.of(sources);
+  walk.sources = sources_.of(tensors.source);
+  walk.ring.stall_flag = tensors.stall_flag;
   return walk;
 }
 

@@ -36,7 +36,7 @@ class DeviceWalk {
  public:
   DeviceWalk(const WalkTables& tables, const bs_cuda_context& context);
 
-  Walk over(const void* sources) const;
+  Walk over(const Tensors& tensors) const;
   const Column* columns() const { return columns_.rows<Column>(); }
   const Fragments& fragments() const { return fragment_table_; }
 

@@ -11,9 +11,11 @@ using shim::arrive_after_copies;
 using shim::first_shared_address;
 using shim::init_barrier;
 
-inline void wait_for_phase(uint32_t barrier, uint32_t parity, int line = __builtin_LINE()) {
-  shim::wait_for_phase(barrier, parity, line);
+inline bool wait_for_phase(uint32_t barrier, uint32_t parity, int line = __builtin_LINE()) {
+  return shim::wait_for_phase(barrier, parity, line);
 }
+
+[[noreturn]] inline void end_thread() { shim::abandon_launch(); }
 
 inline void copy_async_to(uint32_t to, uintptr_t from, bool is_real, bool is_wanted) {
   const void* source = reinterpret_cast<const void*>(from);

@@ -1,0 +1,6 @@
+"""A pruned ResNet-50, whole on the tuned CUDA kernels. docs/benchmarks.md has the method."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[3] / "examples"))
