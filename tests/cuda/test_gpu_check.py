@@ -198,7 +198,8 @@ def test_steps_share_the_time_and_a_fault_is_contained(tmp_path, monkeypatch):
         now[0] += check.seconds_left
         raise FailedError("out of time")
 
-    plan = [Step("a", work, 2), Step("faulty", lambda check: 1 / 0, 1), Step("b", work, 1), Step("c", work, 1)]
+    rows = ("a", work, 2), ("faulty", lambda check: 1 / 0, 1), ("b", work, 1), ("c", work, 1)
+    plan = [Step(*row, needs=()) for row in rows]
     results = command.run(plan, [step.name for step in plan], Check(tmp_path, tmp_path, {}), 100)
     assert limits == [40, 40, 20]
     assert "ZeroDivisionError" in results["faulty"].text

@@ -105,7 +105,7 @@ class Step(NamedTuple):
     name: str
     run: Callable[[Check], str]
     share: float
-    needs: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ("build",)
 
 
 def is_installed(module: str) -> bool:

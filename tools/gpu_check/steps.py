@@ -165,23 +165,18 @@ def _make(check: Check, target: str) -> None:
 
 # The most valuable first. Each share is about the seconds that the step may take on an H100 with 16 cores.
 STEPS = [
-    Step("gpu", find_gpu, 5),
+    Step("gpu", find_gpu, 5, needs=()),
     Step("build", build_core, 80, needs=("gpu",)),
-    *(
-        Step(name, run, share, needs=("build",))
-        for name, run, share in [
-            ("kernels", check_kernels, 55),
-            ("resnet50", run_resnet50, 45),
-            ("benchmark", benchmark, 75),
-            ("cudnn", check_cudnn, 35),
-            ("torch", partial(check_front_end, "torch"), 35),
-            ("jax", partial(check_front_end, "jax"), 25),
-            ("tensorflow", check_tensorflow, 100 if is_installed("tensorflow") else 1),
-            ("memcheck", partial(sanitize, "memcheck"), 20),
-            ("racecheck", partial(sanitize, "racecheck"), 20),
-            ("pycuda", check_pycuda, 5),
-            ("keras", check_keras, 45),
-            ("crossover", measure_crossover, 15),
-        ]
-    ),
+    Step("kernels", check_kernels, 55),
+    Step("resnet50", run_resnet50, 45),
+    Step("benchmark", benchmark, 75),
+    Step("cudnn", check_cudnn, 35),
+    Step("torch", partial(check_front_end, "torch"), 35),
+    Step("jax", partial(check_front_end, "jax"), 25),
+    Step("tensorflow", check_tensorflow, 100 if is_installed("tensorflow") else 1),
+    Step("memcheck", partial(sanitize, "memcheck"), 20),
+    Step("racecheck", partial(sanitize, "racecheck"), 20),
+    Step("pycuda", check_pycuda, 5),
+    Step("keras", check_keras, 45),
+    Step("crossover", measure_crossover, 15),
 ]
