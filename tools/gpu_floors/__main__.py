@@ -29,6 +29,7 @@ def main() -> int:
     parser.add_argument("--layers", nargs="+", choices=layers, metavar="NAME", help="from benchmarks/layers.py")
     options = parser.parse_args()
     _c_api.CORE_LIBRARY, code = options.shim.resolve(), MachineCode(options.compiled)
+    _c_api.core().bs_cuda_skip_checks(True)  # a counted launch skips its products, so it would fail its trial
 
     rows, bounds = [_HEAD, ["---"] * len(_HEAD)], []
     for name in options.layers or [*(layer.name for layer in main_layers()), "depthwise", "depthwise5x5"]:
