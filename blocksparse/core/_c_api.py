@@ -22,6 +22,7 @@ ACTIVATIONS = (None, *ACTIVATION_NAMES[1:])
 VECTORS = ("scale", "bias", "gamma", "beta", "mean", "variance")
 CPU, CUDA = 0, 1
 MAX_RANK = 8
+LINE_BYTES = 64
 
 Task = CFUNCTYPE(None, c_void_p)
 Submit = CFUNCTYPE(None, c_void_p, Task, c_void_p)
@@ -29,6 +30,10 @@ Submit = CFUNCTYPE(None, c_void_p, Task, c_void_p)
 
 class Threads(Structure):
     _fields_ = (("count", c_int32), ("pool", c_void_p), ("submit", Submit), ("fork_join", c_void_p))
+
+
+class Scattered(Structure):
+    _fields_ = (("array", c_void_p), ("array_bytes", c_int64), ("lines", c_void_p), ("line_count", c_int64))
 
 
 class CudaDescription(Structure):
@@ -143,6 +148,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bs_scratch_bytes": (c_void_p, POINTER(Call), POINTER(c_size_t)),
     "bs_run": (c_void_p, POINTER(Call)),
     "bs_hash_weights": (c_void_p, POINTER(Call), POINTER(ctypes.c_uint64)),
+    "bs_hash_scattered": (POINTER(Scattered), POINTER(Threads), POINTER(ctypes.c_uint64)),
     "bs_cpu_explain": (c_void_p, POINTER(Call), POINTER(c_char_p)),
     "bs_cpu_estimate": (c_void_p, POINTER(Call), POINTER(ctypes.c_double)),
     "bs_cpu_isa": (POINTER(c_char_p),),
