@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from .integers import integer, integers, is_sequence
@@ -21,6 +21,12 @@ class Axis(NamedTuple):
     dilation: int = 1
     pad_before: int = 0
 
+    @property
+    def overhang(self) -> int:
+        """How far the last output's last tap lies behind the last input."""
+        last_tap = (self.output_size - 1) * self.stride + (self.filter_size - 1) * self.dilation - self.pad_before
+        return last_tap + 1 - self.input_size
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -28,6 +34,22 @@ class Geometry:
 
     axes: tuple[Axis, ...]
     rank: int
+    # The window's padding behind each of the three axes. It changes no result, but tells a centred layer with a stride
+    # from a causal one.
+    given_padding_after: tuple[int, ...] = field(default=(0, 0, 0), compare=False, repr=False)
+
+    @property
+    def padding(self) -> tuple[tuple[int, int], ...]:
+        """(before, after) for each of the three axes: the nearest to the window's that gives the output's size."""
+        return tuple(
+            (axis.pad_before, min(max(given, axis.overhang), axis.overhang + axis.stride - 1))
+            for axis, given in zip(self.axes, self.given_padding_after, strict=True)
+        )
+
+    @property
+    def has_unread_padding(self) -> bool:
+        """Whether a stride stops short of all the padding behind some axis."""
+        return any(axis.overhang <= 0 < after for axis, (_, after) in zip(self.axes, self.padding, strict=True))
 
     @property
     def filter_size(self) -> tuple[int, ...]:
@@ -109,9 +131,10 @@ class Window:
                     f"{MAX_INDEX} an axis and {MAX_IMAGE_POSITIONS} positions"
                 )
         output_size = _image("output_size", output_size, self.rank)
-        before = [pair[0] for pair in padding]
+        before, after = zip(*padding, strict=True)
         axes = map(Axis, image_size, output_size, self.filter_size, self.strides, self.dilations, before)
-        return Geometry((*[Axis()] * (3 - self.rank), *axes), self.rank)
+        unused = 3 - self.rank
+        return Geometry((*[Axis()] * unused, *axes), self.rank, (0,) * unused + after)
 
     def transposed_length(self, axis: int, length: Any) -> Any:
         """The shortest input axis with this many outputs, from a number or a tensor. The padding must be numbers."""

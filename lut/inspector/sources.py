@@ -89,7 +89,7 @@ def _read_json(data: bytes) -> Plan:
     rule = _field("cudnn_rule", lambda thresholds: CudnnRule(**thresholds), fields.get("cudnn_rule") or {})
     # The axes that were filled in on the left are of no interest here.
     unused = next((index for index, axis in enumerate(geometry.axes[:2]) if axis != Axis()), 2)
-    return Plan(channel_map, Geometry(geometry.axes, 3 - unused), rule)
+    return Plan(channel_map, Geometry(geometry.axes, 3 - unused, geometry.given_padding_after), rule)
 
 
 def _field(name: str, read: Any, value: Any) -> Any:

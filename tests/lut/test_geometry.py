@@ -44,3 +44,18 @@ def test_padding_rules(window, size, output_size, pad_before):
 def test_bad_geometry_is_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("padding", "output_size", "sides", "is_unread"),
+    [
+        ((1, 1), None, (1, 1), True),
+        ((1, 0), None, (1, 0), False),
+        ((1, 1), 6, (1, 4), False),
+        ((1, 1), 3, (1, -1), False),
+    ],
+)
+def test_a_geometry_keeps_the_padding_that_gives_its_size(padding, output_size, sides, is_unread):
+    geometry = Window(3, 2, padding=[padding]).on(8, output_size)
+    assert (geometry.padding, geometry.has_unread_padding) == (((0, 0), (0, 0), sides), is_unread)
+    assert Window(3, 2, padding=[sides]).on(8) == geometry
