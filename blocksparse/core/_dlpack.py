@@ -1,6 +1,7 @@
 """DLPack's capsules, read and made. The structs are those of dlpack.h, version 1."""
 
 import ctypes
+import math
 from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -87,6 +88,12 @@ def lend(owner: Any, address: int, shape: tuple[int, ...], dtype: np.dtype[Any],
     tensor.data, tensor.device_type, tensor.device_id = address, CUDA, device
     tensor.code = 4 if is_bfloat16 else tensor.code
     return capsule
+
+
+def memory_of(capsule: Any) -> tuple[int, int]:
+    """The address and the size in bytes of a dense tensor. The capsule stays unused."""
+    tensor, _ = _open(capsule)
+    return (tensor.data or 0) + tensor.byte_offset, math.prod(tensor.shape[: tensor.ndim]) * tensor.bits // 8
 
 
 def _open(capsule: Any) -> tuple[_Tensor, int]:

@@ -72,7 +72,11 @@ class CorePlan:
         self.plan = plan
         self.handle = ctypes.c_void_p()
         tables = plan.channel_bytes, plan.image_bytes, plan.route_bytes
-        core().bs_convolution_create(_c_api.ConvolutionSpec(*map(_c_api.bytes_of, tables)), self.handle)
+        window = None
+        if plan.geometry.has_unread_padding:  # which the tables do not show, and which tells that it is not causal
+            _, _, filter_size, strides, dilations, _ = zip(*plan.geometry.axes, strict=True)
+            window = ctypes.pointer(_c_api.Window(filter_size, strides, dilations, plan.geometry.padding))
+        core().bs_convolution_create(_c_api.ConvolutionSpec(*map(_c_api.bytes_of, tables), window), self.handle)
         weakref.finalize(self, core().bs_convolution_destroy, self.handle)
 
     def __reduce__(self) -> Any:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from ..lut import Axis, ChannelMap, CudnnRule, Plan, Window, channel_bytes, route, route_bytes
+from ..lut import ChannelMap, CudnnRule, Plan, Window, channel_bytes, route, route_bytes
 from ._cudnn_options import DEFAULT_PREFERENCE, DEFAULT_WORKSPACE_BYTE_LIMIT
 
 
@@ -41,7 +41,7 @@ class Spec:
             strides=tuple(axis.stride for axis in axes),
             dilations=tuple(axis.dilation for axis in axes),
             padding="EXPLICIT",
-            explicit_paddings=tuple(side for axis in axes for side in (axis.pad_before, _pad_after(axis))),
+            explicit_paddings=tuple(side for pair in plan.geometry.padding for side in pair),
             data_format=data_format,
             route_tables=plan.route_bytes,
             cudnn_prefer=cudnn_prefer,
@@ -100,9 +100,3 @@ class Spec:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(filter_size={self.filter_size}, strides={self.strides})"
-
-
-def _pad_after(axis: Axis) -> int:
-    """The padding that ends the image at the last output's last tap, which also expresses a given output size."""
-    last_tap = (axis.output_size - 1) * axis.stride + (axis.filter_size - 1) * axis.dilation - axis.pad_before
-    return last_tap + 1 - axis.input_size
