@@ -80,13 +80,13 @@ def test_both_directions(isa, shape, activation, has_residual):
 
 
 def test_a_large_mean_an_outlier_or_a_long_batch_leaves_the_variance_right(isa):
-    inputs = random_inputs(300_000, 4, False)
+    inputs = random_inputs(300_000, 5, False)
     inputs["sums"][:, 1] += 1e6
     inputs["sums"][0, 2] = 1e5
+    inputs["sums"][:16, 4] = 98765.43
     inputs["sums"][:, 3] = 12345.678
     got, wanted = run(inputs, 0, 2)["variance"], inputs["sums"].astype(float).var(axis=0)
-    # An outlier in a tile's first row is the worst case: it magnifies the rounding by the tile's rows.
-    assert (np.abs(got - wanted) <= np.array([1e-6, 1e-6, 2e-4, 0]) * wanted + 1e-12).all(), (got, wanted)
+    assert (np.abs(got - wanted) <= np.array([1e-6, 1e-6, 2e-6, 0, 3e-5]) * wanted + 1e-12).all(), (got, wanted)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

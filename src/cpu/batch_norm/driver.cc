@@ -38,6 +38,7 @@ class BatchNorm {
         row_tiles_(ceil_div(norm.rows, kTileRows)),
         padded_(round_up(norm.channels, kLineFloats)),
         totals_(2 * row_tiles_ * padded_),
+        centres_(row_tiles_ * padded_),
         mean_(padded_),
         scale_(padded_),
         beta_(padded_),
@@ -73,6 +74,7 @@ class BatchNorm {
  private:
   int64_t rows_of(int64_t row_tile) const { return std::min(kTileRows, norm_.rows - row_tile * kTileRows); }
   float* totals(int64_t row_tile, int which) { return totals_.data() + (2 * row_tile + which) * padded_; }
+  float* centre(int64_t row_tile) { return centres_.data() + row_tile * padded_; }
   double inverse_deviation(int64_t channel) const { return 1 / std::sqrt(norm_.variance[channel] + norm_.epsilon); }
 
   template <typename Visit>
@@ -87,6 +89,7 @@ class BatchNorm {
                      norm_.channels,
                      int32_t(std::min(kTileChannels, norm_.channels - first)),
                      {totals(row_tile, 0) + first, totals(row_tile, 1) + first},
+                     centre(row_tile) + first,
                      &mean_[first],
                      &scale_[first],
                      &beta_[first],
@@ -107,13 +110,12 @@ class BatchNorm {
   }
 
   void combine_moments() {
-    const auto first_row = [&](int64_t tile) { return norm_.sums + tile * kTileRows * norm_.channels; };
     auto means = add_over_tiles([&](int64_t tile, int64_t channel) {
-      return double(first_row(tile)[channel]) * rows_of(tile) + totals(tile, 0)[channel];
+      return double(centre(tile)[channel]) * rows_of(tile) + totals(tile, 0)[channel];
     });
     for (double& mean : means) mean /= norm_.rows;
     const auto squares = add_over_tiles([&](int64_t tile, int64_t channel) {
-      const double offset = first_row(tile)[channel] - means[channel];
+      const double offset = centre(tile)[channel] - means[channel];
       return totals(tile, 1)[channel] + offset * (2.0 * totals(tile, 0)[channel] + offset * rows_of(tile));
     });
     for (int64_t channel = 0; channel < norm_.channels; ++channel) {
@@ -135,6 +137,7 @@ class BatchNorm {
   const BatchNormKernels& kernels_;
   const int64_t row_tiles_, padded_;
   std::vector<float> totals_;                               // [row tile][2][channel]
+  std::vector<float> centres_;                              // [row tile][channel]
   std::vector<float> mean_, scale_, beta_, slope_, shift_;  // as in NormTile
 };
 

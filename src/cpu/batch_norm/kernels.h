@@ -11,7 +11,7 @@ namespace blocksparse::cpu {
 struct NormTile {
   int64_t first_element, rows, row_step;
   int32_t channels;
-  float* totals[2];
+  float *totals[2], *centre;
   // The activation's input is scale * (sums - mean) + beta, and the residual.
   const float *mean, *scale, *beta;
   float floor, ceiling;
@@ -20,7 +20,8 @@ struct NormTile {
 };
 
 struct BatchNormKernels {
-  // Of the differences from the tile's first row, and of their squares. Plain squares would cancel under a large mean.
+  // Of the differences from the tile's centre, which it sets, and of their squares. Plain squares would cancel under a
+  // large mean.
   void (*total_moments)(const NormTile&, const bs_batch_norm&);
   void (*normalise)(const NormTile&, const bs_batch_norm&);
   // Of the gradient of the activation's input, and of that times (sums - mean). Writes the residual's gradient.

@@ -43,13 +43,26 @@ BS_INLINE Floats through_activation(const NormTile& tile, Floats value, Floats g
 
 // The kernels copy their arguments, which any store might otherwise have changed.
 
-void total_moments(const NormTile& original, const bs_batch_norm& norm) {
-  const NormTile tile = original;
-  const float* sums = norm.sums;
+// The mean of the first rows. A single row might be an outlier, whose distance from the others would cancel instead.
+void find_centre(NormTile tile, const float* sums) {
+  constexpr int64_t kRows = 16;
+  tile.rows = smaller(tile.rows, kRows);
+  const float share = 1.0f / tile.rows;
   sweep(tile, [&](auto at) BS_INLINE_LAMBDA {
     auto in_first_row = at;
     in_first_row.element = tile.first_element + at.channel;
-    const Floats difference = at.read(sums) - in_first_row.read(sums);
+    at.add_to(tile.centre, (at.read(sums) - in_first_row.read(sums)) * share);
+  });
+  tile.rows = 1;
+  sweep(tile, [&](auto at) BS_INLINE_LAMBDA { at.add_to(tile.centre, at.read(sums)); });
+}
+
+void total_moments(const NormTile& original, const bs_batch_norm& norm) {
+  const NormTile tile = original;
+  const float* sums = norm.sums;
+  find_centre(tile, sums);
+  sweep(tile, [&](auto at) BS_INLINE_LAMBDA {
+    const Floats difference = at.read(sums) - at.of(tile.centre);
     at.add_to(tile.totals[0], difference);
     at.add_to(tile.totals[1], difference * difference);
   });
