@@ -13,6 +13,7 @@ from ..core._spec import Spec
 from . import loans
 from .epilogue import GRADIENTS_BY_OUTPUT, Epilogue
 from .library import raw_ops, warn_of_an_unused_gpu
+from .prepared import eager_input_holders
 
 # TensorFlow would put int64 sizes in a GPU's memory, and the host would then wait for the stream to read them back.
 HOST = "/device:CPU:0"
@@ -92,6 +93,8 @@ class Convolution(Spec):
             linear = replace(epilogue, activation="linear")
             return epilogue.activate(self.fused(source, kernel, linear, image_size, prepare))
         arguments = epilogue.arguments() | {"prepare": prepare}
+        if prepare and tf.executing_eagerly():
+            arguments["input_holders"] = eager_input_holders()
         if image_size is None:
             return self._run(raw_ops.blocksparse_fused_fprop, source, kernel, **arguments)
         return self._run(raw_ops.blocksparse_fused_bprop, source, kernel, image_size, **arguments)

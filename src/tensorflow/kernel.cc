@@ -123,7 +123,7 @@ class LoadedNode {
   std::shared_ptr<bs_prepared> FindPrepared(OpKernelContext* context, const bs_call& call) const {
     absl::InlinedVector<const tensorflow::Tensor*, 1 + BS_VECTOR_COUNT> weights;
     for (const int input : node_.weight_inputs()) weights.push_back(&context->input(input));
-    return PreparedStore::Get().Find(key_, weights, convolution_.get(), call);
+    return PreparedStore::Get().Find(key_, weights, node_.input_holders(), convolution_.get(), call);
   }
 
   Node node_;
@@ -163,6 +163,19 @@ class Kernel final : public tensorflow::OpKernel {
   std::weak_ptr<const LoadedNode> loaded_;
   std::shared_ptr<const LoadedNode> owned_;
 };
+
+class CountHolders final : public tensorflow::OpKernel {
+ public:
+  using OpKernel::OpKernel;
+
+  void Compute(OpKernelContext* context) override {
+    tensorflow::Tensor* count = nullptr;
+    OP_REQUIRES_OK(context, context->allocate_output(0, {}, &count));
+    count->scalar<int32_t>()() = context->input(0).RefCount();
+  }
+};
+
+REGISTER_KERNEL_BUILDER(Name("BlocksparseCountHolders").Device("CPU"), CountHolders);
 
 template <const OpKind& kKind, UseDevice kUseDevice>
 void RegisterKernel(const char* device) {

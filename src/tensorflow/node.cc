@@ -141,6 +141,7 @@ absl::Status Node::ReadEpilogue(Attributes& attributes) {
   call_.slope = attributes["negative_slope"].f();
   if (call_.slope < 0) return Invalid("negative_slope must be 0 or more, got ", call_.slope);
   prepares_ = attributes["prepare"].b();
+  input_holders_ = attributes["input_holders"].i();
   return absl::OkStatus();
 }
 

@@ -54,6 +54,7 @@ class Node {
   // All that the attributes say: no tensors, threads or stream.
   const bs_call& call() const { return call_; }
   bool prepares() const { return prepares_; }
+  int64_t input_holders() const { return input_holders_; }
   bool is_pointwise() const {
     return std::all_of(window_.filter_size, window_.filter_size + 3, [](int64_t taps) { return taps == 1; });
   }
@@ -78,6 +79,7 @@ class Node {
   bs_window window_{};
   bs_call call_{};
   bool prepares_ = false;
+  int64_t input_holders_ = 1;
   std::vector<int> roles_, weight_inputs_;
 };
 

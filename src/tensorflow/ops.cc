@@ -26,6 +26,7 @@
 //   activation         linear, relu, relu6, leaky_relu, silu, hard_silu or gelu
 //   prepare            keeps the weights packed and folded while their buffers live (prepared_store.h). They must not
 //                      be those of reference variables
+//   input_holders      the references to an input's buffer that calling the op makes. An eager call has more than one
 
 #include <vector>
 
@@ -112,7 +113,8 @@ absl::Status InferShape(const OpKind& kind, InferenceContext* context) {
       .Attr("epsilon: string = '0'")                               \
       .Attr("activation: string = 'linear'")                       \
       .Attr("negative_slope: float = 0.2")                         \
-      .Attr("prepare: bool = false")
+      .Attr("prepare: bool = false")                               \
+      .Attr("input_holders: int >= 1 = 1")
 // clang-format on
 
 BS_REGISTER_CONVOLUTION_OP(kFprop)
@@ -143,5 +145,15 @@ BS_REGISTER_CONVOLUTION_OP(kFusedBprop)
     .Input("filter: W")
     .Input("image_size: int64")
     .BS_EPILOGUE.Output("input_gradient: T");
+
+// The references to its input's buffer, from which Python learns `input_holders`.
+REGISTER_OP("BlocksparseCountHolders")
+    .Input("input: float")
+    .Output("count: int32")
+    .SetIsStateful()
+    .SetShapeFn([](InferenceContext* context) {
+      context->set_output(0, context->Scalar());
+      return absl::OkStatus();
+    });
 
 }  // namespace blocksparse

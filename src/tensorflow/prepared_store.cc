@@ -1,6 +1,7 @@
 #include "prepared_store.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "tensorflow/core/common_runtime/dma_helper.h"
 
@@ -11,6 +12,28 @@ tensorflow::TensorBuffer* BufferOf(const tensorflow::Tensor& tensor) {
   return const_cast<tensorflow::TensorBuffer*>(tensorflow::DMAHelper::buffer(&tensor));
 }
 
+// A slice does not show who holds the rest of its buffer.
+bool IsBorrowed(const tensorflow::Tensor* tensor) {
+  tensorflow::TensorBuffer* buffer = BufferOf(*tensor);
+  return buffer != buffer->root_buffer() || !buffer->OwnsMemory();
+}
+
+// A digest of the first, the middle and the last word of each.
+uint64_t SamplesOf(PreparedStore::Weights weights) {
+  uint64_t digest = 0;
+  for (const tensorflow::Tensor* weight : weights) {
+    const auto* bytes = static_cast<const char*>(weight->data());
+    const size_t size = BufferOf(*weight)->size();
+    if (size < sizeof digest) continue;
+    for (const size_t start : {size_t{0}, (size - sizeof digest) / 2, size - sizeof digest}) {
+      uint64_t word;
+      std::memcpy(&word, bytes + start, sizeof word);
+      digest = (digest ^ digest >> 29 ^ word) * 0x9e3779b97f4a7c15;
+    }
+  }
+  return digest;
+}
+
 }  // namespace
 
 // Never destroyed: TensorFlow's threads may outlive static destructors, and its allocators may not.
@@ -19,43 +42,86 @@ PreparedStore& PreparedStore::Get() {
   return store;
 }
 
-std::shared_ptr<bs_prepared> PreparedStore::Find(const Key& key, Weights weights, const bs_convolution* convolution,
-                                                 const bs_call& call) {
-  // Memory that TensorFlow has borrowed, as from NumPy, may change behind its back.
-  uint64_t hash = 0;
-  for (const tensorflow::Tensor* weight : weights) {
-    if (BufferOf(*weight)->RefCountIsOne()) return nullptr;  // it ends with this call
-    if (BufferOf(*weight)->root_buffer()->OwnsMemory()) continue;
-    if (call.backend != BS_CPU) return nullptr;
-    if (weight != weights.front()) {
-      hash = hash * 31 + std::hash<std::string_view>{}(weight->tensor_data());
-    } else if (bs_hash_weights(convolution, &call, &hash) != BS_OK) {
-      return nullptr;
-    }
-  }
+std::shared_ptr<bs_prepared> PreparedStore::Find(const Key& key, Weights weights, int64_t input_holders,
+                                                 const bs_convolution* convolution, const bs_call& call) {
+  const auto ends_with_call = [](const tensorflow::Tensor* weight) { return BufferOf(*weight)->RefCountIsOne(); };
+  if (std::any_of(weights.begin(), weights.end(), ends_with_call)) return nullptr;
+  const bool on_cpu = call.backend == BS_CPU, is_borrowed = std::any_of(weights.begin(), weights.end(), IsBorrowed);
+  const uint64_t samples = on_cpu ? SamplesOf(weights) : 0;
 
   std::vector<Entry> dropped;
-  const std::lock_guard<std::mutex> lock(mutex_);
+  std::unique_lock<std::mutex> lock(mutex_);
+  auto found = Lookup(key, weights);
+  const bool is_trusted = found != entries_.end() && !found->second.is_exposed && found->second.samples == samples;
+  // A concurrent call holds the buffers too. The CPU pays a hash for that doubt, but a GPU would pay a new packing, and
+  // its memory gets out through DLPack alone.
+  if (is_trusted && !is_borrowed && (!on_cpu || !HasOtherHolders(weights, input_holders)))
+    return found->second.prepared;
+
+  // Counted before the hash is taken, so that a view cannot write and end unseen in between.
+  const bool is_exposed = is_borrowed || HasOtherHolders(weights, input_holders);
+  const uint64_t exposures = exposures_;
+  uint64_t hash = 0;
+  if (on_cpu) {
+    lock.unlock();
+    ++hashes_;
+    if (bs_hash_weights(convolution, &call, &hash) != BS_OK) return nullptr;
+    lock.lock();
+    found = Lookup(key, weights);
+  }
+  const bool stays_exposed = is_exposed || exposures != exposures_;
+  if (found != entries_.end()) {
+    Entry& entry = found->second;
+    if (on_cpu && entry.hash == hash) {
+      entry.is_exposed = stays_exposed;
+      return entry.prepared;
+    }
+    Drop(found, dropped);
+  }
+  if (!on_cpu && is_exposed) return nullptr;
+
+  DropUnused(dropped);
   const void* filter = weights.front()->data();
+  if (entries_.count(filter) >= kMostEntriesOfFilter) Drop(entries_.find(filter), dropped);
+  bs_prepared* prepared = nullptr;
+  if (bs_prepared_create(&prepared) != BS_OK) return nullptr;
+  Entry entry{key.channel_map, key.layer, {}, hash, samples, stays_exposed, {prepared, bs_prepared_destroy}};
+  for (const tensorflow::Tensor* weight : weights) {
+    entry.weights.push_back(*weight);
+    ++own_references_[BufferOf(*weight)];
+  }
+  return entries_.emplace(filter, std::move(entry))->second.prepared;
+}
+
+PreparedStore::Entries::iterator PreparedStore::Lookup(const Key& key, Weights weights) {
   const auto is_same = [](const tensorflow::Tensor* given, const tensorflow::Tensor& held) {
     return BufferOf(*given) == BufferOf(held) && given->dtype() == held.dtype();
   };
-  for (auto [found, end] = entries_.equal_range(filter); found != end; ++found) {
-    Entry& entry = found->second;
+  for (auto [found, end] = entries_.equal_range(weights.front()->data()); found != end; ++found) {
+    const Entry& entry = found->second;
     if (entry.layer != key.layer) continue;
-    if (!std::equal(weights.begin(), weights.end(), entry.weights.begin(), entry.weights.end(), is_same)) continue;
-    if (entry.hash == hash) return entry.prepared;
-    dropped.push_back(std::move(entries_.extract(found).mapped()));
-    break;
+    if (std::equal(weights.begin(), weights.end(), entry.weights.begin(), entry.weights.end(), is_same)) return found;
   }
+  return entries_.end();
+}
 
-  DropUnused(dropped);
-  if (entries_.count(filter) >= kMostEntriesOfFilter) dropped.push_back(std::move(entries_.extract(filter).mapped()));
-  bs_prepared* prepared = nullptr;
-  if (bs_prepared_create(&prepared) != BS_OK) return nullptr;
-  Entry entry{key.channel_map, key.layer, {}, hash, {prepared, bs_prepared_destroy}};
-  for (const tensorflow::Tensor* weight : weights) entry.weights.push_back(*weight);
-  return entries_.emplace(filter, std::move(entry))->second.prepared;
+bool PreparedStore::HasOtherHolders(Weights weights, int64_t input_holders) const {
+  return std::any_of(weights.begin(), weights.end(), [&](const tensorflow::Tensor* weight) {
+    const auto own = own_references_.find(BufferOf(*weight));
+    return BufferOf(*weight)->RefCount() > 1 + input_holders + (own == own_references_.end() ? 0 : own->second);
+  });
+}
+
+void PreparedStore::Expose(const char* start, size_t bytes) {
+  const auto overlaps = [&](const tensorflow::Tensor& weight) {
+    const auto* own = static_cast<const char*>(weight.data());
+    return std::less<>{}(own, start + bytes) && std::less<>{}(start, own + BufferOf(weight)->size());
+  };
+  const std::lock_guard<std::mutex> lock(mutex_);
+  ++exposures_;
+  for (auto& [filter, entry] : entries_) {
+    entry.is_exposed |= std::any_of(entry.weights.begin(), entry.weights.end(), overlaps);
+  }
 }
 
 void PreparedStore::Release(size_t channel_map) {
@@ -70,21 +136,25 @@ void PreparedStore::Sweep() {
   DropUnused(dropped);
 }
 
+void PreparedStore::Drop(Entries::iterator entry, std::vector<Entry>& dropped) {
+  for (const tensorflow::Tensor& weight : entry->second.weights) {
+    if (--own_references_[BufferOf(weight)] == 0) own_references_.erase(BufferOf(weight));
+  }
+  dropped.push_back(std::move(entries_.extract(entry).mapped()));
+}
+
 template <typename Predicate>
 void PreparedStore::DropIf(Predicate predicate, std::vector<Entry>& dropped) {
-  for (auto next = entries_.begin(); next != entries_.end();) {
-    const auto entry = next++;
-    if (predicate(entry->second)) dropped.push_back(std::move(entries_.extract(entry).mapped()));
+  std::vector<Entries::iterator> found;
+  for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+    if (predicate(entry->second)) found.push_back(entry);
   }
+  for (const auto entry : found) Drop(entry, dropped);
 }
 
 void PreparedStore::DropUnused(std::vector<Entry>& dropped) {
-  std::unordered_map<const tensorflow::TensorBuffer*, int> own_references;
-  for (const auto& [filter, entry] : entries_) {
-    for (const tensorflow::Tensor& weight : entry.weights) ++own_references[BufferOf(weight)];
-  }
   const auto is_unused = [&](const tensorflow::Tensor& weight) {
-    return BufferOf(weight)->RefCount() == own_references[BufferOf(weight)];
+    return BufferOf(weight)->RefCount() == own_references_.at(BufferOf(weight));
   };
   DropIf([&](const Entry& entry) { return std::any_of(entry.weights.begin(), entry.weights.end(), is_unused); },
          dropped);
@@ -96,3 +166,9 @@ void PreparedStore::DropUnused(std::vector<Entry>& dropped) {
 extern "C" BS_API void bs_tensorflow_sweep(void* /*phase*/, void* /*details*/) {
   blocksparse::PreparedStore::Get().Sweep();
 }
+
+extern "C" BS_API void bs_tensorflow_expose(const char* start, size_t bytes) {
+  blocksparse::PreparedStore::Get().Expose(start, bytes);
+}
+
+extern "C" BS_API int64_t bs_tensorflow_hashes() { return blocksparse::PreparedStore::Get().hashes(); }

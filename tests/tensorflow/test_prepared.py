@@ -1,5 +1,6 @@
 """Inference packs a layer's weights once, never serves stale ones, and frees what it has kept."""
 
+import ctypes
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,8 @@ import pytest
 import tensorflow as tf
 
 from blocksparse import BlocksparseConv, ChannelMap, layers
-from blocksparse._ops.prepared import live_count, packing_calls
+from blocksparse._ops.prepared import hashing_calls, live_count, packing_calls
+from blocksparse.core._dlpack import memory_of
 from tests.tensorflow.oracle import assert_all_close, normal
 
 MAP = ChannelMap.grouped(16, 16, 2)
@@ -136,6 +138,67 @@ def test_memory_that_numpy_owns_may_change_behind_a_variable():
         array += 1
         np.testing.assert_array_equal(layer.kernel.numpy(), array)
         assert_right_and_packed_once(layer, layer.weights)
+
+
+def exported(variable, export=tf.experimental.dlpack.to_dlpack):
+    """A writable view, which lasts as long as the array does."""
+    capsule = export(tf.convert_to_tensor(variable))
+    address, size = memory_of(capsule)
+    memory = (ctypes.c_float * (size // 4)).from_address(address)
+    memory.capsule = capsule
+    return np.ctypeslib.as_array(memory)
+
+
+VIEWS = {
+    "to_dlpack": exported,
+    "__dlpack__": lambda variable: exported(variable, lambda tensor: tensor.__dlpack__()),
+    "__array__": lambda variable: tf.convert_to_tensor(variable).__array__(),
+}
+
+
+def test_a_write_through_a_view_is_seen(inference):
+    infer, weights = inference
+    for view_of in VIEWS.values():
+        for weight in weights:
+            for is_called_first in (False, True):
+                weight.assign(weight + 0.5)
+                if is_called_first:
+                    infer(IMAGES), infer(IMAGES)
+                view = view_of(weight)
+                for _ in range(2):
+                    view[3] += 1
+                    assert_right_and_packed_once(infer, weights)
+                view[4] += 1
+                assert weight.numpy()[4] == view[4]
+                del view
+                assert_right_and_packed_once(infer, weights)
+
+
+def test_a_write_through_a_view_that_ends_before_the_next_call_is_seen(inference):
+    infer, weights = inference
+    for name, view_of in VIEWS.items():
+        for weight in weights:
+            infer(IMAGES), infer(IMAGES)
+            view_of(weight)[... if name == "__array__" else 3] += 1
+            assert_right_and_packed_once(infer, weights)
+
+
+@pytest.mark.parametrize("inference", ["eager", "graph", "saved model"], indirect=True)
+def test_weights_are_hashed_only_while_they_are_exposed(inference):
+    infer, weights = inference
+
+    def hashes():
+        infer(IMAGES)
+        before = hashing_calls()
+        exported(infer(IMAGES))  # other tensors may be
+        infer(IMAGES)
+        return hashing_calls() - before
+
+    assert hashes() == 0
+    view = exported(weights[0])
+    assert hashes() == 2
+    del view
+    assert hashes() == 0
 
 
 def test_layers_that_share_buffers_but_read_them_otherwise_keep_their_own():
