@@ -53,7 +53,12 @@ BS_API bs_status bs_plan_describe(const bs_convolution* convolution, const int64
 /* ---- Prepared weights ---- */
 
 /* What calls have made of one layer's weights: the filter packed for each algorithm that ran, and the folded batch
- * norm. Pass it to every call for as long as the filter, the vectors and epsilon stay the same. */
+ * norm. Pass it to every call for as long as the values of the filter, the vectors and epsilon stay the same: the core
+ * does not look at them again.
+ *
+ * So a front end must know that they do, whatever wrote to them. An address or a version counter is no proof, since a
+ * view of the memory bypasses both. Either it can tell that nobody else can reach the memory, as TensorFlow's does, or
+ * it compares bs_hash_weights at each call, or it passes no prepared weights. */
 typedef struct bs_prepared bs_prepared;
 
 BS_API bs_status bs_prepared_create(bs_prepared** prepared);
@@ -88,7 +93,8 @@ typedef enum { BS_SCALE, BS_BIAS, BS_GAMMA, BS_BETA, BS_MEAN, BS_VARIANCE, BS_VE
 
 typedef enum { BS_CPU, BS_CUDA } bs_backend;
 
-/* BS_DIRECT rules out Winograd's and Fourier's transforms, whose rounding errors spread to neighbouring results. */
+/* BS_DIRECT rules out Winograd's and Fourier's transforms, whose rounding errors spread to neighbouring results.
+ * BS_ANY_ALGORITHM does too where the geometry or the weights call for it (docs/cpu.md). */
 typedef enum { BS_ANY_ALGORITHM, BS_DIRECT } bs_algorithm;
 
 /*              source            operand           result

@@ -17,6 +17,15 @@ CAUSAL_LAYERS = {
     "columns": (Window((3, 3), padding=[(1, 1), (2, 0)]), (14, 16), 1),
     "behind a transposed layer": (Window((4, 3), (2, 1), padding=[(0, 2), (1, 1)]), (32, 14), 0),
     "video": (Window((3, 3, 3), padding=[(2, 0), (1, 1), (1, 1)]), (10, 8, 8), 0),
+    "an image that an earlier op has padded": (Window((3, 3)), (18, 16), 0),
+    "rows that an earlier op has padded": (Window((3, 3), padding=[(0, 0), (1, 1)]), (18, 14), 0),
+    "columns that an earlier op has padded": (Window((3, 3), padding=[(1, 1), (0, 0)]), (14, 18), 1),
+    "rows that an earlier op has padded in part": (Window((3, 3), padding=[(1, 0), (1, 1)]), (17, 14), 0),
+    "padded rows, dilated": (Window((3, 3), dilations=2, padding=[(0, 0), (2, 2)]), (24, 14), 0),
+    "padded rows, strided": (Window((5, 5), 2), (36, 20), 0),
+    "rows in frames": (Window((3, 3), 2, padding=[(1, 0), (1, 1)]), (32, 16), 0),
+    "rows in frames, to be cropped": (Window((4, 3), (2, 1), padding=[(2, 2), (1, 1)]), (32, 14), 0),
+    "a padded video": (Window((3, 3, 3), padding=[(1, 1), (0, 0), (1, 1)]), (4, 18, 8), 1),
 }
 
 

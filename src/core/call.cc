@@ -106,7 +106,8 @@ CheckedCall::CheckedCall(const bs_convolution* convolution, const bs_call* given
   require_range("algorithm", call.algorithm, BS_ANY_ALGORITHM, BS_DIRECT);
   const int32_t layout = layout_of(call);
   plan = convolution->plan_for(measured.input_size);
-  const bool needs_plain_sums = call.algorithm == BS_DIRECT || may_be_causal(plan->image.mpq);
+  const bool needs_plain_sums =
+      call.algorithm == BS_DIRECT || may_be_causal(plan->image.mpq, convolution->shapes().window());
   problem = {call.pass, call.source.dtype, layout, call.source.shape[0], needs_plain_sums};
 }
 

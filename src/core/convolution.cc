@@ -44,5 +44,5 @@ std::shared_ptr<const bs_plan> bs_convolution::plan_for(const ImageSize& input_s
   require(std::count(input_size.begin(), input_size.end(), BS_UNKNOWN) == 0,
           "the size of the input image must be known, got ", Dimensions(input_size));
   const Cache::Key key{input_size[0], input_size[1], input_size[2]};
-  return derived_.get<Derived>(key, *channels_, shapes_.window(), input_size, route_tables_)->plan;
+  return derived_.get<Derived>(key, *channels_, *shapes_.window(), input_size, route_tables_)->plan;
 }

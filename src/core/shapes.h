@@ -24,7 +24,7 @@ class Shapes {
   // For any image size, or else for the plan's alone. One of the two may be null, and they must agree.
   Shapes(const Sizes& channels, const bs_window* window, const bs_plan* plan);
 
-  const Window& window() const { return *window_; }
+  const std::optional<Window>& window() const { return window_; }
 
   Measured measure(const bs_call& call) const;
 

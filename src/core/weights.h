@@ -10,6 +10,7 @@ struct bs_prepared {
 
   static inline std::atomic<int64_t> count{0};
   blocksparse::Cache cache;
+  blocksparse::Cache findings;  // what a back end has seen in the weights, which does not count as packing them
 };
 
 namespace blocksparse {

@@ -36,6 +36,9 @@ class Window {
   Dimensions filter_size() const { return {window_.filter_size, kImageAxes}; }
   int64_t taps() const { return window_.filter_size[0] * window_.filter_size[1] * window_.filter_size[2]; }
 
+  // Whether an axis is padded behind by a number, even if a stride stops short of it.
+  bool has_padding_after(int axis) const { return !window_.same_padding && window_.padding[axis][1] > 0; }
+
   // An axis of unknown size stays unknown.
   ImageSize output_size(const ImageSize& input_size) const;
   // For a size that is known.

@@ -2,9 +2,10 @@
 #include <thread>
 
 #include "core/backend.h"
-#include "core/call.h"
+#include "core/weights.h"
 #include "cpu/common/parallel.h"
 #include "cpu/dispatch.h"
+#include "cpu/screening/driver.h"
 
 using namespace blocksparse;
 using namespace blocksparse::cpu;
@@ -16,6 +17,13 @@ std::shared_ptr<const Pass> pass_for(const bs_plan& plan, const Problem& problem
   require(threads.count >= 0, "the thread count must not be negative, got ", threads.count);
   return problem.batch == 0 ? nullptr : Pass::of(plan, problem, std::clamp(threads.count, 1, kMostThreads));
 }
+
+struct KeptScreening : Screening {
+  KeptScreening(const bs_plan& plan, const Problem& problem, const void* operand)
+      : Screening(screen(plan, problem, operand)), channels(plan.channels) {}
+
+  const std::shared_ptr<const ChannelPlan> channels;  // so that no other map gets the address that is in the key
+};
 
 class CpuBackend final : public Backend {
  public:
@@ -36,25 +44,26 @@ class CpuBackend final : public Backend {
     }
     Tensors tensors = given;
     const size_t needed = pass->scratch_bytes();
+    require(!tensors.scratch || tensors.scratch_bytes >= needed, "the call needs ", needed, " bytes of scratch, got ",
+            tensors.scratch_bytes);
+    const auto screening = pass->has_transform() ? screening_of(plan, problem, tensors.operand) : nullptr;
+    if (screening && screening->needs_plain_sums) return run_plain_sums(plan, problem, tensors);
+
     const Memory own = tensors.scratch ? nullptr : scratch(needed);
     if (own) {
       tensors.scratch = own.get();
       tensors.scratch_bytes = needed;
     }
-    require(tensors.scratch_bytes >= needed, "the call needs ", needed, " bytes of scratch, got ",
-            tensors.scratch_bytes);
     Memory residual;
     if (tensors.epilogue.residual == tensors.result && !pass->takes_residual_in_place()) {
       residual = scratch(bytes_of(call_.result));
       tensors.epilogue.residual = std::memcpy(residual.get(), tensors.result, bytes_of(call_.result));
     }
-    if (pass->run(tensors, threads.count > 1 ? &threads : nullptr)) return;
-
-    // Plain sums keep a NaN or an infinity to the results that depend on it. They need scratch of their own.
-    Problem again = problem;
-    again.needs_plain_sums = true;
-    tensors.scratch = nullptr;
-    run(plan, again, tensors);
+    // Plain sums keep a NaN or an infinity to the results that depend on it.
+    if (!pass->run(tensors, threads.count > 1 ? &threads : nullptr)) run_plain_sums(plan, problem, tensors);
+    if (screening && !screening->plain_results.empty()) {
+      redo_results(plan, problem, tensors, screening->plain_results, threads, *this);
+    }
   }
 
   void fold(const Folding& job) const override { fold_on_host(job); }
@@ -77,6 +86,27 @@ class CpuBackend final : public Backend {
   Cache::Key place() const override { return {}; }
 
  private:
+  // Once for prepared weights, and else at every call.
+  std::shared_ptr<const Screening> screening_of(const bs_plan& plan, const Problem& problem,
+                                                const void* operand) const {
+    if (!call_.prepared || problem.pass == BS_UPDAT) return std::make_shared<Screening>(screen(plan, problem, operand));
+    const Table<AxisRow>& axes = plan.image.mpq.axes;
+    const Cache::Key key{reinterpret_cast<intptr_t>(plan.channels.get()),
+                         problem.pass,
+                         problem.dtype,
+                         axes[0].filter_size,
+                         axes[1].filter_size,
+                         axes[2].filter_size};
+    return call_.prepared->findings.get<KeptScreening>(key, plan, problem, operand);
+  }
+
+  // In place of a transform, for which the scratch was sized.
+  void run_plain_sums(const bs_plan& plan, Problem problem, Tensors tensors) const {
+    problem.needs_plain_sums = true;
+    if (tensors.scratch_bytes < scratch_bytes(plan, problem)) tensors.scratch = nullptr;
+    run(plan, problem, tensors);
+  }
+
   static Memory from_heap(size_t bytes) { return std::shared_ptr<char[]>(new char[bytes]); }
 
   const bs_call& call_;

@@ -12,9 +12,9 @@ namespace blocksparse::gpu {
 namespace {
 
 std::shared_ptr<const Tuner> tuner_for(const bs_plan& plan, const Problem& problem, const bs_cuda_context& context) {
-  const Cache::Key key = cuda::place_of_tables(
-      context, problem.pass, problem.dtype, problem.layout, problem.batch, context.allow_tf32 != 0,
-      problem.needs_plain_sums, cudnn::preference_of(context), context.workspace_byte_limit, forced_kernel_key());
+  const Cache::Key key = cuda::place_of_tables(context, problem.pass, problem.dtype, problem.layout, problem.batch,
+                                               context.allow_tf32 != 0, cudnn::preference_of(context),
+                                               context.workspace_byte_limit, forced_kernel_key());
   return plan.cache.get<Tuner>(key, plan, problem, context);
 }
 

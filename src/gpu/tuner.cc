@@ -42,7 +42,7 @@ std::string question_of(const cuda::Request& request, const Tensors& tensors, co
   }
   question += join(BS_VERSION, ' ', cuda::device_identity(), ' ', cuda::architectures(), ' ',
                    digest(request.plan.channels->store.bytes()), ' ', digest(request.plan.image.store.bytes()), ' ',
-                   context.cudnn_prefer, request.allow_tf32, problem.needs_plain_sums, case_of(tensors));
+                   context.cudnn_prefer, request.allow_tf32, case_of(tensors));
   if (request.plan.routes) question += join(' ', digest(request.plan.routes->store.bytes()));
   if (entrants.back().is_cudnn) question += join(' ', cudnn::library_version());
   for (const Entrant& entrant : entrants) question += '\n' + entrant.line;

@@ -36,12 +36,12 @@ def has_dot_products():
 
 def acausal_padding(rng, window):
     """Random padding that leaves a layer its transforms, as a causal layer has none."""
-    is_sequence, padding = sum(span > 1 for span in window.dilated_size) == 1, []
+    padding = []
     for span, stride in zip(window.dilated_size, window.strides, strict=True):
-        if span > 2 and (is_sequence or stride >= span - 1 or rng.random() < 0.7):
-            padding.append((rng.integers(1, span - 1), stride + rng.integers(3)))
-        else:
+        if span == 1:
             padding.append((-rng.integers(2), 0))
+        else:
+            padding.append((rng.integers(1, max(span - stride, (span + 1) // 2)), stride + rng.integers(3)))
     return padding
 
 

@@ -27,12 +27,12 @@ def test_the_future_never_reaches_the_past(name, channels_last):
 
 
 @pytest.mark.parametrize(
-    ("filter_size", "padding", "image_size"),
-    [(3, "same", 128), ((3, 3), "valid", (16, 16))],
-    ids=["a centred sequence", "an image without padding"],
+    ("filter_size", "strides", "image_size"),
+    [(3, 1, 128), ((3, 3), 1, (16, 16)), ((3, 3), 2, (56, 56))],
+    ids=["a centred sequence", "a centred image", "a stride that stops short of the padding"],
 )
-def test_what_cannot_be_time_keeps_its_transform(filter_size, padding, image_size):
-    plan = CorePlan(make_plan(ChannelMap.grouped(64, 64, 1), filter_size, image_size, padding))
+def test_what_cannot_be_time_keeps_its_transform(filter_size, strides, image_size):
+    plan = CorePlan(make_plan(ChannelMap.grouped(128, 128, 1), filter_size, image_size, "half", strides=strides))
     assert "Winograd" in plan.explain("fprop", batch=8, dtype="float32")
 
 
@@ -104,8 +104,8 @@ DISTRIBUTIONS = {
 def test_the_bound_on_each_element(isa, pass_name):
     rng = np.random.default_rng(2)
     for _ in range(20):
-        taps, inputs, size = rng.choice([2, 3, 3, 5]), rng.choice([1, 2, 16, 48]), rng.integers(6, 30)
-        plan = CorePlan(make_plan(ChannelMap.grouped(inputs, 16, 1), (taps, taps), (size, size), "valid"))
+        taps, inputs, size = rng.choice([3, 3, 5]), rng.choice([1, 2, 16, 48]), rng.integers(6, 30)
+        plan = CorePlan(make_plan(ChannelMap.grouped(inputs, 16, 1), (taps, taps), (size, size), "half"))
         kinds = rng.choice(list(DISTRIBUTIONS), 2)
         source, operand = (
             DISTRIBUTIONS[k](a, rng) for k, a in zip(kinds, random_arrays(plan, pass_name, rng), strict=True)

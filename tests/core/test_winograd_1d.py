@@ -20,9 +20,9 @@ def test_random_layers(isa, seed):
     rng = np.random.default_rng(seed)
     volume = seed % 4 == 0
     filter_size = (
-        rng.integers(1, 3),
-        rng.choice([3, 3, 5] if seed % 5 else [2]),
-        rng.integers(1 + (seed % 5 == 0), 4),
+        rng.choice([1, 3]),
+        3 if volume else rng.choice([3, 3, 5]),
+        rng.choice([1, 3]),
     )[not volume :]
     image_size = (rng.integers(3, 5), rng.integers(7, 34), rng.integers(6, 20))[not volume :]
     dilations = (1, 1, rng.integers(1, 3))[not volume :]

@@ -28,9 +28,9 @@ def test_random_layers(isa, seed):
     channel_map = random_tiles(rng, channels, block) if seed % 4 else ChannelMap.banded(*channels, block)
     rank = 1 if seed % 5 == 0 else 2
     strides, dilations = (rng.integers(1, 3, rank), 1) if seed % 2 else (1, rng.integers(1, 4, rank))
-    filter_size = rng.choice(
-        [3, 4, 5] if seed % 2 and min(strides) == 2 else [3, 5] if rank == 1 else [2, 3, 3, 5], rank
-    )
+    # Two taps are centred only if they are dilated.
+    sizes = [3, 4, 5] if np.min(strides) == 2 else [2, 3, 3, 5] if np.min(dilations) > 1 else [3, 5]
+    filter_size = rng.choice(sizes, rank)
     padding = acausal_padding(rng, Window(filter_size, strides, dilations))
     geometry = Window(filter_size, strides, dilations, padding).on(rng.integers(15, 400 if rank == 1 else 24, rank))
     plan, batch = CorePlan(Plan(channel_map, geometry)), int(rng.integers(1, 4))

@@ -1,4 +1,4 @@
-"""Causality and `algorithm="direct"` on our kernels and on cuDNN, and cuDNN's faulty engines."""
+"""Causality and plain sums on our kernels and on cuDNN, and cuDNN's faulty engines."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 from blocksparse.core import CorePlan, DeviceArray
 from blocksparse.lut import ChannelMap
 from tests.cases import PASSES
-from tests.causality import CAUSAL_LAYERS, causal_plan, check_causality
+from tests.causality import causal_plan, check_causality
 from tests.cuda.adapter import GpuPlan, on_kernels
 from tests.cuda.routed import EVERY_BLOCK, RoutedPlan, routed
 from tests.cuda.stand_in import Engine
@@ -27,17 +27,13 @@ def test_nor_does_it_on_cudnn(cudnn):
 
 
 @pytest.mark.parametrize("pass_name", PASSES)
-def test_cudnn_transforms_neither_a_causal_layer_nor_a_direct_one(stand_in, pass_name):
+def test_cudnn_never_transforms_since_the_weights_may_be_masked_or_of_one_sign(stand_in, pass_name):
     stand_in.script(Engine(notes="winograd"), Engine(notes="fft"), Engine())
     plan = CorePlan(routed(GROUPS, (3, 3)))
     arrays = [DeviceArray.from_numpy(np.ones(shape, np.float32)) for shape in plan.shapes(pass_name, 1)[:2]]
-    for algorithm in ("auto", "direct", "auto"):
+    for algorithm in ("auto", "direct"):
         plan.run(pass_name, *arrays, algorithm=algorithm)
-    assert stand_in.runs == [0, 2, 0]
-    for name in CAUSAL_LAYERS:
-        stand_in.runs.clear()
-        RoutedPlan(causal_plan(name, 2, EVERY_BLOCK)[0]).report(pass_name, batch=1)
-        assert stand_in.runs == ([] if name == "delayed" else [2]), name  # cuDNN has no negative padding
+    assert stand_in.runs == [2, 2]
 
 
 @pytest.mark.parametrize(

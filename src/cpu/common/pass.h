@@ -62,6 +62,8 @@ class Pass {
   // False if a transform met a NaN or an infinity, and so may have spread it to results that do not depend on it.
   [[nodiscard]] bool run(const Tensors& tensors, const bs_threads* threads) const;
   std::string explain() const;
+  // Whether it mixes neighbouring positions, as Winograd's algorithms do. If not, it computes plain sums.
+  virtual bool has_transform() const { return false; }
   // Whether the residual may be the result itself: each element is read before it is written, and written once.
   virtual bool takes_residual_in_place() const { return false; }
 

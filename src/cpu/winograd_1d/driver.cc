@@ -23,6 +23,8 @@ class Winograd1dPass final : public DirectPass {
         weight_transforms_(request.kernels<BySize<WeightTransforms>>()[size]),
         flips_taps_(image_taps_->axes[1].taps[0].offset > image_taps_->axes[1].taps[1].offset) {}
 
+  bool has_transform() const override { return true; }
+
  private:
   std::string name() const override { return join("1-D Winograd F(", size_.results, ", ", size_.taps, ")"); }
 

@@ -32,6 +32,8 @@ class Winograd2dPass final : public Pass {
  public:
   Winograd2dPass(const Request& request, std::shared_ptr<const PatchTiling> tiling, PatchChoice choice);
 
+  bool has_transform() const override { return true; }
+
  private:
   class Step;
   enum WorkspaceSection {

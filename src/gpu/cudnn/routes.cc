@@ -53,7 +53,7 @@ const char* obstacle_of(const bs_plan& plan, const bs_cuda_context& context) {
 std::shared_ptr<const Routes> routes_for(const bs_plan& plan, const Problem& call, const bs_cuda_context& context) {
   const Cache::Key key =
       cuda::place_of_tables(context, call.pass, call.dtype, call.layout, call.batch, context.allow_tf32 != 0,
-                            call.needs_plain_sums, preference_of(context), context.workspace_byte_limit);
+                            preference_of(context), context.workspace_byte_limit);
   return plan.cache.get<Routes>(key, plan, call, context);
 }
 

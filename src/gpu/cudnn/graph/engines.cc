@@ -101,10 +101,9 @@ class GraphEngines final : public Engines {
     if (note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) return convolution_.rules.allow_nondeterminism;
     if (note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE)
       return convolution_.call.dtype != BS_FLOAT32 || convolution_.rules.allow_tf32;
-    if (std::count(std::begin(kTransforms), std::end(kTransforms), note)) {
-      // In half precision a transform's errors exceed what the tuner's check allows.
-      return !convolution_.call.needs_plain_sums && element_bytes(convolution_.call.dtype) > 2;
-    }
+    // A transform would spoil a masked filter or one of a single sign (cpu/screening/screening.h), and the host cannot
+    // look at the weights without waiting for the stream.
+    if (std::count(std::begin(kTransforms), std::end(kTransforms), note)) return false;
     // Sums stay float32, and operands keep their type.
     return note != CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS && note != CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION;
   }
