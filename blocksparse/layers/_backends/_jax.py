@@ -1,11 +1,14 @@
 """The layers on JAX."""
 
+import gc
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.backend import get_backend
 
 from ...core._epilogue import Epilogue
 from ...jax._custom_call import glue
@@ -14,6 +17,8 @@ from ._common import LayerOp, finish
 
 
 class Op(LayerOp):
+    _has_fixed_traces = False
+
     def start(self, data_format: str) -> None:
         self.spec = self.spec_for_any_size(data_format)
 
@@ -22,6 +27,7 @@ class Op(LayerOp):
         pass_name, image_size = ("bprop", size) if self.is_transposed else ("fprop", ())
         bare = replace(epilogue, vectors={}, residual=None)  # a custom derivative must not close over tracers
         token = self.token(glue()) if self.follows_moves else b""
+        self._has_fixed_traces |= not token and any(isinstance(own, jax.core.Tracer) for own in (images, kernel))
         run = partial(convolve, self.spec, pass_name, token=token, allow_tf32=is_tf32_allowed())
 
         def whole(images: Any, kernel: Any, vectors: Any, residual: Any) -> Any:
@@ -39,10 +45,27 @@ class Op(LayerOp):
     def gradients(function: Any, arrays: Any) -> Any:
         return list(map(np.asarray, jax.grad(function)(list(map(jax.numpy.asarray, arrays)))))
 
-    @staticmethod
-    def forget_traces() -> None:
-        jax.clear_caches()  # a new `jit` of a model's step shares its traces with any old one that is still held
+    def forget_traces(self) -> None:
+        if not self._has_fixed_traces:
+            return
+        jax.clear_caches()
+        size = self.kernel_map.pair_count * math.prod(self.window.filter_size)
+        if _compiled_for(size):
+            gc.collect()
+        if names := _compiled_for(size):
+            raise ValueError(
+                f"blocks cannot move while {names[0]}, which was compiled ahead of time, holds the old ones. Delete "
+                "it, and compile it again after training"
+            )
+        self._has_fixed_traces = False
 
     @staticmethod
     def compiled(function: Any) -> Any:
         return jax.jit(function)
+
+
+def _compiled_for(size: int) -> list[str]:
+    """The live executables that convolve, and take a flat kernel of this size as an argument."""
+    modules = (module for own in get_backend().live_executables() for module in own.hlo_modules())
+    texts = ((module.name, module.to_string()) for module in modules)
+    return [name for name, text in texts if "blocksparse_convolution" in text and f"[{size}]" in text.split("\n")[0]]
