@@ -21,6 +21,7 @@ from ._backends._common import dtype_of
 from ._flat_kernel import FlatKernelLayer, read_uncast
 from ._kernel_functions import flat_constraint, flat_initializer, flat_regularizer
 from ._kernel_layout import KernelLayout
+from ._kernel_variable import KernelVariable
 from ._overrides import overridden
 
 # Importing it registers the ops, which an exported model needs. On another back end, making a layer is the error.
@@ -119,13 +120,13 @@ class BaseConv(FlatKernelLayer):
         self._describe_op()
         channel_axis = -1 if self.data_format == "channels_last" else 1
         self.input_spec = keras.InputSpec(ndim=self.rank + 2, axes={channel_axis: self.channel_map.in_channels})
-        self.kernel = self.add_weight(
-            name="kernel",
-            shape=(layout.size,),
-            initializer=flat_initializer(self.kernel_initializer, layout),
-            regularizer=flat_regularizer(self.kernel_regularizer, layout),
-            constraint=flat_constraint(self.kernel_constraint, layout),
-        )
+        initializer = flat_initializer(self.kernel_initializer, layout)
+        kernel = KernelVariable(initializer, (layout.size,), self.variable_dtype, name="kernel")
+        kernel.kernel_layout = layout
+        kernel.regularizer = flat_regularizer(self.kernel_regularizer, layout)
+        kernel.constraint = flat_constraint(self.kernel_constraint, layout)
+        self.kernel = kernel  # Keras tracks it from here on
+        kernel.trainable = self.trainable
         self.bias = None
         if self.use_bias:
             self.bias = self.add_weight(
@@ -244,14 +245,9 @@ class BaseConv(FlatKernelLayer):
         return op_class()(kernel_map, self._window, self._is_transposed, self.data_format, **options)
 
     def _move_blocks(self, kernel_map: ChannelMap) -> None:
+        self._op.move(kernel_map, self._stored_kernel)  # first, since it may refuse
         self.__dict__["channel_map"] = kernel_map.transposed() if self._is_transposed else kernel_map
-        self._kernel_layout = KernelLayout(kernel_map, self._window.filter_size)
-        self._op.move(kernel_map)
-
-    def _take_saved_blocks(self, kernel_map: ChannelMap) -> None:
-        if (notify := self._op.after_loaded_move) and _sizes_of(kernel_map) == _sizes_of(self._kernel_map()):
-            self._move_blocks(kernel_map)
-            notify()
+        self._kernel_layout = self._stored_kernel.kernel_layout = KernelLayout(kernel_map, self._window.filter_size)
 
     def _standing_in(self, kernel_map: ChannelMap, kernel: Any) -> AbstractContextManager[None]:
         """Meanwhile its calls run another map, with that flat kernel."""
@@ -301,10 +297,6 @@ class BaseConv(FlatKernelLayer):
         if self.padding == "causal" and rank != 1:
             raise ValueError(f'padding "causal" needs 1 image axis, got {rank}')
         return Window(integers("kernel_size", self.kernel_size, rank), self.strides, self.dilation_rate, self.padding)
-
-
-def _sizes_of(channel_map: ChannelMap) -> tuple[int, int, int]:
-    return channel_map.in_channels, channel_map.out_channels, channel_map.pair_count
 
 
 def _number_or_tuple(name: str, value: Any) -> int | tuple[int, ...]:

@@ -2,22 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..lut import ChannelMap
+from ._kernel_layout import Blocks
 
 KEY = "channel_map_fingerprint"  # beside the weights, in a weight file or a checkpoint
 MAP_KEY = "moved_channel_map"  # in a weight file, if the blocks may move during training
 _VERSION = 1
 
 
-def fingerprint(kernel_map: ChannelMap, kernel_size: int | Sequence[int]) -> bytes:
+def fingerprint(blocks: Blocks) -> bytes:
     """A version, and a hash of all that gives each weight its place. Release 0.1.0 saved none."""
-    sizes = np.atleast_1d(kernel_size)
-    sizes = sizes[:1] if np.ptp(sizes) == 0 else sizes  # 3 and (3, 3) are the same
+    kernel_map, sizes = blocks
     digest = hashlib.sha256()
     for numbers in (sizes, *kernel_map._inputs, *kernel_map._outputs):
         digest.update(np.append(np.size(numbers), numbers).astype("<i4").tobytes())

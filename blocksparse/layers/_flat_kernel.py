@@ -11,7 +11,7 @@ from ..lut.integers import integer
 from . import _fingerprint
 from ._backends import op_class
 from ._dense_view import DenseView, is_asked_by_its_wrapper
-from ._kernel_layout import KernelLayout
+from ._kernel_layout import Blocks, KernelLayout
 
 # Keras has no public way to read a variable uncast, and has moved its private one.
 try:
@@ -25,7 +25,6 @@ class FlatKernelLayer(keras.layers.Layer):
 
     _kernel_layout: KernelLayout
     bias: keras.Variable | None
-    _blocks_may_move = False  # then a weight file lists them
 
     def __init__(self, lora_rank: int | None, lora_alpha: float | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -127,17 +126,17 @@ class FlatKernelLayer(keras.layers.Layer):
         for number, weight in enumerate(self._saved_weights()):
             store[str(number)] = self._read_kernel() if weight is self._stored_kernel else weight
         store[_fingerprint.KEY] = np.frombuffer(self._fingerprint, np.uint8)
-        if self._blocks_may_move:
+        if self._blocks_may_move:  # then the file lists them
             store[_fingerprint.MAP_KEY] = _fingerprint.write_map(self._kernel_map())
 
     def load_own_variables(self, store: Any) -> None:
         keys, weights = set(store.keys()), self._saved_weights()
         if _fingerprint.KEY in keys:
             saved = np.asarray(store[_fingerprint.KEY]).tobytes()
-            if saved != self._fingerprint and _fingerprint.MAP_KEY in keys and self.built:
-                moved = _fingerprint.read_map(store[_fingerprint.MAP_KEY], self.name)
-                if saved == _fingerprint.fingerprint(moved, self.kernel_size):
-                    self._take_saved_blocks(moved)
+            if saved != self._fingerprint and _fingerprint.MAP_KEY in keys and self._blocks_may_move:
+                moved = Blocks.of(_fingerprint.read_map(store[_fingerprint.MAP_KEY], self.name), self.kernel_size)
+                if saved == _fingerprint.fingerprint(moved):
+                    self._stored_kernel.take_blocks(moved, moves_optimizer_state=False)  # the file has that too
             _fingerprint.check(saved, self._fingerprint, self.name)
         if (count := len(keys - {_fingerprint.KEY, _fingerprint.MAP_KEY})) != len(weights):
             state = f"has {len(weights)} weights" if self.built else "is not built"
@@ -159,13 +158,13 @@ class FlatKernelLayer(keras.layers.Layer):
         """The map whose inputs and outputs are the last two axes of the dense kernel."""
         raise NotImplementedError
 
-    def _take_saved_blocks(self, kernel_map: ChannelMap) -> None:
-        """Only where no trace of the old blocks would be left behind."""
-        raise NotImplementedError
+    @property
+    def _blocks_may_move(self) -> bool:
+        return getattr(self._stored_kernel, "move_blocks", None) is not None
 
     @property
     def _fingerprint(self) -> bytes:
-        return _fingerprint.fingerprint(self._kernel_map(), self.kernel_size)
+        return _fingerprint.fingerprint(Blocks.of(self._kernel_map(), self.kernel_size))
 
     @property
     def _stored_kernel(self) -> Any:

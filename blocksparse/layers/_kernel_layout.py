@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
@@ -13,9 +13,27 @@ from ..lut.integers import Ints
 from ..lut.limits import MAX_WEIGHTS
 
 
+class Blocks(NamedTuple):
+    """All that gives each weight of a flat kernel its place."""
+
+    channel_map: ChannelMap
+    kernel_size: tuple[int, ...]
+
+    @classmethod
+    def of(cls, channel_map: ChannelMap, kernel_size: Any) -> "Blocks":
+        sizes = tuple(np.atleast_1d(kernel_size).tolist())
+        return cls(channel_map, sizes[:1] if len(set(sizes)) == 1 else sizes)  # 3 and (3, 3) are the same
+
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        """What a move of the blocks leaves as it is."""
+        own = self.channel_map
+        return own.in_channels, own.out_channels, own.pair_count, self.kernel_size
+
+
 class KernelLayout:
     def __init__(self, channel_map: ChannelMap, kernel_size: tuple[int, ...]) -> None:
-        self.channel_map = channel_map
+        self.channel_map, self.blocks = channel_map, Blocks.of(channel_map, kernel_size)
         self.taps = math.prod(kernel_size)
         self.size = channel_map.pair_count * self.taps
         self.dense_shape = (*kernel_size, channel_map.in_channels, channel_map.out_channels)

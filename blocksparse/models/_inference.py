@@ -1,11 +1,15 @@
 """A model as a function with its weights built in."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import keras
 
 from ..layers._backends import op_class
+from ..layers._overrides import overridden
+from ._copies import layers_within
+from ._stock import SPARSE
 
 
 def for_inference(model: keras.Model) -> Callable[[Any], Any]:
@@ -23,10 +27,14 @@ def for_inference(model: keras.Model) -> Callable[[Any], Any]:
     if not model.built:
         raise ValueError(f"model {model.name!r} is not built: begin it with keras.Input, or call it once")
     values = [(weight, weight.numpy()) for weight in model.weights]
+    layouts = {own: own._kernel_layout for own in layers_within(model) if isinstance(own, SPARSE) and own.built}
     options = {"training": False} if model._call_has_training_arg else {}
 
     def infer(inputs: Any) -> Any:
-        with keras.StatelessScope(values):
+        with keras.StatelessScope(values), ExitStack() as stack:
+            for layer, layout in layouts.items():
+                if layer._kernel_layout is not layout:  # its blocks have moved since
+                    stack.enter_context(overridden(layer, _op=layer._op_for(layout.channel_map), _kernel_layout=layout))
             return model(inputs, **options)
 
     return op_class().compiled(infer)

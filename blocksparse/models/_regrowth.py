@@ -1,10 +1,7 @@
 """Moving the blocks of block-sparse layers during `fit`."""
 
-import gc
-import hashlib
 import itertools
 import math
-import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -22,7 +19,7 @@ from ..pruning import Schedule
 from ..pruning._cost import cost
 from ..pruning._regrowth import carried, grid_of, regrown
 from ._copies import layers_within
-from ._hooks import LastWord, optimizer_state_of
+from ._hooks import optimizer_state_of
 from ._stock import SPARSE, read_exclusions
 
 MOST_DENSE_WEIGHTS = 2**26  # each update holds the dense kernel and its gradient
@@ -30,7 +27,7 @@ MOST_DENSE_WEIGHTS = 2**26  # each update holds the dense kernel and its gradien
 _GRADIENT_SIZES = ("_velocity", "_velocity_hat", "_norm", "_accumulator", "_accumulated_grad", "_accumulated_delta_var")
 
 
-class PruneAndRegrow(LastWord):
+class PruneAndRegrow(keras.callbacks.Callback):
     """Trains a model of block-sparse layers, and now and then moves their weakest blocks to where they are missed most.
 
     Each layer keeps its number of weights, so every step is as fast as the last. An update takes the gradient of the
@@ -76,17 +73,15 @@ class PruneAndRegrow(LastWord):
         self.moved: list[float] = []
 
     def set_model(self, model: keras.Model) -> None:
-        """From here on a weight file may bring its own blocks, as that of `BackupAndRestore` does."""
+        """From here on restored weights bring their own blocks, as those of `EarlyStopping` or a backup do."""
         super().set_model(model)
-        for layer in layers_within(model):
-            if isinstance(layer, SPARSE) and layer.built:
-                layer._blocks_may_move = True
-                layer._op.after_loaded_move = partial(_forget_traces, weakref.ref(model))
+        for layer in (ours := _sparse_layers(model)):
+            if not _obstacle(layer, ours):
+                layer._stored_kernel.move_blocks = partial(_take_blocks, weakref.ref(model), weakref.ref(layer))
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._is_ready = False
         self._batch: Any = None  # for the update that is due
-        self._maps_of_epochs: dict[bytes, list[ChannelMap]] = {}  # by a hash of the kernels
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
@@ -95,7 +90,7 @@ class PruneAndRegrow(LastWord):
         """Blocks move only here, so validation and checkpoints never meet a block that has had no step."""
         if not self._is_ready:  # only now, since other callbacks restore weights as training begins
             self._get_ready()
-        elif not isinstance(self._unsynced_model.train_function, partial):  # a weight file has brought other blocks
+        elif not isinstance(self._unsynced_model.train_function, partial):  # restored weights brought other blocks
             self._trace_anew(self.model)
         if self._batch is not None:
             self._update(self.model, self._batch)
@@ -104,20 +99,8 @@ class PruneAndRegrow(LastWord):
         self._batch, self._wants_batch = None, self._progress < due
         self._earlier_progress, self._progress = self._progress, due
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        super().on_epoch_end(epoch, logs)
-        if self._is_ready:
-            self._maps_of_epochs[self._hash_of_kernels()] = [layer._kernel_map() for layer in self._tiles]
-
-    def _finish(self) -> None:
-        """`EarlyStopping` may have restored an earlier epoch's weights, which need that epoch's blocks."""
-        if not self._is_ready:
-            return
-        for layer, own in zip(self._tiles, self._maps_of_epochs.get(self._hash_of_kernels(), ()), strict=False):
-            if own != layer._kernel_map():
-                self._move(layer, own, keeps_kernel=True)
-        self._is_ready = False
-        _forget_traces(lambda: self.model)
+    def on_train_end(self, logs: Any = None) -> None:
+        _reset_functions(self.model)
 
     def _get_ready(self) -> None:
         model, epochs = self.model, self.params["epochs"]
@@ -136,23 +119,24 @@ class PruneAndRegrow(LastWord):
         self._progress = self._schedule.progress(self._epoch)
 
         excluded, self._tiles = read_exclusions(model, self._exclude), {}
-        for layer in layers_within(model):
-            if isinstance(layer, SPARSE) and layer not in excluded and _could_gain(layer):
-                if obstacle := _obstacle(layer):
-                    _warn(f"the blocks of layer {layer.name!r} stay, since {obstacle}")
-                else:
-                    self._tiles[layer] = grid_of(layer._kernel_map())
+        for layer in (ours := _sparse_layers(model)):
+            if layer not in excluded and _could_gain(layer):
+                if obstacle := _obstacle(layer, ours):
+                    raise ValueError(f"the blocks of layer {layer.name!r} cannot move, since {obstacle}; exclude it")
+                self._tiles[layer] = grid_of(layer._kernel_map())
         if not self._tiles:
-            _warn("no trainable layer has blocks to move; start from sparsify(model, density), or ChannelMap.random")
+            raise ValueError(
+                "PruneAndRegrow found no trainable layer with blocks to move; start from sparsify(model, density), "
+                "or ChannelMap.random"
+            )
         self._unsynced_model = model  # on JAX, `self.model` fetches the weights
         self._trace_anew(model)
-        gc.collect()
-        if traced := sorted({name for layer in self._tiles for name in layer._op.fixed_traces()}):
-            _warn(f"these functions hold the old blocks, and will be wrong until they are made again: {traced}")
         self._is_ready = True
 
     def _trace_anew(self, model: keras.Model) -> None:
-        _forget_traces(lambda: model)
+        for layer in self._tiles:
+            layer._op.forget_traces()
+        _reset_functions(model)
         model.train_function = partial(self._step, model.train_function, model.steps_per_execution)
         model.make_test_function()  # other callbacks may evaluate and predict between moves
         model.make_predict_function()
@@ -177,8 +161,6 @@ class PruneAndRegrow(LastWord):
                 layer._op.follows_moves = False
 
     def _update(self, model: keras.Model, batch: Any) -> None:
-        if not self._tiles:
-            return
         share, moved = self._fraction * (1 + math.cos(math.pi * self._earlier_progress)) / 2, 0
         wholes = [ChannelMap.grouped(len(tiles.inputs), len(tiles.outputs), 1) for tiles in self._tiles.values()]
         kernels = [
@@ -191,22 +173,31 @@ class PruneAndRegrow(LastWord):
             energies = (np.square(own.reshape(shape), dtype=np.float64).sum(axis=2).T for own in dense)
             if (new := regrown(old, tiles, next(energies), next(energies), share)) is not old:
                 moved += int(np.sum(carried(np.ones(layer._kernel_layout.size), old, new) == 0))
-                self._move(layer, new)
+                kernel = carried(layer.kernel.numpy(), old, new)
+                _move(layer, new, model.optimizer)
+                layer.kernel.assign(np.asarray(kernel))
         self.moved.append(float(moved / sum(layer._kernel_layout.size for layer in self._tiles)))
         if not op_class().can_follow_moves:
             self._trace_anew(model)
 
-    def _move(self, layer: keras.Layer, new: ChannelMap, keeps_kernel: bool = False) -> None:
-        state = optimizer_state_of(layer.kernel, self.model.optimizer)
-        for variable in state if keeps_kernel else (layer.kernel, *state):
-            # Adam divides by these. From zero, a new block's steps would be several times too long, and for long.
-            values = variable.numpy()
-            start = values.mean() if variable is not layer.kernel and variable.name.endswith(_GRADIENT_SIZES) else 0
-            variable.assign(carried(values, layer._kernel_map(), new, start))
-        layer._move_blocks(new)
 
-    def _hash_of_kernels(self) -> bytes:
-        return hashlib.sha256(b"".join(layer.kernel.numpy().tobytes() for layer in self._tiles)).digest()
+def _move(layer: keras.Layer, new: ChannelMap, optimizer: Any) -> None:
+    """The optimizer's state follows the blocks. The caller assigns the kernel."""
+    old = layer._kernel_map()
+    layer._move_blocks(new)
+    for variable in optimizer_state_of(layer._stored_kernel, optimizer):
+        # Adam divides by these. From zero, a new block's steps would be several times too long, and for long.
+        values = variable.numpy()
+        variable.assign(carried(values, old, new, values.mean() if variable.name.endswith(_GRADIENT_SIZES) else 0))
+
+
+def _take_blocks(
+    find_model: Callable[[], Any], find_layer: Callable[[], Any], new: ChannelMap, moves_optimizer_state: bool
+) -> None:
+    model = find_model()
+    _move(find_layer(), new, getattr(model, "optimizer", None) if moves_optimizer_state else None)
+    if model is not None:
+        _reset_functions(model)
 
 
 def _dense_loss(
@@ -221,29 +212,29 @@ def _dense_loss(
         return model.optimizer.scale_loss(model.compute_loss(x, y, outputs, sample_weight))
 
 
+def _sparse_layers(model: keras.Model) -> list[keras.Layer]:
+    return [layer for layer in layers_within(model) if isinstance(layer, SPARSE) and layer.built]
+
+
 def _could_gain(layer: keras.Layer) -> bool:
     """Not a dense layer, nor a depthwise one, whose kernels need each block where it is."""
     own = layer._kernel_map()
     return bool(layer._stored_kernel.trainable and own.density < 1 and cost(own) < 2 * own.density)
 
 
-def _obstacle(layer: keras.Layer) -> str | None:
-    layout = layer._kernel_layout
+def _obstacle(layer: keras.Layer, others: Iterable[keras.Layer]) -> str | None:
+    layout, kernel = layer._kernel_layout, layer._stored_kernel
+    if any(own is not layer and own._stored_kernel is kernel for own in others):
+        return "another layer has the same kernel"
     if math.prod(layout.dense_shape) > MOST_DENSE_WEIGHTS:
         return f"its dense kernel has over {MOST_DENSE_WEIGHTS} weights"
     if layout.repeats_pairs:
         return "some hold the same pair of channels"
-    if any(hasattr(own, "layout") for own in (layer.kernel.regularizer, layer.kernel.constraint)):
+    if any(hasattr(own, "layout") for own in (kernel.regularizer, kernel.constraint)):
         return "its regularizer or constraint depends on where they lie"
     return None
 
 
-def _forget_traces(find_model: Callable[[], keras.Model | None]) -> None:
-    if (model := find_model()) is not None:
-        model.train_function = model.test_function = model.predict_function = None
-        op_class().forget_traces()
-        model.make_train_function()  # `fit` may be past the point where it would
-
-
-def _warn(message: str) -> None:
-    warnings.warn(f"PruneAndRegrow: {message}", stacklevel=2)
+def _reset_functions(model: keras.Model) -> None:
+    model.train_function = model.test_function = model.predict_function = None
+    model.make_train_function()  # `fit` may be past the point where it would

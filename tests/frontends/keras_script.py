@@ -19,6 +19,7 @@ if os.environ["KERAS_BACKEND"] == "torch":
 import keras  # noqa: E402
 
 from blocksparse import ChannelMap, GradualPruning, PruneAndRegrow, densify, for_inference, layers, sparsify  # noqa: E402
+from tests.models import other_blocks  # noqa: E402
 from tests.models.moves import check_compiled_against_eager  # noqa: E402
 
 
@@ -64,6 +65,10 @@ assert callback.moved[0] > 0
 assert_same(regrown, densify(regrown).predict(images[:8], verbose=0))
 if keras.config.backend() == "jax":
     check_compiled_against_eager()
+    other_blocks.check_jax_functions()
+if keras.config.backend() != "tensorflow":  # which has tests of its own
+    other_blocks.check_weights_fit_only_their_own_blocks(folder)
+    other_blocks.check_weights_and_functions_across_a_move(folder)
 
 for path in folder.glob("*.keras"):
     assert_same(keras.saving.load_model(path), np.load(path.with_suffix(".npy")))

@@ -1,11 +1,8 @@
 """`PruneAndRegrow`, on teachers whose blocks the student has to find."""
 
-import warnings
-
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import callbacks
 
 from blocksparse import ChannelMap, PruneAndRegrow, densify
@@ -28,9 +25,7 @@ def student(channel_map=WRONG, kind=BlocksparseConv, optimizer=None, **options):
 
 def fit(model, *extra, epochs=4, kind=BlocksparseConv, **options):
     targets = np.asarray(student(WANTED, kind)(IMAGES))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "PruneAndRegrow")
-        return model.fit(IMAGES, targets, 16, epochs, verbose=0, callbacks=list(extra), shuffle=False, **options)
+    return model.fit(IMAGES, targets, 16, epochs, verbose=0, callbacks=list(extra), shuffle=False, **options)
 
 
 @pytest.mark.parametrize(
@@ -130,19 +125,10 @@ def test_blocks_go_on_moving_after_a_callback_has_loaded_others(tmp_path):
     assert_close(model.predict(IMAGES[:2], verbose=0), densify(model)(IMAGES[:2]))
 
 
-def test_what_cannot_follow_is_named():
-    model = student()
-
-    @tf.function
-    def serve(images):
-        return model(images)
-
-    serve(IMAGES)
-    with pytest.raises(UserWarning, match=r"hold the old blocks.*serve"):
-        fit(model, PruneAndRegrow())
-    with pytest.raises(UserWarning, match="hold the same pair"):
+def test_what_cannot_move_is_an_error():
+    with pytest.raises(ValueError, match=r"hold the same pair.*exclude it"):
         fit(student(ChannelMap([(range(8), range(8))] * 2, 16, 16)), PruneAndRegrow())
-    with pytest.raises(UserWarning, match="no trainable layer has blocks to move"):
+    with pytest.raises(ValueError, match="no trainable layer with blocks to move"):
         fit(student(ChannelMap.depthwise(16)), PruneAndRegrow())
     with pytest.raises(ValueError, match="fraction must be a number above 0"):
         PruneAndRegrow(0)

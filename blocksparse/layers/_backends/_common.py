@@ -24,7 +24,6 @@ class LayerOp:
     spec: Spec  # for any size; `start` sets it
     can_follow_moves, follows_moves = True, False
     _slot: Slot | None = None
-    after_loaded_move: Callable[[], None] | None = None  # set where a weight file may bring other blocks
 
     def __init__(
         self,
@@ -39,8 +38,9 @@ class LayerOp:
         self.channels_last, self.cudnn_rule, self.options = data_format == "channels_last", cudnn_rule, options
         self.start(data_format)
 
-    def move(self, kernel_map: ChannelMap) -> None:
-        """To a map of as many pairs. Traces keep the old one, unless they were made while it `follows_moves`."""
+    def move(self, kernel_map: ChannelMap, kernel: keras.Variable) -> None:
+        """To a map of as many pairs. Traces that were made while it `follows_moves` get it, and no other may run on."""
+        self.forget_traces()
         self.kernel_map = kernel_map
         self.start("channels_last" if self.channels_last else "channels_first")
         if self._slot:
@@ -71,17 +71,12 @@ class LayerOp:
         """For inference."""
         raise NotImplementedError
 
-    @staticmethod
-    def forget_traces() -> None:
-        """Where the framework would find an old trace for a new function."""
+    def forget_traces(self) -> None:
+        """Has those that do not follow moves traced again, where the framework can. Raises if one would be left."""
 
     # The rest is the same for every op. Only TensorFlow differs from these.
 
     end_of_data: tuple[type[Exception], ...] = (StopIteration,)  # what a training step raises then
-
-    def fixed_traces(self) -> list[str]:
-        """The names of the live traces that do not follow moves, where the framework can tell."""
-        return []
 
     @staticmethod
     def supports_jit() -> bool:

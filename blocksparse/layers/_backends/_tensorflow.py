@@ -1,6 +1,5 @@
 """The layers on TensorFlow, whose graphs may leave sizes unknown until they run."""
 
-import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +9,9 @@ import tensorflow as tf
 from ... import _ops
 from ..._ops.library import glue, has_a_gpu, has_an_unused_gpu
 from ...core._epilogue import Epilogue
-from ...lut import Plan
+from ...lut import ChannelMap, Plan
+from . import _tensorflow_traces
 from ._common import Function, LayerOp, Shape
-
-# Of its shape inference and its steps. They outlive the model's hold on them.
-_TRACES_OF_KERAS = ("scratch_graph", "one_step_on_", "multi_step_on_")
 
 
 class Op(LayerOp):
@@ -23,7 +20,10 @@ class Op(LayerOp):
     def start(self, data_format: str) -> None:
         self.spec = self.spec_for_any_size(data_format)
         self.any_size = _ops.Convolution(**self.spec.attributes())
-        self._fixed_graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+
+    def move(self, kernel_map: ChannelMap, kernel: Any) -> None:
+        _tensorflow_traces.stop(self, kernel.value, self._slot.token if self._slot else None)
+        super().move(kernel_map, kernel)
 
     def __call__(self, images: Any, kernel: Any, epilogue: Epilogue, size: Shape, prepare: bool) -> Any:
         # To an eager call every size is a run-time size: TensorFlow never frees an eager kernel, so tables for each
@@ -32,7 +32,8 @@ class Op(LayerOp):
         if tf.is_symbolic_tensor(images) and self.follows_moves:
             convolution = replace(convolution, channel_tables=self.token(glue), route_tables=b"")
         elif tf.is_symbolic_tensor(images):
-            self._fixed_graphs.add(images.graph)
+            if tf.is_symbolic_tensor(kernel) and kernel.op.type != "Const":  # a constant stays with its own blocks
+                _tensorflow_traces.note(self, images.graph)
             if None not in size:
                 plan = Plan(self.kernel_map, self.window.on(size), self.cudnn_rule)
                 convolution = _ops.Convolution.for_plan(plan, convolution.data_format, **self.options)
@@ -49,10 +50,6 @@ class Op(LayerOp):
             return tf.stack(
                 [known or self.window.transposed_length(axis, given[axis]) for axis, known in enumerate(size)]
             )
-
-    def fixed_traces(self) -> list[str]:
-        names = (getattr(graph, "name", "a graph") for graph in self._fixed_graphs)
-        return [name for name in names if not name.startswith(_TRACES_OF_KERAS)]
 
     @staticmethod
     def gradients(function: Any, arrays: Any) -> Any:
