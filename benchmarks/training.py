@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from blocksparse import PruneAndRegrow, for_inference, recover, sparsify
+from blocksparse import PruneAndRegrow, for_inference, freeze_batch_norms, recover, sparsify
 
 from .problem import Array
 from .timing import medians, timed
@@ -104,6 +104,7 @@ def contest(
         seconds, sparse = timed(calibrate)
         entrants.append(("Calibrated", f"density {density}", seconds, for_inference(sparse)))
         seconds, sparse = timed(partial(calibrate, RECOVERED_BLOCK, regroup=False))
+        freeze_batch_norms(sparse, frozen=False)  # so that their scales and offsets train too
         seconds += timed(partial(recover, sparse, dense, data[0], epochs=4, verbose=False))[0]
         entrants.append(("Calibrated and recovered", f"density {density}", seconds, for_inference(sparse)))
 

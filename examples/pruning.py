@@ -66,14 +66,15 @@ def main() -> None:
     results["recovered"] = measure(sparse, test_images, test_labels)
 
     print("\nTraining a new network that is sparse from the start")
-    fresh, callback = sparsify(network(), DENSITY, (4, 16), regroup=False, verbose=False), PruneAndRegrow(updates=8)
+    fresh = sparsify(network(), DENSITY, (4, 16), regroup=False, fold_batch_norm=True, verbose=False)
+    callback = PruneAndRegrow(updates=8)
     train(fresh, train_images, train_labels, 4e-3, callback)
     print("Its updates moved", ", ".join(f"{share:.0%}" for share in callback.moved), "of the weights")
     results["regrown"] = measure(fresh, test_images, test_labels)
 
     print(f"\nPruning the dense network to {DENSITY:.0%} while training goes on")
     train(model, train_images, train_labels, 1e-3, GradualPruning(DENSITY))
-    results["pruned in fit"] = measure(sparsify(model, verbose=False), test_images, test_labels)
+    results["pruned in fit"] = measure(sparsify(model, fold_batch_norm=True, verbose=False), test_images, test_labels)
 
     print(f"\nOn {len(test_images)} held-out digits:")
     for name, (accuracy, seconds) in results.items():

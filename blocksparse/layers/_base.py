@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import keras
+import numpy as np
 
 from ..core import _cudnn_options
 from ..core._algorithms import read_algorithm
@@ -41,6 +42,7 @@ class BaseConv(FlatKernelLayer):
     """A subclass supplies `_kernel_map` and `_output_size`."""
 
     _is_transposed = False
+    _output_places: list[int] | None = None  # where `sparsify` has put each of the old layer's outputs, if it moved any
 
     def __init__(
         self,
@@ -101,6 +103,16 @@ class BaseConv(FlatKernelLayer):
     def filters(self) -> int:
         """The number of output channels, under Keras's name for it."""
         return self.channel_map.out_channels
+
+    @property
+    def output(self) -> Any:
+        """The symbolic output. Its channels are in the old layer's order, even if `sparsify` has reordered them."""
+        return super().output if self._output_places is None else self._output_in_old_order
+
+    @cached_property
+    def _output_in_old_order(self) -> Any:
+        axis = -1 if self.data_format == "channels_last" else 1
+        return keras.ops.take(super().output, np.array(self._output_places), axis)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_built = "_op" in vars(self)
@@ -223,6 +235,7 @@ class BaseConv(FlatKernelLayer):
             "workspace_byte_limit": self.workspace_byte_limit,
             "cudnn_rule": None if self.cudnn_rule is None else asdict(self.cudnn_rule),
             "algorithm": self.algorithm,
+            **({"output_places": self._output_places} if self._output_places else {}),
         }
 
     @classmethod
@@ -232,7 +245,11 @@ class BaseConv(FlatKernelLayer):
             objects["cudnn_rule"] = CudnnRule(**rule)
         if isinstance(norm := config.get("batch_norm"), dict):
             objects["batch_norm"] = keras.saving.deserialize_keras_object(norm)
-        return super().from_config(config | objects)
+        arguments = config | objects
+        places = arguments.pop("output_places", None)
+        layer = super().from_config(arguments)
+        vars(layer)["_output_places"] = places  # Keras would wrap a list to track it
+        return layer
 
     def _describe_op(self) -> None:
         self._window = self._kernel_window(self.rank)

@@ -5,6 +5,7 @@ from typing import Any
 
 
 def live_objects(*kinds: type) -> list[Any]:
-    objects = gc.get_objects()
-    wanted = {kind for kind in set(map(type, objects)) if not set(kinds).isdisjoint(kind.__mro__)}
-    return [own for own in objects if type(own) in wanted]  # isinstance would wake lazy modules and proxies
+    classes = list(kinds)
+    for kind in classes:
+        classes += kind.__subclasses__()
+    return [own for own in gc.get_referrers(*classes) if type(own) in classes]  # each object refers to its class

@@ -12,7 +12,7 @@ def freeze_batch_norms(model: keras.Model, frozen: bool = True) -> list[keras.la
 
     >>> from blocksparse import sparsify
     >>> parts = keras.layers.Conv1D(8, 3, groups=2), keras.layers.BatchNormalization(), keras.layers.Flatten()
-    >>> sparse = sparsify(keras.Sequential([keras.Input((5, 8)), *parts]), verbose=False)
+    >>> sparse = sparsify(keras.Sequential([keras.Input((5, 8)), *parts]), fold_batch_norm=True, verbose=False)
     >>> [norm.trainable for norm in freeze_batch_norms(sparse)]
     [False]
     """

@@ -11,8 +11,10 @@ import keras
 from ..layers._backends import op_class
 from ..lut.integers import integer
 from ..pruning import GradualMasks, Pruning, Schedule
+from ._best_epochs import Judges
 from ._graph import Graph
 from ._hooks import LastWord, optimizer_state_of
+from ._opening import enclosed
 from ._stock import SPARSE, find_convolutions, in_layout_of, kernel_of, read_exclusions, read_kernel
 
 
@@ -23,7 +25,8 @@ class GradualPruning(LastWord):
     when there is much to spare. Frozen layers, and those that `sparsify` would skip, are left alone.
 
     Pruning is part of each step, so other callbacks see pruned weights, averaged ones too, wherever they are listed. A
-    run that resumes carries on with its schedule. If `fit` ends on weights that are denser than the target, it warns.
+    run that resumes carries on with its schedule. `EarlyStopping` and `ModelCheckpoint(save_best_only=True)` count only
+    what comes at the target density.
 
     Args:
         density: The target. It, `block`, `scope`, `exclude` and `regroup` are as in `sparsify`.
@@ -60,25 +63,31 @@ class GradualPruning(LastWord):
         if density is None:
             raise ValueError("density must be a number above 0 and at most 1, got None")
         self._pruning, self._exclude = Pruning(density, block, scope, regroup), exclude
+        self._trial = Pruning(density, block, scope, regroup=False)  # quick, to see at once where pruning will end
         self._start = None if start_epoch is None else integer("start_epoch", start_epoch, 0)
         self._end = None if end_epoch is None else integer("end_epoch", end_epoch, self._start or 0)
         self._updates = integer("updates", updates, 1)
         self.progress = 0.0
         self._schedule: Schedule | None = None
-        self._epochs_done = 0  # over all calls of `fit`
+        self._epoch = self._epochs_done = 0  # as `fit` counts them, and over all its calls
         self._set_aside: list[Any] = []  # the model's own train_function, while ours stands in for it
+        self._judges: Judges | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._is_ready = self._is_before_history = False
         self._restore_train_function()
+        self._release_judges()
+        self._judges = Judges(self)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
         self._epochs_done = max(epoch, self._epochs_done)  # a further `fit` may count from 0 again
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         """Makes pruning part of the coming step, so that every callback finds it done, wherever it is listed."""
         if not self._is_ready:  # only now, since other callbacks restore and swap weights as an epoch begins
             self._get_ready()
+        self._release_judges()  # so that a step that fails or is interrupted leaves them as they were
         model = self._trained
         self._set_aside.append(step := model.train_function)
 
@@ -92,6 +101,7 @@ class GradualPruning(LastWord):
                 logs = step(*arguments)
             except op_class().end_of_data:  # the end of an epoch of unknown length
                 self._advance(self._epochs_done + 1)
+                self._hold_judges_until_the_target()
                 raise
             prune()
             return logs
@@ -112,20 +122,28 @@ class GradualPruning(LastWord):
         while self._set_aside:
             self._trained.train_function = self._set_aside.pop()
 
+    def _release_judges(self) -> None:
+        if self._judges:
+            self._judges.release()
+
+    def _hold_judges_until_the_target(self) -> None:
+        if self._judges and not self._is_at_target:
+            self._judges.hold()
+
     def _finish(self) -> None:
-        if not self._is_ready or self._schedule is None:
+        self._release_judges()
+        if not self._is_ready:
             return
-        remedy = f"Give EarlyStopping start_from_epoch={max(math.ceil(self._schedule.end) - 1, 0)}"
         pairs = zip(self._kernels, map(keras.ops.convert_to_numpy, self._masks), strict=True)
         if any(kernel.numpy()[..., ~mask].any() for kernel, mask in pairs):
-            _warn(
-                "another callback has restored weights from before the last pruning, so the model is denser than the "
-                f"target. {remedy}, or lower end_epoch"
+            raise RuntimeError(
+                "another callback has restored weights from before GradualPruning's last update, so the model is "
+                "denser than the target. Let it keep weights only once this callback's progress is 1"
             )
-        elif self.progress < 1:
+        if not self._is_at_target:
             _warn(
                 f"fit ended {self.progress:.0%} of the way through the schedule, so the model is denser than the "
-                f"target. {remedy}, or fit again with this callback"
+                "target. Fit again with this callback"
             )
 
     def _schedule_from(self, start: int) -> Schedule:
@@ -153,22 +171,18 @@ class GradualPruning(LastWord):
         # On JAX, reading `self.model` moves the weights out of the training loop, which a step must not do.
         self._trained = model = self.model
         if not model.built:
-            raise ValueError(f"model {model.name!r} has no input shape yet: begin it with keras.Input")
-        # Nothing is rebuilt, so a Functional subclass with a training step of its own will do.
-        graph = Graph(
-            keras.Model(model.inputs, model.outputs, name=model.name) if isinstance(model, keras.Function) else model
-        )
-        excluded = read_exclusions(graph.model, self._exclude)
-        found = find_convolutions(graph, excluded)
-        trainable = [layer for layer in found if layer not in excluded and kernel_of(layer).trainable]
-        self._fused = fused = [each for each in trainable if isinstance(each, SPARSE) and each.channel_map.density == 1]
-        if fused:
-            _warn(
-                f"only stock layers are pruned, so {len(fused)} block-sparse ones stay dense, such as "
-                f"{fused[0].name!r}; prune before sparsify(fuse=True), or densify the model first"
+            raise ValueError(f"model {model.name!r} has no input shape yet: begin it with keras.Input, or call it once")
+        self._layers = _layers_to_prune(model, self._exclude)
+        kernels = list(map(read_kernel, self._layers))
+        trial = GradualMasks(self._trial, kernels)
+        trial.update(kernels, 1)
+        if trial.gains_nothing and self._pruning.density != 1:
+            raise ValueError(
+                "no trainable layer would gain from GradualPruning; sparsify's report at the same density and block "
+                "has the reasons"
             )
-        self._layers = [layer for layer in trainable if found[layer] is None]
-        self._kept = GradualMasks(self._pruning, list(map(read_kernel, self._layers)))
+        self._kept = GradualMasks(self._pruning, kernels)
+        self._is_at_target = all(mask.sum() == trial.masks[index].sum() for index, mask in self._kept.masks.items())
         self._kernels = [kernel_of(self._layers[index]) for index in self._kept.masks]
         self._masks = self._masks_as_tensors()
         self._apply_masks = op_class().as_one_call(self._zero_pruned_blocks)
@@ -176,10 +190,23 @@ class GradualPruning(LastWord):
         self._schedule = self._schedule or self._first_schedule()
         if self._epochs_done > self._schedule.start:
             self._update_masks(self._schedule.progress(self._epochs_done))  # before a step fills the zeros
+        if self._judges and not self._is_at_target:
+            self._check_that_the_target_is_judged(self._judges, self._schedule)
+            self._judges.forget_earlier_fits()
+
+    def _check_that_the_target_is_judged(self, judges: Judges, schedule: Schedule) -> None:
+        # Where the number of steps is unknown, an epoch may be scored before its update.
+        needed = math.ceil(schedule.end) + (not self.params.get("steps")) - self._epochs_done
+        if judges.keepers and needed > (left := self.params["epochs"] - self._epoch):
+            raise ValueError(
+                f"{type(judges.keepers[0]).__name__} would find no best weights at the target density, which takes "
+                f"{needed} epochs of the {left} that fit has. Give more epochs, or GradualPruning a lower end_epoch"
+            )
 
     def _advance_to_end_of(self, batch: int) -> None:
         steps = self.params.get("steps")
         self._advance(self._epochs_done + (min((batch + 1) / steps, 1) if steps else 0))
+        self._hold_judges_until_the_target()
 
     def _advance(self, epochs_done: float) -> None:
         if not self._is_ready:
@@ -194,9 +221,7 @@ class GradualPruning(LastWord):
         if due <= self.progress:
             return False
         self._kept.update(list(map(read_kernel, self._layers)), due)
-        if self.progress == 0 and self._kept.gains_nothing and not self._fused:
-            _warn("no trainable layer would gain; sparsify's report at the same density and block has the reasons")
-        self.progress = due
+        self.progress, self._is_at_target = due, due == 1 or self._kept.is_at_target
         self._masks = self._masks_as_tensors()
         return True
 
@@ -209,6 +234,26 @@ class GradualPruning(LastWord):
             state = optimizer_state_of(kernel, self._trained.optimizer)
             for variable in (kernel, *(own for own in state if own.name.endswith("_average"))):  # may take its place
                 variable.assign(keras.ops.where(mask, variable.value, keras.ops.zeros((), variable.dtype)))
+
+
+def _layers_to_prune(model: keras.Model, exclude: Any) -> list[keras.Layer]:
+    # Nothing is rebuilt, so the graph alone will do, whatever a subclass adds to it.
+    if isinstance(model, keras.Function | keras.Sequential):
+        graph = Graph(keras.Model(model.inputs, model.outputs, name=model.name), thorough=True)
+    else:
+        graph = Graph(enclosed(model, copies=False), thorough=True)
+    excluded = read_exclusions(model, exclude)
+    found = find_convolutions(graph, excluded)
+    trainable = [layer for layer in found if layer not in excluded and kernel_of(layer).trainable]
+    for layer in trainable:
+        if isinstance(layer, SPARSE) and layer.channel_map.density == 1:
+            raise ValueError(
+                f"GradualPruning prunes only stock layers, so the block-sparse layer {layer.name!r} would stay dense. "
+                "Prune before sparsify(fuse=True), densify the model first, or exclude the layer"
+            )
+    if skipped := {layer.name: found[layer] for layer in trainable if found[layer] and not isinstance(layer, SPARSE)}:
+        _warn(f"these layers stay dense, since sparsify could not convert them: {skipped}")
+    return [layer for layer in trainable if found[layer] is None]
 
 
 def _on_state(update: Callable[[], None], model: keras.Model, state: tuple[list[Any], ...]) -> tuple[list[Any], ...]:

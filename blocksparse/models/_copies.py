@@ -135,7 +135,7 @@ def _loose_variables(layer: keras.Layer) -> list[Any]:
 def _plain_attributes(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
     """A custom layer's configuration may miss some, or they may have been drawn at random or changed since."""
     for name, value in vars(layer).items():
-        if name in _attributes_of_keras(isinstance(layer, keras.Model)) or name.startswith(
+        if name in attributes_of_keras(isinstance(layer, keras.Model)) or name.startswith(
             "_self_"
         ):  # TensorFlow's tracking
             continue
@@ -151,7 +151,7 @@ def _is_plain_data(value: Any) -> bool:
 
 
 @cache
-def _attributes_of_keras(of_a_model: bool) -> frozenset[str]:
+def attributes_of_keras(of_a_model: bool) -> frozenset[str]:
     """A copy of a model is not compiled."""
     bare = type("Bare", (keras.Model if of_a_model else keras.Layer,), {})(name="bare")
     if of_a_model:

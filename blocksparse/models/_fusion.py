@@ -62,9 +62,9 @@ class Fuser:
         self._taken: set[Node] = set()
 
     def fuse(self, layer: keras.Layer) -> list[Fusion]:
-        """For each call of the layer. One that is shared, wrapped or hidden takes nothing in."""
+        """For each call of the layer. One that is shared, wrapped, hidden or held takes nothing in."""
         fusions = [Fusion.of_nothing(node) for node in self._graph.nodes.get(layer, [])]
-        if len(fusions) != 1 or fusions[0].node.operation is not layer:
+        if len(fusions) != 1 or fusions[0].node.operation is not layer or layer in self._graph.held:
             return fusions
         (fusion,) = fusions
         if layer.activation is keras.activations.linear and layer.activity_regularizer is None:
@@ -137,7 +137,7 @@ class Fuser:
             return False
         if not isinstance(step, keras.Layer):
             return True
-        is_watched = step in self._excluded or step.activity_regularizer is not None
+        is_watched = step in self._excluded or step in self._graph.held or step.activity_regularizer is not None
         return not is_watched and bool(step.dtype_policy == convolution.dtype_policy)
 
 

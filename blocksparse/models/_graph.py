@@ -8,8 +8,9 @@ import keras
 from keras.src.models import Functional
 
 from ..layers._holders import replace_parts
-from ._copies import copy_state, copy_without_state, distributed_like, layers_within
+from ._copies import copy_state, copy_whole, copy_without_state, distributed_like, layers_within
 from ._hidden import Call, calls_within, is_linear, replaceable_parts
+from ._subclasses import copy_attributes, held_layers, made_like, refuse_saving_without_graph
 
 Node = Any  # Keras's record of one call of a layer or operation
 
@@ -35,9 +36,22 @@ def named_arguments(node: Node) -> dict[str, Any]:
     return dict(zip(names, node.arguments.args, strict=False)) | dict(node.arguments.kwargs)
 
 
+def runs_its_graph(layer: Any) -> bool:
+    """Whether a layer is a Functional or Sequential model, of a class that has no `call` of its own."""
+    if isinstance(layer, keras.Sequential):
+        return type(layer).call is keras.Sequential.call and layer._functional is not None
+    return isinstance(layer, Functional) and type(layer).call is Functional.call
+
+
 def is_graph(layer: Any) -> bool:
-    """Whether a layer is a model that its graph describes wholly. A subclass may add anything."""
-    return type(layer) is Functional or (type(layer) is keras.Sequential and layer._functional is not None)
+    """Whether a layer is a model that its graph describes wholly, in a saved file too."""
+    base = keras.Sequential if isinstance(layer, keras.Sequential) else Functional
+    names = "__init__", "get_config"
+    return runs_its_graph(layer) and all(getattr(type(layer), name) is getattr(base, name) for name in names)
+
+
+def _is_subclass(model: keras.Model) -> bool:
+    return type(model) not in (Functional, keras.Sequential)
 
 
 def unwrapped(layer: Any) -> Any:
@@ -51,14 +65,15 @@ class Graph:
     def __init__(self, model: Any, thorough: bool = False) -> None:
         if not isinstance(model, keras.Model):
             raise TypeError(f"model must be a keras.Model, got {type(model).__name__}")
-        if type(model) is keras.Sequential and not is_graph(model):
+        if isinstance(model, keras.Sequential) and model._functional is None:
             raise ValueError(f"model {model.name!r} has no input shape yet: begin it with keras.Input, or call it once")
-        if not is_graph(model):
+        if not runs_its_graph(model):
             raise ValueError(
                 f"model {model.name!r} cannot be rebuilt, since its class, {type(model).__name__}, is neither "
-                "Functional nor Sequential. Convert the Functional and Sequential models that it holds, or express it "
-                "as keras.Model(inputs, outputs)."
+                "Functional nor Sequential, or has a call of its own. Convert the Functional and Sequential models "
+                "that it holds, or express it as keras.Model(inputs, outputs)."
             )
+        self.held: set[keras.Layer] = set()  # those that a subclass's methods may call
         self.model = model
         self.nodes: dict[Any, list[Node]] = {}  # of each layer or operation, unwrapped, from the inputs on
         # These three go by a tensor's id. A reader of None is the caller of a model.
@@ -66,6 +81,7 @@ class Graph:
         self._writers: dict[int, Node] = {}
         self._inputs: dict[int, frozenset[int]] = {}
         self._visit(model)
+        self.held |= {part for own in self.held - self.nodes.keys() for part in layers_within(own)}
         self._hidden: list[keras.Layer] = []  # those in custom layers that can be replaced
         self.untraceable: dict[keras.Layer, Exception] = {}  # custom layers
         self._hidden_calls: dict[keras.Layer, list[Call]] = {}
@@ -108,6 +124,7 @@ class Graph:
         return [*calls(self.model, layer), *self._hidden_calls.get(layer, ())]
 
     def _visit(self, model: keras.Model) -> None:
+        self.held.update(held_layers(model) if _is_subclass(model) else ())
         for tensor in _functional(model).outputs:
             self._readers.setdefault(id(tensor), []).append(None)
         for node in nodes_in_order(model):
@@ -200,18 +217,36 @@ class _Rebuilding:
         self._hidden = {layer: _as_one(layer, parts) for layer, parts in hidden.items()}
         self._changed = {*self._hidden, *(unwrapped(node.operation) for node in self._rewrites)}
         self._copies: dict[Any, Any] = {}
+        self._rewritten = {node.operation: node for node, own in self._rewrites.items() if len(own.nodes) == 1}
         self._wrappers: dict[tuple[Any, Any], keras.Layer] = {}
 
     def run(self, model: keras.Model) -> keras.Model:
-        rebuilt = self._copy(model)
+        rebuilt = self._copies[model] = self._copy_model(model)
         filled = 0
-        while filled < len(self._copies):  # a custom layer may hold further graphs
+        while filled < len(self._copies):  # a custom layer or a subclass may hold further graphs
             waiting, filled = list(self._copies.items())[filled:], len(self._copies)
             for layer, copy in waiting:
-                if isinstance(layer, keras.Layer) and not is_graph(layer):
+                if layer is model or is_graph(layer):
+                    if _is_subclass(layer):
+                        copy_attributes(layer, copy, self._copy_held)
+                elif isinstance(layer, keras.Layer):
                     copy_state(layer, copy)
                     self._replace_within(layer, copy)
+        if self._changed and _is_subclass(model):
+            refuse_saving_without_graph(rebuilt)
         return rebuilt
+
+    def _copy_held(self, layer: keras.Layer) -> keras.Layer:
+        """Of what a subclass's attribute names: a layer of the graph, a model around some of those, or any other."""
+        if layer in self._copies or layer in self._rewritten or is_graph(layer):
+            return self._copy(layer)
+        shared = (part for part in layers_within(layer) if part in self._copies or part in self._changed)
+        if part := next((own for own in shared if own.weights), None):
+            raise ValueError(
+                f"layer {layer.name!r} holds {part.name!r}, a layer of the graph, which their copies could not share; "
+                "let an attribute of the model name it instead"
+            )
+        return copy_whole(layer)
 
     def _replace_within(self, holder: keras.Layer, copy: keras.Layer) -> None:
         parts = {}
@@ -226,6 +261,8 @@ class _Rebuilding:
             replace_parts(copy, parts)
 
     def _copy(self, layer: Any) -> Any:
+        if layer in self._rewritten:  # called by a further model, which a subclass holds
+            return _as_one(layer, self._layers_for(self._rewritten[layer]))
         if (inner := unwrapped(layer)) is not layer:
             return self._wrapped(layer, self._copy(inner), layer.name)
         if layer not in self._copies:
@@ -256,13 +293,13 @@ class _Rebuilding:
         if isinstance(model, keras.Sequential):
             # Older releases of Keras also record the operations that compute a mask.
             parts = [self._layers_for(node) for node in nodes if isinstance(node.operation, keras.Layer)]
-            copy = keras.Sequential([inputs, *(layer for part in parts for layer in part)], name=model.name)
+            copy = made_like(model, keras.Sequential, [inputs, *(layer for part in parts for layer in part)])
         else:
             tensors = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=True))
             for node in nodes:
                 tensors.update(zip(map(id, node.outputs), keras.tree.flatten(self._call(node, tensors)), strict=False))
             outputs = keras.tree.map_structure(lambda tensor: tensors[id(tensor)], graph.output)
-            copy = keras.Model(inputs, outputs, name=model.name)
+            copy = made_like(model, Functional, inputs, outputs)
         copy._trainable = model.trainable  # the property would overwrite each layer's own
         return copy
 

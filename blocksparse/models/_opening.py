@@ -9,7 +9,7 @@ from keras.src.models import Functional
 
 from ..lut.integers import is_sequence
 from ._copies import copy_whole, layers_within
-from ._graph import Graph, Node, Rewrite, is_graph, nodes_in_order
+from ._graph import Graph, Node, Rewrite, is_graph, nodes_in_order, runs_its_graph
 from ._hidden import is_linear
 from ._stock import PLAIN, any_shape, assign_weights
 
@@ -17,15 +17,17 @@ _OWN_BEHAVIOUR = ("train_step", "test_step", "predict_step", "compute_loss", "co
 
 
 def is_subclassed(model: Any) -> bool:
-    return isinstance(model, keras.Model) and type(model) not in (Functional, keras.Sequential)
+    """Whether a model has a `call` of its own."""
+    is_unbuilt = isinstance(model, keras.Sequential) and type(model).call is keras.Sequential.call
+    return isinstance(model, keras.Model) and not runs_its_graph(model) and not is_unbuilt
 
 
-def enclosed(model: keras.Model) -> keras.Model:
-    """A graph whose one layer is a copy of a subclassed model."""
+def enclosed(model: keras.Model, copies: bool = True) -> keras.Model:
+    """A graph whose one layer is a subclassed model, or a copy of it."""
     if isinstance(model, Functional | keras.Sequential):
         raise ValueError(
-            f"model {model.name!r} cannot be rebuilt, since its class, {type(model).__name__}, extends a Functional or "
-            "Sequential one. Convert keras.Model(model.input, model.output), which has the same layers."
+            f"model {model.name!r} cannot be rebuilt, since its class, {type(model).__name__}, replaces the call of a "
+            "Functional or Sequential one. Convert keras.Model(model.input, model.output), which has the same layers."
         )
     shapes = (model.get_build_config() or {}).get("input_shape") if model.built else None
     if shapes is None:
@@ -39,7 +41,7 @@ def enclosed(model: keras.Model) -> keras.Model:
         )
 
     inputs = inputs_like(shapes)
-    return keras.Model(inputs, copy_whole(model)(inputs))
+    return keras.Model(inputs, (copy_whole(model) if copies else model)(inputs))
 
 
 def inlined(graph: Graph, excluded: Collection[str]) -> keras.Model:

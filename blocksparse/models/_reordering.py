@@ -22,6 +22,7 @@ def channel_orders(
     plain = {
         layer: fusions[0]
         for layer, fusions in converted.items()
+        if layer not in graph.held
         if isinstance(layer, PLAIN) and layer.groups == 1 and len(fusions) == 1 and fusions[0].node.operation is layer
     }
     readers = {id(fusion.source): layer for layer, fusion in plain.items()}

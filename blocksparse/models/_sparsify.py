@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 from ..core._algorithms import read_algorithm
 from ..layers._holders import Converted
-from ..pruning import Choice, Pruning, Report
+from ..pruning import Choice, LayerReport, Pruning, Report
 from ..pruning._measurements import hold_out, measure
 from ..pruning._settings import read_settings
 from ._calibration import calibrate_layers, predictor, samples_for
@@ -31,7 +31,7 @@ def sparsify(
     scope: str | None = None,
     exclude: Any = None,
     regroup: bool = True,
-    fold_batch_norm: bool = True,
+    fold_batch_norm: bool | None = None,
     verbose: bool = True,
     return_report: bool = False,
     fuse: bool | None = None,
@@ -52,6 +52,7 @@ def sparsify(
         exclude: Layers to leave alone, or their names. A nested model stands for all that it holds.
         regroup: Lets blocks take similar channels instead of neighbouring ones, where that keeps clearly more weight.
         fold_batch_norm: Lets a new layer take in the batch norm and ReLU that follow it, which inference gets for free.
+            They then leave `model.layers`, so the default is that of `fuse`. With `calibration` they come frozen.
         verbose: Shows progress, and prints the report.
         return_report: Returns `(model, report)`.
         fuse: Also takes in residual adds, the activations that the kernels have, and zero padding, and converts a
@@ -70,6 +71,7 @@ def sparsify(
     """
     calibrates, is_by_name = calibration is not None, isinstance(density, Mapping)
     fuse = calibrates if fuse is None else fuse
+    fold_batch_norm = fuse if fold_batch_norm is None else fold_batch_norm
     settings = read_settings(density, block, scope, regroup, calibrates)
     pruning, scope, block = settings.pruning, settings.scope, settings.pruning.block
     thorough = (fuse or calibrates or is_by_name or is_subclassed(model)) if thorough is None else thorough
@@ -127,6 +129,8 @@ def sparsify(
         sparse = convert(
             graph, fuser, fuse, ours, kernels, {own: choices[own] for own in layers}, algorithm, rows, advance
         )
+        if calibrates:
+            _freeze_folded(sparse, rows.values())
         if thorough:
             _check_custom_layers(sparse)
         if is_subclassed(model):
@@ -156,6 +160,14 @@ def _restated(
         return graph
     unnamed = {own.name for own in layers_within(model)} - density.keys() if isinstance(density, Mapping) else set()
     return with_pointwise_convolutions(graph, {*excluded, *unnamed})
+
+
+def _freeze_folded(sparse: keras.Model, rows: Collection[LayerReport]) -> None:
+    """The usual loop over `model.layers` would miss them, and calibration folds without being asked."""
+    names = {row.name for row in rows if row.has_batch_norm}
+    for layer in layers_within(sparse):
+        if isinstance(layer, SPARSE) and layer.name in names and layer.batch_norm is not None:
+            layer.batch_norm.trainable = False
 
 
 def _check_custom_layers(sparse: keras.Model) -> None:

@@ -128,6 +128,7 @@ def sparse_twins(
     twin.build(any_shape(layer, channel_map.in_channels))
     assign_weights(twin, _flat_kernel(layer, kernel, channel_map), layer)
     if orders and orders.outputs is not None:
+        vars(twin)["_output_places"] = np.argsort(orders.outputs).tolist()
         for vector in twin.weights[1:]:
             vector.assign(keras.ops.take(vector, orders.outputs))
     return [_depthwise_half(layer, geometry | {"algorithm": algorithm}), twin] if is_separable else [twin]

@@ -49,8 +49,16 @@ class GradualMasks:
         """Whether the first update found that every layer is dense and will stay so."""
         return self._planned == {} and all(self._first_maps[layer].density == 1 for layer in self.masks)
 
+    @property
+    def is_at_target(self) -> bool:
+        """Blocks are whole, so this may come some updates before the schedule's end."""
+        cuts = self._planned
+        return cuts is not None and all(self.masks[layer].sum() <= cut.pairs().sum() for layer, cut in cuts.items())
+
     def update(self, kernels: Sequence[Kernel], progress: float) -> None:
         """Drops the weakest blocks of today's kernels. The density falls as Zhu and Gupta's cubic of the progress."""
+        if self.is_at_target:
+            return
         for layer, cut in self._pruning.recut(kernels, self._plan(kernels), 1 - (1 - progress) ** 3).items():
             self.masks[layer] = self.masks[layer] & kernels[layer].within_groups(cut.pairs())
 

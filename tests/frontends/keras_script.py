@@ -19,7 +19,7 @@ if os.environ["KERAS_BACKEND"] == "torch":
 import keras  # noqa: E402
 
 from blocksparse import ChannelMap, GradualPruning, PruneAndRegrow, densify, for_inference, layers, sparsify  # noqa: E402
-from tests.models import other_blocks  # noqa: E402
+from tests.models import other_blocks, training  # noqa: E402
 from tests.models.moves import check_compiled_against_eager  # noqa: E402
 
 
@@ -69,6 +69,9 @@ if keras.config.backend() == "jax":
 if keras.config.backend() != "tensorflow":  # which has tests of its own
     other_blocks.check_weights_fit_only_their_own_blocks(folder)
     other_blocks.check_weights_and_functions_across_a_move(folder)
+    training.check_best_is_at_the_target(folder)
+    training.check_pruning_within("layer")
+    training.check_a_trainer_stays_one()
 
 for path in folder.glob("*.keras"):
     assert_same(keras.saving.load_model(path), np.load(path.with_suffix(".npy")))

@@ -82,7 +82,7 @@ def test_a_pruned_model_runs_in_tflite():
         stock.DepthwiseConv2D(3),
         stock.Conv2DTranspose(32, 4, 2, "same"),
     )
-    sparse = sparsify(model, 0.25, verbose=False)
+    sparse = sparsify(model, 0.25, fold_batch_norm=True, verbose=False)
     assert [type(layer) for layer in sparse.layers[1:]] == [*[BlocksparseConv] * 3, BlocksparseConvTranspose]
     interpreter = tf.lite.Interpreter(model_content=tf.lite.TFLiteConverter.from_keras_model(densify(sparse)).convert())
     interpreter.allocate_tensors()

@@ -254,9 +254,8 @@ def test_the_inspector_follows_a_residual(tmp_path):
 def test_gradual_pruning_says_why_it_leaves_fused_layers_dense():
     sparse, _ = fused(residual_model())
     sparse.compile("sgd", "mse", run_eagerly=True)
-    with pytest.warns(UserWarning, match="2 block-sparse ones stay dense, such as 'a'; prune before") as caught:
+    with pytest.raises(ValueError, match=r"layer 'a' would stay dense\. Prune before"):
         sparse.fit(data(sparse), data(sparse), verbose=0, callbacks=[GradualPruning(0.25, 4)])
-    assert len(caught) == 1
 
 
 def random_model(rng):

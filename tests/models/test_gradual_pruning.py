@@ -10,6 +10,7 @@ from keras import layers as stock
 
 from blocksparse import GradualPruning, sparsify
 from tests.models.helpers import assert_same_results, data, sparse_layers, stack
+from tests.models.training import check_pruning_within
 
 
 def compiled(*parts, optimizer="adam"):
@@ -114,13 +115,19 @@ def test_a_subclass_with_a_graph_can_be_pruned():
     assert np.mean(layer.pointwise_kernel.numpy() != 0) == 0.25
 
 
-def test_it_warns_if_nothing_is_pruned_or_its_work_is_undone():
+@pytest.mark.parametrize("kind", ["layer", "model", "sequential"])
+def test_layers_inside_custom_ones_are_pruned(kind):
+    check_pruning_within(kind)
+
+
+def test_it_is_an_error_if_nothing_is_pruned_or_its_work_is_undone():
     model = compiled(stock.Conv1D(32, 1))
-    with pytest.warns(UserWarning, match="no trainable layer would gain"):
-        fit(model, GradualPruning(0.25, block=1))
+    with pytest.raises(ValueError, match="no trainable layer would gain"):
+        fit(model, GradualPruning(0.25, block=1, start_epoch=1))
+    assert model.optimizer.iterations == 0
     weights = model.get_weights()
     restore = keras.callbacks.LambdaCallback(on_train_end=lambda _: model.set_weights(weights))
-    with pytest.warns(UserWarning, match="restored weights from before"):
+    with pytest.raises(RuntimeError, match="restored weights from before"):
         fit(model, restore, GradualPruning(0.25, 4))
 
 

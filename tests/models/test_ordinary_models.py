@@ -90,13 +90,13 @@ def test_objects_that_are_not_registered():
 def test_one_call_freezes_every_batch_norm_and_the_report_names_it():
     nested = stack((4, 8), stock.BatchNormalization())
     model = stack((6, 8), stock.Conv1D(8, 3, groups=2), stock.BatchNormalization(), nested, stock.BatchNormalization())
-    sparse, report = sparsify(model, verbose=False, return_report=True)
+    sparse, report = sparsify(model, fold_batch_norm=True, verbose=False, return_report=True)
     assert "freeze_batch_norms(model)" in str(report)
     assert len(freeze_batch_norms(sparse)) == 3 and len(sparse.trainable_weights) == 2
     assert_same_results(lambda images: sparse(images, training=True), model)
     freeze_batch_norms(sparse, frozen=False)
     assert len(sparse.trainable_weights) == 8
-    assert "freeze" not in str(sparsify(model, verbose=False, return_report=True, fold_batch_norm=False)[1])
+    assert "freeze" not in str(sparsify(model, verbose=False, return_report=True)[1])
 
 
 def test_the_inspector_knows_the_sizes_of_a_converted_model(tmp_path):

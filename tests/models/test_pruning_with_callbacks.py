@@ -1,8 +1,5 @@
 """Keras's own callbacks neither undo nor bypass pruning, in whichever order they are listed."""
 
-import pickle
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -13,6 +10,7 @@ from keras import layers as stock
 from blocksparse import GradualPruning
 from tests.models.helpers import data
 from tests.models.test_gradual_pruning import compiled, density, fit
+from tests.models.training import check_best_is_at_the_target
 
 either_order = pytest.mark.parametrize("order", [1, -1], ids=["pruner first", "pruner last"])
 
@@ -21,26 +19,30 @@ def small(optimizer="adam"):
     return compiled(stock.Conv1D(32, 1), optimizer=optimizer)
 
 
-class Worsening(callbacks.Callback):
-    def on_epoch_end(self, epoch, logs=None):
-        logs["score"] = epoch
+@pytest.mark.parametrize(
+    ("order", "save_freq", "has_length"), [(1, "epoch", True), (-1, 1, True), (-1, "epoch", False)]
+)
+def test_the_best_weights_are_at_the_target(tmp_path, order, save_freq, has_length):
+    check_best_is_at_the_target(tmp_path, order, save_freq, has_length)
 
 
-@either_order
-@pytest.mark.parametrize("has_own_history", [False, True])
-def test_early_stopping_that_restores_denser_weights_is_reported(order, has_own_history):
-    def run(**options):
-        stopping = callbacks.EarlyStopping("score", mode="min", patience=9, restore_best_weights=True, **options)
-        pair = [GradualPruning(0.25, 4), stopping][::order]
-        fit(model := small(), Worsening(), *pair, *[callbacks.History()] * has_own_history, epochs=4)
-        pickle.dumps(vars(model.history).get("on_train_end"))  # nothing of ours stays on it
-        return density(model.layers[0])
+def test_a_fit_too_short_for_best_weights_stops_before_its_first_step():
+    model, stopping = small(), callbacks.EarlyStopping("loss", restore_best_weights=True)
+    with pytest.raises(ValueError, match="EarlyStopping would find no best weights"):
+        fit(model, stopping, GradualPruning(0.25, 4, end_epoch=4))
+    assert model.optimizer.iterations == 0
 
-    with pytest.warns(UserWarning, match="restored weights.*start_from_epoch=2") as caught:
-        assert run() > 0.25
-    assert sum("GradualPruning" in str(warning.message) for warning in caught) == 1
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        assert run(start_from_epoch=2) == 0.25
+
+def test_a_dense_fits_best_score_does_not_count_and_two_schedules_both_end(tmp_path):
+    model = compiled(stock.Conv1D(32, 1, name="a"), stock.Conv1D(32, 1, name="b"))
+    path = tmp_path / "best.weights.h5"
+    saving = callbacks.ModelCheckpoint(path, "score", mode="min", save_best_only=True, save_weights_only=True)
+    scoring = callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(score=epoch))
+    fit(model, scoring, saving, epochs=1)
+    both = GradualPruning(0.25, 4, end_epoch=1, exclude="a"), GradualPruning(0.5, 4, end_epoch=2, exclude="b")
+    fit(model, scoring, saving, *both)
+    model.load_weights(path)
+    assert [density(layer) for layer in model.layers] == [0.5, 0.25] and saving.best == 1
 
 
 @either_order

@@ -39,7 +39,7 @@ def tangled():
 def test_nested_models_shared_layers_ops_and_custom_layers():
     model = tangled()
     config = model.get_layer("inner").get_config()
-    sparse, report = sparsify(model, verbose=False, return_report=True)
+    sparse, report = sparsify(model, fold_batch_norm=True, verbose=False, return_report=True)
     dense, images = densify(sparse), {"left": data(model), "right": data(model, seed=2)}
 
     assert len(sparse_layers(sparse)) == 3 and not sparse_layers(dense)
@@ -119,9 +119,9 @@ def test_a_batch_norm_and_relu_are_folded_in_and_come_out_again(policy):
         stock.ReLU(name="relu", dtype=policy),
     )
     model = stack((6, 6, 16), *parts, stock.GlobalAveragePooling2D())
-    sparse, report = sparsify(model, verbose=False, return_report=True)
+    sparse, report = sparsify(model, fold_batch_norm=True, verbose=False, return_report=True)
     assert len(sparse.layers) == 2 and report.layers[0].folded == ("norm", "relu")
-    assert len(sparsify(model, fold_batch_norm=False, verbose=False).layers) == 4
+    assert len(sparsify(model, verbose=False).layers) == 4
     for copy in (sparse, densify(sparse)):
         assert copy.layers[0].dtype_policy.name == policy
         assert_same_results(copy, model, tolerance=1e-4 if policy == "float32" else 2e-2)
@@ -143,7 +143,7 @@ def test_a_batch_norm_and_relu_are_folded_in_and_come_out_again(policy):
 def test_only_what_nothing_else_sees_is_folded(after, folded):
     images = keras.Input((6, 6, 16))
     model = randomised(keras.Model(images, 2 * after(grouped()(images), stock.BatchNormalization())))
-    sparse, report = sparsify(model, verbose=False, return_report=True)
+    sparse, report = sparsify(model, fold_batch_norm=True, verbose=False, return_report=True)
     assert len(report.layers[0].folded) == folded
     for training in (False, True, False):
         assert_same_results(sparse, model, training=training)
@@ -152,13 +152,13 @@ def test_only_what_nothing_else_sees_is_folded(after, folded):
 def test_outputs_keep_their_names():
     images = keras.Input((6, 6, 16))
     model = keras.Model(images, stock.ReLU(name="mask")(stock.BatchNormalization()(grouped()(images))))
-    sparse = sparsify(model, verbose=False)
+    sparse = sparsify(model, fold_batch_norm=True, verbose=False)
     assert sparse.output_names == densify(sparse).output_names == ["mask"]
 
 
 def test_training_follows_the_same_path_and_the_result_reloads(tmp_path):
     model = stack((6, 6, 16), grouped(), stock.BatchNormalization(momentum=0.5), stock.ReLU(), stock.Dense(16))
-    sparse, images = sparsify(model, verbose=False), data(model, batch=8)
+    sparse, images = sparsify(model, fold_batch_norm=True, verbose=False), data(model, batch=8)
     for each in (model, sparse):
         each.compile(keras.optimizers.SGD(0.05), "mse")
         each.fit(images, images, batch_size=4, epochs=2, shuffle=False, verbose=0)
