@@ -59,7 +59,8 @@ class KerasNetwork(Network):
         is_own_norm = type(norm) is keras.layers.BatchNormalization and len(graph.nodes[norm]) == 1
         if reader and is_own_norm and norm.axis % (layer.rank + 2) == axis:
             self._norms[layer], (result,) = norm, reader.outputs
-            gains = (norm.gamma.numpy() if norm.scale else 1) / np.sqrt(norm.moving_variance.numpy() + norm.epsilon)
+            gamma = self.array(norm.gamma) if norm.scale else 1
+            gains = gamma / np.sqrt(self.array(norm.moving_variance) + norm.epsilon)
             reader = graph.sole_reader(result)
         if reader and type(reader.operation) in (keras.layers.Add, AddOperation) and len(reader.input_tensors) == 2:
             term = next(term for term in reader.input_tensors if term is not result)
@@ -111,7 +112,8 @@ class KerasNetwork(Network):
     ) -> list[Array]:
         def total(tensors: list[Any]) -> Any:
             pairs = zip(function(tensors), seeds, strict=True)
-            return sum(ops.sum(ops.cast(output, "float32") * self.tensor(seed)) for output, seed in pairs)
+            nothing = 0 * ops.sum(tensors[0])  # PyTorch refuses a total that depends on none of them
+            return sum((ops.sum(ops.cast(output, "float32") * self.tensor(seed)) for output, seed in pairs), nothing)
 
         return op_class().gradients(total, arrays)
 

@@ -1,20 +1,23 @@
 """Teaches a pruned model to give its dense original's outputs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from ..lut.integers import integer
-from ..pruning._samples import LEAST_SAMPLES, Array, batches_in, in_batches, without_labels
-from ._calibration import Rows, predictor, sample_shape
+from ..pruning._measurements import compared_outputs
+from ..pruning._outputs import Outputs, change_of, counted
+from ..pruning._samples import Array, in_batches
+from ..pruning._state import keeping_random_state
+from ..pruning._structures import Path
+from ..pruning._training_data import TrainingData
+from ._calibration import Floats, input_of, keeping_state, predictor
 
-_MOST_HELD_OUT = 512
-_HELD_EVERY = 16  # of the first samples
 
-
+@keeping_random_state()
 def recover(
     sparse: keras.Model,
     dense: keras.Model,
@@ -30,8 +33,8 @@ def recover(
     Args:
         sparse: The model to train, such as `sparsify` gives. It need not be compiled, and is not afterwards.
         dense: The model to match, which is left as it is.
-        data: An array of inputs, or an iterable of batches that ends and gives the same order each time. Labels are
-            ignored. Every sixteenth of the first samples is held out, up to 512 of them.
+        data: An array of inputs, or an iterable of batches that ends and can be gone through again. Labels are
+            ignored. Every sixteenth of the first different samples is held out, up to 512 of them.
         epochs: How many times to go through the data.
         batch_size: For an array, which is shuffled.
         learning_rate: A step's size at the start, as a share of each variable's norm. It falls to zero on a cosine.
@@ -43,54 +46,50 @@ def recover(
     if not (isinstance(sparse, keras.Model) and isinstance(dense, keras.Model)) or sparse is dense:
         raise TypeError("sparse and dense must be two keras.Model objects")
     epochs, batch_size = integer("epochs", epochs, 1), integer("batch_size", batch_size, 1)
-    if isinstance(data, Iterator):
-        raise TypeError("data is gone through more than once, so it cannot be an iterator; give a list or a dataset")
-    shape, teach, data = sample_shape(dense, "recover"), predictor(dense), without_labels(data)
-
-    def split() -> Iterator[tuple[Array, Array]]:
-        """Each batch's samples to train on, and those to hold out."""
-        first = 0
-        for batch in batches_in("data", data, shape, batch_size):
-            numbers = np.arange(first, first := first + len(batch))
-            is_held = (numbers % _HELD_EVERY == 0) & (numbers < _HELD_EVERY * _MOST_HELD_OUT)
-            yield batch[~is_held], batch[is_held]
-
-    counts, held = [], []
-    for trained, own in split():  # which also checks all the data before any work
-        counts.append(len(trained))
-        held += list(own)
-    if sum(counts) + len(held) < LEAST_SAMPLES:
-        raise ValueError(
-            f"data must hold at least {LEAST_SAMPLES} samples, and better thousands, got {sum(counts) + len(held)}"
-        )
-    shapes = [[tuple(own.shape) for own in keras.tree.flatten(model(held[0][None]))] for model in (sparse, dense)]
+    if shared := set(map(id, sparse.trainable_weights)) & set(map(id, dense.weights)):
+        raise ValueError(f"sparse and dense share {len(shared)} weights, which training would change: freeze those")
+    source = TrainingData(data, input_of(dense, "recover"), batch_size)
+    first = source.held_out[0]
+    for model in (model for model in (sparse, dense) if not model.built):
+        model(first)
+    if not sparse.trainable_weights:
+        raise ValueError("sparse has no trainable weights: set sparse.trainable = True")
+    predict_dense = predictor(dense)
+    paths = compared_outputs(predict_dense, first)
+    with keeping_state(sparse), keras.StatelessScope():
+        shapes = [
+            [tuple(own.shape) for own in outputs] for outputs in (Floats(sparse)(first), predict_dense(first).values())
+        ]
     if shapes[0] != shapes[1]:
         raise ValueError(f"sparse and dense must have the same outputs, got {shapes[0]} and {shapes[1]}")
-    checks = [(batch, teach(batch)) for batch in in_batches(np.stack(held), batch_size)]
 
-    rng = np.random.default_rng(0)
-    if hasattr(data, "shape"):
-        images = np.concatenate([trained for trained, _ in split()])
+    def teach(batch: Array) -> Array:
+        return _targets(predict_dense(batch), paths, len(batch))
+
+    checks, rng = [(batch, teach(batch)) for batch in source.held_out], np.random.default_rng(0)
+    if source.is_array:
+        images = np.concatenate(list(source.batches()))
         targets = np.concatenate([teach(batch) for batch in in_batches(images, batch_size)])
         steps = math.ceil(len(images) / batch_size)
 
         def lessons() -> Iterator[tuple[Array, Array]]:
             return ((images[own], targets[own]) for own in in_batches(rng.permutation(len(images)), batch_size))
     else:
-        steps = int(np.count_nonzero(counts))
+        steps = source.steps
 
         def lessons() -> Iterator[tuple[Array, Array]]:
-            return ((batch, teach(batch)) for batch, _ in split() if len(batch))
+            return ((batch, teach(batch)) for batch in source.batches())
 
-    student = Rows(sparse)  # its batch norms keep their statistics, so it trains just as it will infer
+    student = _Rows(sparse, [path[0] for path in paths])  # its batch norms keep their statistics, as in inference
     warmup = max(epochs * steps // 20, 1)  # steps are of the full size, however little is known of the gradients
     rate = keras.optimizers.schedules.CosineDecay(0.0, epochs * steps, warmup_target=learning_rate, warmup_steps=warmup)
     # Adam's steps would have to suit the weights' scale, which differs widely between models and between layers.
-    student.compile(keras.optimizers.Lamb(rate, beta_2=0.95), "mse")
+    student.compile(keras.optimizers.Lamb(rate, beta_2=0.95), _squared_error)
 
     def held_out_error() -> float:
-        errors = [np.square(student.predict_on_batch(batch) - wanted).mean(axis=1) for batch, wanted in checks]
-        return float(np.concatenate(errors).mean())
+        with keeping_state(sparse):
+            changes = [change_of(student.predict_on_batch(batch), wanted) for batch, wanted in checks]
+        return float(np.square(np.concatenate([change[counts] for change, counts in changes])).mean(dtype=np.float64))
 
     history = keras.callbacks.History()
     history.history, history.epoch = {"loss": [], "val_loss": [held_out_error()]}, list(range(epochs))
@@ -98,8 +97,9 @@ def recover(
     try:
         for epoch in history.epoch:
             student.reset_metrics()
-            for lesson in lessons():
-                loss = student.train_on_batch(*lesson)
+            with keeping_state(sparse):
+                for lesson in lessons():
+                    loss = student.train_on_batch(*lesson)
             if (error := held_out_error()) < least:
                 best, least = sparse.get_weights(), error
             history.history["loss"].append(float(loss))
@@ -113,3 +113,25 @@ def recover(
             "No epoch did better than the start, so the model is unchanged. Give more data, or a lower learning_rate."
         )
     return history
+
+
+class _Rows(Floats):
+    """Those at some places of the list, as a row for each sample."""
+
+    def __init__(self, inner: keras.Model, places: Sequence[Any]) -> None:
+        super().__init__(inner)
+        self._places = tuple(places)
+
+    def call(self, images: Any) -> Any:
+        outputs, batch = super().call(images), keras.ops.shape(images)[0]
+        return keras.ops.concatenate([keras.ops.reshape(outputs[own], (batch, -1)) for own in self._places], axis=1)
+
+
+def _targets(outputs: Outputs, paths: Sequence[Path], batch: int) -> Array:
+    """A row for each sample, with NaN where a value is masked."""
+    return np.hstack([np.where(counted(outputs[own]), outputs[own], np.nan).reshape(batch, -1) for own in paths])
+
+
+def _squared_error(targets: Any, outputs: Any) -> Any:
+    counts = keras.ops.logical_and(keras.ops.isfinite(targets), keras.ops.isfinite(outputs))
+    return keras.losses.mean_squared_error(*(keras.ops.where(counts, own, 0.0) for own in (targets, outputs)))

@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -12,7 +11,9 @@ import numpy as np
 
 from ._kernel import Kernel
 from ._observations import Patches
-from ._samples import Array
+from ._outputs import Outputs, comparable
+from ._samples import Array, in_batches
+from ._structures import Path, floats_in, tensors_in
 
 Tensor = Any  # a framework's
 Hook = Callable[[Tensor], Tensor]  # from a convolution's inputs to its sums, without the bias
@@ -20,6 +21,7 @@ Values = dict[Hashable, Tensor]
 
 INPUT = "input"
 _MOST_FEEDS = 16384  # inputs times taps, whose covariance takes 1 GB
+_SURVEYED_SAMPLES = 64
 
 
 class Step(NamedTuple):
@@ -60,7 +62,15 @@ class Convolution:
 
 
 class Network(ABC):
-    """`steps` may come in any order. The outputs do not need all of them."""
+    """`steps` may come in any order. The outputs do not need all of them, and each may be a structure of tensors.
+
+    Attributes:
+        compared: The outputs that count. `survey` fills it in.
+        has_other_outputs: Whether the model also gives tensors that do not count, such as integers.
+    """
+
+    compared: Sequence[Path] = ()
+    has_other_outputs = False
 
     def __init__(self, steps: Sequence[Step], outputs: Sequence[Hashable]) -> None:
         self.steps, self.outputs = _branch_by_branch(steps, outputs), outputs
@@ -84,8 +94,8 @@ class Network(ABC):
     @abstractmethod
     def gradients(
         self, function: Callable[[list[Tensor]], Sequence[Tensor]], arrays: list[Array], seeds: list[Array]
-    ) -> list[Array]:
-        """Of the sum of the function's results times the seeds."""
+    ) -> list[Array] | None:
+        """Of the sum of the function's results times the seeds. None if the framework cannot differentiate it."""
 
     def run(self, batch: Array, hooks: Mapping[Convolution, Hook], stop: int | None = None) -> Values:
         """The values that the steps from `stop` on need."""
@@ -101,32 +111,65 @@ class Network(ABC):
         for key in [key for key in values if self._last_readers.get(key, -1) <= number]:
             del values[key]
 
-    def outputs_in(self, values: Values) -> list[Array]:
-        return [self.array(values[key]) for key in self.outputs]
+    def floats_in(self, values: Values) -> dict[Path, Tensor]:
+        """The outputs that are in floating point."""
+        return floats_in([values[key] for key in self.outputs])
+
+    def outputs_in(self, values: Values) -> Outputs:
+        return {path: self.array(own) for path, own in self.floats_in(values).items()}
 
     def survey(
-        self, convolutions: Sequence[Convolution], sample: Array
+        self, convolutions: Sequence[Convolution], samples: Array
     ) -> tuple[list[Convolution], dict[Convolution, str]]:
-        """Those that calibration can take, in the order of their calls, and the reasons for the others."""
-        calls: Counter[Convolution] = Counter()
+        """Those that calibration can take, in the order of their calls, and the reasons for the others.
+
+        It takes several batches, since a model may branch on their values.
+        """
+        order: list[Convolution] = []
+        reasons: dict[Convolution, str] = {}
+        runs_once = "calibration takes only layers that run once"
+        for number, batch in enumerate([samples[:1], *in_batches(samples[:_SURVEYED_SAMPLES])]):
+            values, calls = self._watch(convolutions, batch)
+            if number == 0:
+                of_one = self.outputs_in(values)
+            elif number == 1:
+                self.compared = comparable(of_one, self.outputs_in(values), len(batch))
+                self.has_other_outputs = len(tensors_in([values[key] for key in self.outputs])) > len(self.compared)
+            place = 0
+            for own, (shape, *later) in calls.items():
+                if own not in order:
+                    order.insert(place, own)
+                    own.sums_shape = (shape[0] // len(batch), *shape[1:])
+                place = max(place, order.index(own) + 1)
+                is_batched = len(shape) == len(own.patches.size) + 2 and shape[0] > 0
+                if later:
+                    reasons[own] = runs_once
+                elif not is_batched or shape != (own.sums_shape[0] * len(batch), *own.sums_shape[1:]):
+                    reasons.setdefault(own, "calibration takes only layers that do the same work for each sample")
+        reasons |= {own: runs_once for own in convolutions if own not in order}
+        too_wide = (own for own in convolutions if len(own.kernel.matrix()) > _MOST_FEEDS)
+        reasons |= dict.fromkeys(too_wide, f"over {_MOST_FEEDS} inputs times taps")
+        return [own for own in order if own not in reasons], reasons
+
+    def _watch(
+        self, convolutions: Sequence[Convolution], batch: Array
+    ) -> tuple[Values, dict[Convolution, list[tuple[int, ...]]]]:
+        """Runs a batch, and notes each convolution's step. Also gives the shapes of the sums of each one's calls."""
+        calls: dict[Convolution, list[tuple[int, ...]]] = {}
 
         def noting(own: Convolution) -> Hook:
             def hook(images: Tensor) -> Tensor:
-                sums = self.hook(own, own.kernel.matrix())(images)
-                own.step, own.sums_shape = number, tuple(sums.shape)
-                calls[own] += 1
+                sums, own.step = self.hook(own, own.kernel.matrix())(images), number
+                calls.setdefault(own, []).append(tuple(sums.shape))
                 return sums
 
             return hook
 
-        values: Values = {INPUT: self.tensor(sample)}
+        values: Values = {INPUT: self.tensor(batch)}
         with self.intercepting({own: noting(own) for own in convolutions}):
             for number in range(len(self.steps)):
                 self.advance(values, number, {})
-        reasons = {own: "calibration takes only layers that run once" for own in convolutions if calls[own] != 1}
-        too_wide = (own for own in convolutions if len(own.kernel.matrix()) > _MOST_FEEDS)
-        reasons |= dict.fromkeys(too_wide, f"over {_MOST_FEEDS} inputs times taps")
-        return [own for own in calls if own not in reasons], reasons
+        return values, calls
 
     def images(self, convolution: Convolution, tensor: Tensor) -> Array:
         """Channels last."""

@@ -89,13 +89,21 @@ class Sweep:
 
     def _examples(self, own: Convolution, has_residual: bool) -> Iterator[Example]:
         network, convolve = self._network, self._network.hook(own, own.kernel.matrix())
+        is_reached = False
         for dense, pruned in self._batches:
-            sums = network.images(own, convolve(self._inputs(own, dense, {})))
+            # A model that branches on values may pass the layer by, or do so only once it is pruned.
+            if (inputs := self._inputs(own, dense, {})) is None or not math.prod(inputs.shape):
+                continue
+            is_reached, sums = True, network.images(own, convolve(inputs))
+            changed = self._inputs(own, pruned, self._hooks)
+            inputs = changed if changed is not None and changed.shape == inputs.shape else inputs
             terms = [network.images(own, side[own.tail.residual]) for side in (dense, pruned) if has_residual]
             residuals = (terms[0], terms[1]) if terms and terms[0].shape == sums.shape else None  # if none broadcasts
-            yield Example(network.images(own, self._inputs(own, pruned, self._hooks)), sums, residuals)
+            yield Example(network.images(own, inputs), sums, residuals)
+        if not is_reached:
+            raise ValueError(f"too few of the samples reach layer {own.kernel.name!r}: name it in exclude")
 
-    def _inputs(self, convolution: Convolution, values: Values, hooks: Mapping[Convolution, Hook]) -> Tensor:
+    def _inputs(self, convolution: Convolution, values: Values, hooks: Mapping[Convolution, Hook]) -> Tensor | None:
         """A step may hold several convolutions, as a custom layer does."""
         found = []
 
@@ -108,4 +116,4 @@ class Sweep:
         except Exception:  # a framework may wrap it in one of its own
             if not found:
                 raise
-        return found.pop()
+        return found.pop() if found else None

@@ -2,28 +2,31 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import Progress
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from .._layer_times import cycles_with, times_of
 from ..pruning import Choice, Kernel, Measurements
-from ..pruning._calibration import calibrate, share_of
+from ..pruning._calibration import MOST_SAMPLES, calibrate, share_of
 from ..pruning._cost import is_wide
 from ..pruning._measurements import measure
-from ..pruning._samples import BATCH, Array
+from ..pruning._samples import BATCH, Array, Input, read_samples
 from ..pruning._settings import Settings
+from ..pruning._structures import floats_in
 from ._modules import BlocksparseConv, BlocksparseConvTranspose
-from ._network import TorchNetwork, as_array, as_tensor
+from ._network import OneInput, TorchNetwork
+from ._state import copy_of, evaluating, keeping_state
+
+_SPARSE = (BlocksparseConv, BlocksparseConvTranspose)
+_CONVOLUTIONS = (nn.modules.conv._ConvNd, *_SPARSE)
 
 
 @dataclass
@@ -36,23 +39,36 @@ class Calibration:
     figures: dict[nn.Module, dict[str, Any]] = field(default_factory=dict)
 
 
-@contextmanager
-def evaluating(*models: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for model in models for module in model.modules()}
-    try:
-        with torch.no_grad():
-            for model in models:
-                model.eval()
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+def samples_for(model: nn.Module, data: Any) -> Array:
+    """A model does not say what it takes, so a copy of it is tried on each shape that comes."""
+    trial, answers = OneInput(copy_of(model)), dict[Any, bool]()
+    is_batched: list[bool] = []  # for each call of a convolution, which would also take a single sample
+
+    def note(module: nn.Module, inputs: Any) -> None:
+        is_batched.extend(own.ndim == len(module.kernel_size) + 2 for own in inputs[:1])
+
+    def takes(batch: Array) -> bool:
+        if (kind := (batch.shape[1:], batch.dtype)) not in answers:
+            is_batched.clear()
+            try:
+                with keeping_state(trial):
+                    trial(trial.tensor(batch[:1]))
+                answers[kind] = any(is_batched) or not is_batched
+            except Exception:  # a user's forward can raise anything
+                answers[kind] = False
+        return answers[kind]
+
+    for module in trial.modules():
+        if isinstance(module, _CONVOLUTIONS):
+            module.register_forward_pre_hook(note)
+    with keeping_state(model), evaluating(trial):  # a loader draws random numbers, even if it does not shuffle
+        return read_samples("calibration", data, Input(name=trial.input_name, takes=takes), MOST_SAMPLES)
 
 
 def calibrate_modules(
     model: nn.Module, kernels: Mapping[nn.Module, Kernel], samples: Array, settings: Settings, verbose: bool
 ) -> Calibration:
-    """Changes the model's weights."""
+    """Changes the weights of the model, which is within `evaluating`, and nothing else of it."""
     done = Calibration(flops=_count_operations(model, samples[:1]))
     for module, kernel in kernels.items():
         if module.transposed or module.groups > 1 or module.padding_mode != "zeros":
@@ -60,12 +76,15 @@ def calibrate_modules(
         elif not is_wide(kernel):
             done.reasons[module] = f"only {kernel.channels[0]} input channels"
     network = TorchNetwork(model, {own: kernels[own] for own in kernels if own not in done.reasons}, samples[:1])
-    taken, refused = network.survey(list(network.modules), samples[:1])
-    done.reasons |= {network.modules[own]: reason for own, reason in refused.items()}
-    density = settings.pruning.density
-    share = share_of(density, sum(done.flops[network.modules[own]] for own in taken), sum(done.flops.values()))
-    wanted = dict.fromkeys(taken, density) if settings.scope == "layer" else share
-    with Progress(console=Console(stderr=True), disable=not verbose, redirect_stdout=False) as progress:
+    progress = Progress(console=Console(stderr=True), disable=not verbose, redirect_stdout=False)
+    with keeping_state(model), progress:
+        taken, refused = network.survey(list(network.modules), samples)
+        done.reasons |= {network.modules[own]: reason for own, reason in refused.items()}
+        for own in taken:  # the first sample may have taken another branch
+            done.flops[network.modules[own]] = 2 * own.kernel.dense_size * own.positions
+        density = settings.pruning.density
+        share = share_of(density, sum(done.flops[network.modules[own]] for own in taken), sum(done.flops.values()))
+        wanted = dict.fromkeys(taken, density) if settings.scope == "layer" else share
         advance = partial(progress.advance, progress.add_task("Calibrating", total=2 * len(taken)))
         results = calibrate(network, taken, samples, wanted, settings.block, settings.regroups, cycles_with, advance)
     for own, result in results.items():
@@ -78,29 +97,31 @@ def calibrate_modules(
 
 def _count_operations(model: nn.Module, sample: Array) -> dict[nn.Module, int]:
     """Of each convolution. This is also the first time that the samples meet the model."""
-    kinds = (nn.modules.conv._ConvNd, BlocksparseConv, BlocksparseConvTranspose)
-    flops = Counter({module: 0 for module in model.modules() if isinstance(module, kinds)})
+    flops = Counter({module: 0 for module in model.modules() if isinstance(module, _CONVOLUTIONS)})
 
-    def count(module: nn.Module, inputs: Any, outputs: torch.Tensor) -> None:
+    def count(module: nn.Module, args: Any, kwargs: Any, outputs: Any) -> None:
         is_transposed = getattr(module, "transposed", isinstance(module, BlocksparseConvTranspose))
-        shape = (inputs[0] if is_transposed else outputs).shape
-        flops[module] += 2 * module.weight.numel() * math.prod(shape) // shape[1]
+        images = next(iter(floats_in((args, kwargs) if is_transposed else outputs).values()), torch.empty(0, 1))
+        channels = module.in_channels if is_transposed else module.out_channels
+        share = module.channel_map.density if isinstance(module, _SPARSE) else 1 / module.groups
+        weights = round(share * module.in_channels * module.out_channels) * math.prod(module.kernel_size)
+        flops[module] += 2 * weights * images.numel() // channels
 
-    with ExitStack() as stack:
+    with keeping_state(model), ExitStack() as stack:
         for module in flops:
-            stack.enter_context(module.register_forward_hook(count))
+            stack.enter_context(module.register_forward_hook(count, with_kwargs=True))
         try:
-            _rows(model, sample)
-        except RuntimeError as problem:
-            raise ValueError(f"the model refuses samples of shape {sample.shape[1:]}: {problem}") from problem
+            OneInput(model).outputs(sample)
+        except Exception as problem:  # a user's forward can raise anything
+            raise ValueError(
+                f"the model refuses samples of shape {sample.shape[1:]}: {problem}\nCalibration calls it with one "
+                "tensor. If it needs more, or a dict, wrap it in a module that supplies them."
+            ) from problem
     return dict(flops)
 
 
 def measure_modules(before: nn.Module, after: nn.Module, samples: Array) -> Measurements:
-    with evaluating(before, after):
-        return measure(partial(_rows, before), partial(_rows, after), samples)
-
-
-def _rows(model: nn.Module, batch: Array) -> Array:
-    outputs = tree_leaves(model(as_tensor(batch, next(model.parameters()))))
-    return np.hstack([as_array(own).reshape(len(batch), -1) for own in outputs])
+    """Runs copies, so that neither model keeps anything of it."""
+    copies = [OneInput(copy_of(model)) for model in (before, after)]
+    with evaluating(*copies):
+        return measure(copies[0].outputs, copies[1].outputs, samples, partial(keeping_state, *copies))

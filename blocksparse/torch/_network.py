@@ -1,42 +1,94 @@
 """A PyTorch model as calibration sees it: the nodes of its `torch.fx` graph, or one step if it cannot be traced."""
 
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
 
 from ..pruning import Kernel
 from ..pruning._network import INPUT, Convolution, Hook, Network, Step, Tail
 from ..pruning._observations import Patches
+from ..pruning._outputs import Outputs
 from ..pruning._samples import Array
+from ..pruning._structures import floats_in, tensors_in
+from ._state import keeping_state
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")
 
 
+class OneInput(nn.Module):
+    """Calls a model with one tensor, and leaves its other arguments to their defaults."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        first = next(iter(inspect.signature(model.forward).parameters.values()), None)
+        self.input_name = first.name if first else None
+        self._keyword = first.name if first and first.kind is first.KEYWORD_ONLY else None
+        weights = [own for own in model.parameters() if own.is_floating_point()]
+        like = next((own for own in weights if own.ndim > 1), weights[0] if weights else torch.empty(0))
+        self._like = like.new_empty(0)
+
+    def forward(self, images: Tensor) -> Any:
+        return self.model(**{self._keyword: images}) if self._keyword else self.model(images)
+
+    def tensor(self, array: Array) -> Tensor:
+        return as_tensor(array, self._like)
+
+    def outputs(self, batch: Array) -> Outputs:
+        return {path: as_array(own) for path, own in floats_in(self(self.tensor(batch))).items()}
+
+
+class _RecordingGradients(TorchFunctionMode):
+    """Even inside a `forward` that is decorated with `torch.no_grad` or `torch.inference_mode`."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.numpy, Tensor.__array__):
+            args = (args[0].detach(), *args[1:])
+        if torch.is_grad_enabled() or "grad_enabled" in getattr(function, "__name__", ""):
+            return function(*args, **kwargs or {})
+        with torch.inference_mode(False), torch.enable_grad():
+            return function(*args, **kwargs or {})
+
+
 class TorchNetwork(Network):
-    """Of a model in evaluation mode, while gradients are off."""
+    """Of a model within `evaluating`."""
 
     def __init__(self, model: nn.Module, kernels: Mapping[nn.Module, Kernel], sample: Array) -> None:
-        self._weight = next(model.parameters())
+        self._model = OneInput(model)
         self._norms: dict[nn.Module, nn.Module] = {}
         self._nodes: dict[nn.Module, list[fx.Node]] = {}
-        want = tree_leaves(model(self.tensor(sample)))
-        if not (self._trace(model) and self._gives(want, sample)):
+        with keeping_state(model):
+            want = list(self._model.outputs(sample).values())
+        with keeping_state(model):
+            is_traced = self._trace()
+        with keeping_state(model):  # a second run shows a graph that draws random numbers, or remembers the first
+            is_traced = is_traced and self._gives(want, sample) and self._gives(want, sample)
+        if not is_traced:
             self._nodes = {}
-            outputs = list(range(len(want)))
-            super().__init__([Step(lambda images: tree_leaves(model(images.clone())), [INPUT], outputs)], outputs)
+            super().__init__([Step(self._run_whole, [INPUT], ["outputs"])], ["outputs"])
         self.modules = {self._describe(module, kernel): module for module, kernel in kernels.items()}
 
-    def _trace(self, model: nn.Module) -> bool:
+    def _run_whole(self, images: Tensor) -> list[Any]:
+        """Each run starts from the same caches and random state, so two differ only by their hooks."""
+        if torch.is_grad_enabled() and images.is_floating_point():
+            images = images.detach().requires_grad_()  # or a reentrant checkpoint passes no gradient on
+        with keeping_state(self._model):
+            # An output may be a buffer or a list that the model keeps, and which is about to be put back.
+            outputs = tensors_in(self._model(images.clone()))
+            return [{path: torch.as_tensor(own).clone() for path, own in outputs.items() if _is_numeric(own)}]
+
+    def _trace(self) -> bool:
         try:
-            self._traced = fx.symbolic_trace(nn.Sequential(model))  # so that only one argument is symbolic
+            self._traced = fx.symbolic_trace(self._model)
         except Exception:  # a user's forward can raise anything on a symbolic tensor
             return False
         self._interpreter = fx.Interpreter(self._traced, garbage_collect_values=False)
@@ -47,17 +99,17 @@ class TorchNetwork(Network):
         steps = [
             Step(partial(self._run, node), list(map(self._key_of, node.all_input_nodes)), [node]) for node in nodes
         ]
-        super().__init__(steps, list(map(self._key_of, tree_leaves(end.args))))
+        outputs: list[fx.Node] = []
+        fx.map_arg(end.args, outputs.append)
+        super().__init__(steps, list(map(self._key_of, outputs)))
         return True
 
-    def _gives(self, want: list[Tensor], sample: Array) -> bool:
+    def _gives(self, want: list[Array], sample: Array) -> bool:
         """A graph misses what a model does by changing a tensor in place and ignoring the result."""
         try:
-            values = self.run(sample, {})
-            return all(
-                torch.allclose(values[key], own, 1e-3, 1e-5, True) for key, own in zip(self.outputs, want, strict=True)
-            )
-        except (KeyError, TypeError, ValueError, RuntimeError):
+            pairs = zip(self.outputs_in(self.run(sample, {})).values(), want, strict=True)
+            return all(got.shape == own.shape and np.allclose(got, own, 1e-3, 1e-5, True) for got, own in pairs)
+        except Exception:  # the graph runs a user's code, on values that it may not expect
             return False
 
     def _run(self, node: fx.Node, *inputs: Any) -> list[Any]:
@@ -103,15 +155,15 @@ class TorchNetwork(Network):
         module = self.modules[convolution]
         module.weight.copy_(self._as_weight(module, weights))
         if module.bias is not None:
-            module.bias += self.tensor(offsets)
+            module.bias += as_tensor(offsets, module.bias)
         elif module in self._norms:
-            self._norms[module].running_mean -= self.tensor(offsets)
+            self._norms[module].running_mean -= as_tensor(offsets, self._norms[module].running_mean)
 
     @contextmanager
     def intercepting(self, hooks: Mapping[Convolution, Hook]) -> Iterator[None]:
-        def forward(own: Convolution, images: Tensor) -> Tensor:
-            bias = self.modules[own].bias
-            return hooks[own](images) if bias is None else hooks[own](images) + bias.view(-1, *[1] * (images.ndim - 2))
+        def forward(own: Convolution, input: Tensor) -> Tensor:  # the stock name, which a caller may use
+            sums, bias = hooks[own](input), self.modules[own].bias
+            return sums if bias is None else sums + bias.to(sums.dtype).view(-1, *[1] * len(own.patches.size))
 
         for own in hooks:
             self.modules[own].forward = partial(forward, own)
@@ -123,34 +175,59 @@ class TorchNetwork(Network):
 
     def hook(self, convolution: Convolution, weights: Array, added: Any = None) -> Hook:
         module = self.modules[convolution]
-        weight, term = self._as_weight(module, weights), self.tensor(added) if isinstance(added, np.ndarray) else added
-        return lambda images: module._conv_forward(images, weight, None) + (0 if term is None else term)
+        weight = self._as_weight(module, weights)
+        term = as_tensor(added, weight) if isinstance(added, np.ndarray) else added
+
+        def convolve(images: Tensor) -> Tensor:
+            # Under autocast, the images and the sums have another type than the weight.
+            sums = module._conv_forward(images.to(weight.dtype), weight, None)
+            return sums if term is None else sums + term.to(sums)
+
+        return convolve
 
     def _as_weight(self, module: nn.Module, weights: Array) -> Tensor:
-        by_tap = self.tensor(weights).view(-1, module.in_channels, module.out_channels)
+        by_tap = as_tensor(weights, module.weight).view(-1, module.in_channels, module.out_channels)
         return by_tap.permute(2, 1, 0).reshape(module.weight.shape)
 
     def tensor(self, array: Array) -> Tensor:
-        return as_tensor(array, self._weight)
+        return self._model.tensor(array)
 
     def array(self, tensor: Tensor) -> Array:
         return as_array(tensor)
 
     def gradients(
         self, function: Callable[[list[Tensor]], Sequence[Tensor]], arrays: list[Array], seeds: list[Array]
-    ) -> list[Array]:
-        tensors = [self.tensor(array).requires_grad_() for array in arrays]
-        with torch.enable_grad():
-            total = sum(
-                (output * self.tensor(seed)).sum() for output, seed in zip(function(tensors), seeds, strict=True)
-            )
-            return list(map(self.array, torch.autograd.grad(total, tensors, materialize_grads=True)))
+    ) -> list[Array] | None:
+        has_failed = False
+        for mode in (_RecordingGradients(), nullcontext()):
+            tensors = [self.tensor(array).requires_grad_() for array in arrays]
+            try:
+                with torch.enable_grad(), mode:
+                    pairs = [pair for pair in zip(function(tensors), seeds, strict=True) if pair[0].requires_grad]
+                # Reentrant checkpoints refuse `autograd.grad`. No weight gets a gradient, since none requires one.
+                torch.autograd.backward([own for own, _ in pairs], [_within_range(seed, own) for own, seed in pairs])
+            except RuntimeError:  # as from a change in place, which inference allows
+                has_failed = True
+                continue
+            if pairs:
+                return [self.array(torch.zeros_like(own) if own.grad is None else own.grad) for own in tensors]
+        return None if has_failed else list(map(np.zeros_like, arrays))
+
+
+def _within_range(array: Array, like: Tensor) -> Tensor:
+    most = torch.finfo(like.dtype).max / 2  # which matters in float16
+    return as_tensor(array, like).clamp(-most, most)
+
+
+def _is_numeric(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) or np.asarray(tensor).dtype.kind in "biuf"
 
 
 def as_tensor(array: Array, like: Tensor) -> Tensor:
-    tensor = torch.tensor(np.ascontiguousarray(array), device=like.device)
+    tensor = torch.tensor(np.asarray(array, order="C"), device=like.device)
     return tensor.to(like.dtype) if tensor.is_floating_point() else tensor
 
 
 def as_array(tensor: Tensor) -> Array:
-    return np.asarray(torch.as_tensor(tensor).detach().float().cpu())
+    """A copy, since a model may write its next outputs into the same tensor."""
+    return torch.as_tensor(tensor).detach().to("cpu", torch.float32, copy=True).numpy()

@@ -1,0 +1,58 @@
+"""Which of a model's outputs, and which of their values, tell a pruned model from its original."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from ._samples import Array
+from ._structures import Path
+
+Outputs = Mapping[Path, Array]  # those in floating point
+# A mask is written as an infinity, as a huge number, or as one constant of about -1e4 or less, far below all else.
+_HUGE, _LEAST_FILL, _LEAST_GAP, _MOST_FILL_SPREAD = 1e30, 9e3, 10, 0.02
+
+
+def comparable(of_one: Outputs, of_batch: Outputs, batch: int) -> list[Path]:
+    """The outputs that have values for each sample, given those of one sample and of `batch`, which is at least 2.
+
+    That leaves out a loss, a constant, and a list of detections.
+    """
+    paths = [
+        path
+        for path, own in of_batch.items()
+        if path in of_one and own.size == batch * of_one[path].size and counted(own).any()
+    ]
+    if not paths:
+        raise ValueError(
+            "the model has no output that can be compared: it must return finite floating-point values for each "
+            "sample, such as its logits. Integers, as of an argmax, and totals, such as a loss, do not count"
+        )
+    return paths
+
+
+def counted(output: Array) -> Array:
+    """False where a value is masked."""
+    is_real = np.abs(output) < _HUGE
+    is_fill = is_real & (output < -_LEAST_FILL)
+    if is_fill.any() and (is_rest := is_real & ~is_fill).any():
+        fills, largest = -output[is_fill], np.abs(output[is_rest]).max()
+        if np.ptp(fills) <= _MOST_FILL_SPREAD * fills.min() and _LEAST_GAP * largest < fills.min():
+            return np.asarray(is_rest)
+    return np.asarray(is_real)
+
+
+def change_of(new: Array, old: Array) -> tuple[Array, Array]:
+    """The difference, which is finite, and where it counts. A value that is lost moves by the range of them all."""
+    counts = counted(old)
+    is_kept = counts & (np.isfinite(new) if counts.all() else counted(new))
+    change = np.subtract(new, old, out=np.zeros_like(old), where=is_kept)
+    if (is_lost := counts & ~is_kept).any():
+        change[is_lost] = np.ptp(old[counts]) or 1
+    return change, counts
+
+
+def paired(new: Outputs, old: Outputs, paths: Sequence[Path]) -> Iterator[tuple[Array, Array]]:
+    """A model that branches on values may not give each output each time. One that only `new` lacks is lost."""
+    for path in (path for path in paths if path in old):
+        is_there = path in new and new[path].shape == old[path].shape
+        yield np.atleast_1d(new[path] if is_there else np.full_like(old[path], np.nan), old[path])
