@@ -45,8 +45,9 @@ def conv(
     window = Window(integers("kernel_size", kernel_size, x.ndim - 2), strides, dilation, padding)
     if kernel.dtype == jnp.float32 and x.dtype in (jnp.float16, jnp.bfloat16):
         kernel = kernel.astype(x.dtype)
-    spec = _spec_of(ChannelMap.of(channel_map), window, read_algorithm(algorithm))
-    return convolve(spec, "fprop", x, kernel, allow_tf32=is_tf32_allowed())
+    channel_map = ChannelMap.of(channel_map)
+    spec = _spec_of(channel_map, window, read_algorithm(algorithm))
+    return convolve(spec, "fprop", x, kernel, channel_map=channel_map, allow_tf32=is_tf32_allowed())
 
 
 @lru_cache(256)

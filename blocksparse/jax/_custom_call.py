@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -17,6 +18,7 @@ from ..core._algorithms import ALGORITHMS
 from ..core._cudnn_options import PREFERENCES
 from ..core._epilogue import ACTIVATION_NAMES
 from ..core._spec import Spec
+from ..lut import ChannelMap
 
 _TARGET = "blocksparse_convolution"
 
@@ -35,6 +37,9 @@ class Pass:
     prepare: bool
     allow_tf32: bool
     token: bytes  # of a `Slot` that stands for the channel tables, or empty
+    # An export needs these two: the map of the spec, and the epilogue as stock operations.
+    channel_map: ChannelMap
+    finish: Callable[..., Any] | None
 
     def has_batch(self, tensor_name: str) -> bool:
         return tensor_name in ("source", "residual") or (tensor_name == "operand" and self.name == "updat")
@@ -48,7 +53,10 @@ def custom_call(own: Pass, result_shape: tuple[int, ...], *tensors: Any) -> Any:
         return on_one_device(*tensors)
 
     def partition(mesh: Any, types: Any, _: Any) -> tuple[Any, ...]:
-        batch_axes = next(iter(types[0].sharding.spec), None)
+        if mesh.empty:  # JAX names none if no argument of the program is split. Each device then does all of the pass
+            mesh, batch_axes = jax.sharding.Mesh(np.array(list(types[0].sharding.device_set)), ("devices",)), None
+        else:
+            batch_axes = next(iter(types[0].sharding.spec), None)
         split, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P(batch_axes), jax.P()))
 
         def on_a_shard(*shards: Any) -> Any:

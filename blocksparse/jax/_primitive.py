@@ -1,6 +1,6 @@
 """A pass as one JAX primitive. It is linear in both its tensors, so each derivative is a pass again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -16,7 +16,9 @@ from ..core._convolution import CoreConvolution, TensorType
 from ..core._derivatives import gradient_pass
 from ..core._epilogue import Epilogue
 from ..core._spec import Spec
+from ..lut import ChannelMap
 from ._custom_call import Pass, custom_call
+from ._stock import in_stock_operations
 
 _pass_p = Primitive("blocksparse_convolution")
 _core_convolution = lru_cache(32)(CoreConvolution)
@@ -38,20 +40,29 @@ def convolve(
     prepare: bool = True,
     token: bytes = b"",
     *,
+    channel_map: ChannelMap,
     allow_tf32: bool,
+    finish: Callable[..., Any] | None = None,
 ) -> jax.Array:
-    """`image_size` is that of the result of bprop. With an epilogue, the caller must supply the derivative."""
+    """`image_size` is that of the result of bprop. An epilogue needs `finish`, and a derivative from the caller."""
     epilogue = epilogue or Epilogue()
     vectors = {name: epilogue.vectors[name] for name in VECTORS if name in epilogue.vectors}
     tensors = (
         {"source": source, "operand": operand} | dict(zip(["residual"], epilogue.residuals, strict=False)) | vectors
     )
     numbers = epilogue.activation, float(epilogue.negative_slope), float(epilogue.epsilon)
-    own = Pass(spec, pass_name, tuple(image_size), tuple(tensors), *numbers, prepare, allow_tf32, token)
+    own = Pass(
+        spec, pass_name, tuple(image_size), tuple(tensors), *numbers, prepare, allow_tf32, token, channel_map, finish
+    )
     return _bind(own, *tensors.values())
 
 
 def _bind(own: Pass, *tensors: Any) -> jax.Array:
+    # Explicit mesh axes may split only the batch. JAX transposes a reshard, so a gradient is split as its tensor was.
+    is_batched = list(map(own.has_batch, own.tensor_names))
+    splits = (_split_of(tensor, 0) for tensor, has_batch in zip(tensors, is_batched, strict=True) if has_batch)
+    batch, mesh = next(filter(None, splits), None), _mesh_of(tensors)
+    tensors = tuple(_resharded(t, mesh, batch if has else None) for t, has in zip(tensors, is_batched, strict=True))
     # In a shard_map, weights that all devices share must be marked as each one's own, so that their gradients add up.
     varying = [jax.typeof(tensor).manual_axis_type.varying for tensor in tensors]
     missing = [tuple(frozenset().union(*varying) - axes) for axes in varying]
@@ -60,11 +71,33 @@ def _bind(own: Pass, *tensors: Any) -> jax.Array:
     return result
 
 
+def _mesh_of(tensors: Sequence[Any]) -> Any:
+    """None unless it has explicit axes, whose splits are part of a tensor's type."""
+    meshes = (jax.typeof(tensor).sharding.mesh for tensor in tensors)
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def _split_of(tensor: Any, axis: int) -> Any:
+    spec = jax.typeof(tensor).sharding.spec.partitions
+    return spec[axis] if axis < len(spec) else None
+
+
+def _resharded(tensor: Any, mesh: Any, *splits: Any) -> Any:
+    """Its first axes are split so, and its others are whole."""
+    if mesh is None:
+        return tensor
+    wanted = jax.P(*splits, *[None] * (jnp.ndim(tensor) - len(splits)))
+    return tensor if jax.typeof(tensor).sharding.spec == wanted else _reshard(tensor, jax.NamedSharding(mesh, wanted))
+
+
+_reshard = jax.jit(jax.sharding.reshard, static_argnums=1)  # outside of jit it would need the mesh's devices
+
+
 def _result_type(*tensors: Any, own: Pass) -> Any:
     types = {name: TensorType(t.dtype.name, t.shape) for name, t in zip(own.tensor_names, tensors, strict=True)}
     _, shape = _core_convolution(own.spec).describe(own.name, types, own.image_size)
-    sharding = tensors[0].sharding
-    batch = () if own.name == "updat" else sharding.spec[:1]
+    sharding = next((own.sharding for own in tensors if not own.sharding.mesh.empty), tensors[0].sharding)
+    batch = () if own.name == "updat" else tensors[0].sharding.spec[:1]
     spec = jax.P(*batch, *[None] * (len(shape) - len(batch)))
     return tensors[0].update(shape=shape, weak_type=False, sharding=sharding.update(spec=spec))
 
@@ -80,7 +113,8 @@ def _evaluate(*tensors: Any, own: Pass) -> Any:
 
 
 def _lower(context: Any, *values: Any, own: Pass) -> Any:
-    call = partial(custom_call, own, context.avals_out[0].shape)
+    is_exported = context.module_context.lowering_parameters.for_export
+    call = partial(in_stock_operations if is_exported else custom_call, own, context.avals_out[0].shape)
     return mlir.lower_fun(call, multiple_results=False)(context, *values)
 
 
@@ -113,15 +147,22 @@ def _map(tensors: Sequence[Any], axes: Sequence[int | None], own: Pass) -> tuple
         if axis is not None
     }
     images = {own.tensor_names.index(name) for name in ("source", "residual") if name in own.tensor_names}
+    mesh, outer = _mesh_of(tensors), _split_of(next(iter(mapped.values())), 0)
+    inner = {index: _split_of(tensor, 1) for index, tensor in mapped.items()}
     if own.name == "updat" or mapped.keys() != images:
 
         def one(slices: dict[int, Any]) -> jax.Array:
             return _bind(replace(own, prepare=False), *(dict(enumerate(tensors)) | slices).values())
 
-        return jax.lax.map(one, mapped), 0
-    folded = {index: jax.lax.collapse(tensor, 0, 2) for index, tensor in mapped.items()}
+        whole = {index: _resharded(tensor, mesh, None, inner[index]) for index, tensor in mapped.items()}
+        result = jax.lax.map(one, whole)
+        return _resharded(result, mesh, outer, _split_of(result, 1)), 0
+    # Only the outer of the two axes can be split while they are folded.
+    folded = {index: jax.lax.collapse(_resharded(tensor, mesh, outer), 0, 2) for index, tensor in mapped.items()}
     result = _bind(own, *(dict(enumerate(tensors)) | folded).values())
-    return result.reshape(*mapped[0].shape[:2], *result.shape[1:]), 0
+    sharding = mesh and jax.NamedSharding(mesh, jax.P(outer))
+    result = jax.lax.reshape(result, (*mapped[0].shape[:2], *result.shape[1:]), out_sharding=sharding)
+    return _resharded(result, mesh, outer, inner[0]), 0
 
 
 _pass_p.def_impl(_evaluate)

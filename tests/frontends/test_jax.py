@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax.test_util import check_grads
 
+from blocksparse import ChannelMap
 from blocksparse.core import _c_api
 from blocksparse.jax import conv
 
@@ -66,23 +67,24 @@ def test_the_precision_is_read_while_tracing_and_holds_for_the_derivatives(preci
     assert re.findall(r"allow_tf32 = (\w+)", text) == [str(allow_tf32).lower()] * 3
 
 
-def check_sharding():
-    wanted = gradients(X, KERNELS[0])
-    mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
-    x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("batch")))
-    compiled = jax.jit(gradients).lower(x, KERNELS[0]).compile()
-    assert "all-gather" not in compiled.as_text()
-    assert_close(compiled(x, KERNELS[0]), wanted)
-    by_hand = jax.shard_map(
-        gradients, mesh=mesh, in_specs=(jax.P("batch"), jax.P()), out_specs=(jax.P("batch"), jax.P())
-    )
-    assert_close(jax.jit(by_hand)(x, KERNELS[0]), wanted)
+def test_any_operand_may_be_split_over_any_axis():
+    command = [sys.executable, "-m", "tests.frontends.jax_meshes", _c_api.CORE_LIBRARY]
+    settings = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    subprocess.run(command, env=os.environ | settings, check=True)
 
 
-def test_a_sharded_batch():
-    script = (
-        "import pathlib, sys; from blocksparse import core; core._c_api.CORE_LIBRARY = pathlib.Path(sys.argv[1]); "
-        f"import {__name__} as own; own.check_sharding()"
-    )
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, "-c", script, _c_api.CORE_LIBRARY], env=environment, check=True)
+@pytest.mark.parametrize(
+    ("channel_map", "geometry"),
+    [(OVERLAPPING, ((2, 1), "same")), (OVERLAPPING, (1, ((2, -1), (0, 1)), (1, 2))), (ChannelMap.depthwise(7, 2), ())],
+)
+def test_an_export_needs_none_of_our_kernels(channel_map, geometry):
+    def loss(x, kernel):
+        y = conv(x, kernel, channel_map, (3, 2), *geometry)
+        return jnp.sin(y).sum(), y
+
+    function = jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+    x, kernel = jnp.asarray(X), jnp.asarray(KERNELS.ravel()[: 6 * len(ChannelMap.of(channel_map).pair_channels()[0])])
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 5, 4, 7"), x.dtype)
+    wanted, exported = function(x, kernel), jax.export.export(function)(any_batch, kernel)
+    assert "@blocksparse" not in exported.mlir_module() and "@blocksparse" in function.lower(x, kernel).as_text()
+    assert_close(exported.call(x, kernel), wanted)

@@ -28,10 +28,13 @@ class Op(LayerOp):
         bare = replace(epilogue, vectors={}, residual=None)  # a custom derivative must not close over tracers
         token = self.token(glue()) if self.follows_moves else b""
         self._has_fixed_traces |= not token and any(isinstance(own, jax.core.Tracer) for own in (images, kernel))
-        run = partial(convolve, self.spec, pass_name, token=token, allow_tf32=is_tf32_allowed())
+        run = partial(
+            convolve, self.spec, pass_name, token=token, channel_map=self.kernel_map, allow_tf32=is_tf32_allowed()
+        )
 
         def whole(images: Any, kernel: Any, vectors: Any, residual: Any) -> Any:
-            return run(images, kernel, image_size, replace(bare, vectors=vectors, residual=residual), prepare)
+            epilogue = replace(bare, vectors=vectors, residual=residual)
+            return run(images, kernel, image_size, epilogue, prepare, finish=finish)
 
         def apart(images: Any, kernel: Any, vectors: Any, residual: Any) -> Any:
             sums = run(images, kernel.astype(images.dtype), image_size, prepare=False)
