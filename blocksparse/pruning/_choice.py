@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..lut import ChannelMap
 from ..lut.integers import integers
-from ._cost import PAYS, is_wide, lossless_map, pays
+from ._cost import PAYS, is_wide, lossless_map, pays, pays_as_one_call
 from ._kernel import Kernel
 from ._regroup import kept_share, recover, regroup
 from ._tiles import Mask, Tiles, held_pairs, strongest
@@ -22,7 +22,7 @@ class Choice(NamedTuple):
     channel_map: ChannelMap
     norm_kept: float = 1.0  # the kernel's Euclidean norm within the blocks, over the whole kernel's
     regrouped: bool = False
-    why_dense: str | None = None  # set where the map is the one block that connects everything
+    why_dense: str | None = None  # set where the layer stays as it is
 
 
 class Cut(NamedTuple):
@@ -58,23 +58,36 @@ class Pruning:
         self._ranks_across_layers, self._regroups = scope == "model", bool(regroup)
 
     def choose(
-        self, kernels: Sequence[Kernel], advance: Callable[[], None] = lambda: None, *, merges: bool = False
+        self,
+        kernels: Sequence[Kernel],
+        advance: Callable[[], None] = lambda: None,
+        *,
+        merges: bool = False,
+        positions: Mapping[Kernel, int] | None = None,
     ) -> list[Choice]:
         """A choice for each kernel. Calls `advance` once for each, for a progress bar.
 
         If it `merges`, the blocks of the same outputs become one, which keeps the tables of tiny blocks small.
+        `positions` is for layers that each run as a call of their own: at how many positions they apply their kernel.
         """
         lossless = [lossless_map(kernel, self.block) for kernel in kernels]
-        cuts = self.plan(kernels, lossless, advance)
-        return [self._choice(kernel, lossless[layer], cuts.get(layer), merges) for layer, kernel in enumerate(kernels)]
+        cuts, positions = self.plan(kernels, lossless, advance, positions=positions), positions or {}
+        return [
+            self._choice(kernel, lossless[layer], cuts.get(layer), merges, positions.get(kernel))
+            for layer, kernel in enumerate(kernels)
+        ]
 
-    def _choice(self, kernel: Kernel, lossless: ChannelMap, cut: Cut | None, merges: bool) -> Choice:
+    def _choice(
+        self, kernel: Kernel, lossless: ChannelMap, cut: Cut | None, merges: bool, positions: int | None
+    ) -> Choice:
         channel_map, own = lossless if cut is None else cut.channel_map(merges), kernel.own_map()
         if kernel.groups == 1 and not is_wide(kernel):
             return Choice(own, why_dense=f"only {kernel.channels[0]} input channels")
         if kernel.groups == 1 and not pays(channel_map, own):
             reason = "too few blocks of zeros" if self._is_lossless else "no faster at this density and block size"
             return Choice(own, why_dense=reason)
+        if not _gains_time(kernel, channel_map, positions):
+            return Choice(own, why_dense="too small to gain time")
         if cut is None:
             return Choice(channel_map)
         energy = cut.tiles.sums(kernel.energy())
@@ -88,12 +101,17 @@ class Pruning:
         advance: Callable[[], None] = lambda: None,
         *,
         is_under_way: bool = False,
+        positions: Mapping[Kernel, int] | None = None,
     ) -> Cuts:
         """The cuts that pay: against the lossless maps, or against the whole kernels if pruning `is_under_way`."""
         before = [kernel.own_map() for kernel in kernels] if is_under_way else lossless
 
         def weights(layers: Iterable[int]) -> int:
             return sum(lossless[layer].pair_count * kernels[layer].taps for layer in layers)
+
+        def gains(layer: int, cut: Cut) -> bool:
+            kernel, channel_map = kernels[layer], cut.channel_map(merges=True)
+            return pays(channel_map, before[layer]) and _gains_time(kernel, channel_map, (positions or {}).get(kernel))
 
         cuts: Cuts = {}
         for pool in self._pools(kernels, range(len(kernels))):
@@ -107,7 +125,7 @@ class Pruning:
             # A layer that would not gain stays whole, at the others' expense.
             while tiles:
                 tried = _cut(kernels, tiles, budget)
-                whole = [layer for layer in tiles if not pays(tried[layer].channel_map(merges=True), before[layer])]
+                whole = [layer for layer in tiles if not gains(layer, tried[layer])]
                 if not whole:
                     cuts |= tried
                     break
@@ -146,6 +164,10 @@ class Pruning:
         regrouped = regroup(energy, self.block, self.density)
         gain = kept_share(energy, regrouped, self.density)[0] - kept_share(energy, neighbours, self.density)[0]
         return regrouped if gain >= _LEAST_REGROUPING_GAIN else neighbours
+
+
+def _gains_time(kernel: Kernel, channel_map: ChannelMap, positions: int | None) -> bool:
+    return positions is None or pays_as_one_call(kernel, channel_map, positions)
 
 
 def _cut(kernels: Sequence[Kernel], tiles: Mapping[int, Tiles], budget: float) -> Cuts:
