@@ -25,7 +25,8 @@ def time_layer(layer: Layer, batch: int) -> list[float]:
     wanted, runner, prepared = module(images), module._runner, PreparedWeights()
     result, call = torch.full_like(wanted, torch.nan), next(iter(runner._calls.values()))[0]
     call = _c_api.Call.from_buffer_copy(call)
-    call.source.data, call.operand.data, call.result.data = (own.data_ptr() for own in (images, module.weight, result))
+    flat = runner.stock_layout().gather(module.weight)
+    call.source.data, call.operand.data, call.result.data = (own.data_ptr() for own in (images, flat, result))
     call.threads, call.prepared = _c_api.Threads(torch.get_num_threads(), None, *_runner._pool()), prepared.handle
     seconds = medians([partial(_c_api.core().bs_run, runner._core.handle, call), partial(module, images)], 31, turn=7)
     torch.testing.assert_close(result, wanted)

@@ -1,60 +1,67 @@
 """The custom ops. A pass is linear in both its tensors, so each derivative is one of the three passes again."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import register_flop_formula
 
 from ..core._c_api import VECTORS
 from ..core._derivatives import gradient_pass
 from ..core._epilogue import ACTIVATION_NAMES, Epilogue
-from ._runner import in_format, is_channels_last, runner_at
+from ._formats import in_format, is_channels_last
+from ._runner import runner_at
 
-# `image_size` is that of the result of bprop, and otherwise empty. `key` names a runner.
-_library = torch.library.Library("blocksparse", "DEF")
-_library.define(
-    "convolve(Tensor source, Tensor operand, Tensor? bias, SymInt[] image_size, str pass_name, str key) -> Tensor",
+# `image_size` is that of the result of bprop, and otherwise empty. `description` is the text of a `Description`.
+library = torch.library.Library("blocksparse", "DEF")
+library.define(
+    "convolve(Tensor source, Tensor operand, Tensor? bias, SymInt[] image_size, str pass_name, str description) "
+    "-> Tensor",
     tags=torch.Tag.pt2_compliant_tag,
 )
 # The whole epilogue, on prepared weights. It has no derivative.
-_library.define(
+library.define(
     "infer(Tensor source, Tensor weight, Tensor? residual, Tensor?[] vectors, SymInt[] image_size, int activation, "
-    "float slope, float epsilon, str key) -> Tensor",
+    "float slope, float epsilon, str description) -> Tensor",
     tags=torch.Tag.pt2_compliant_tag,
 )
 _PLAIN = (Tensor, torch.nn.Parameter)
 _convolve, _infer = torch.ops.blocksparse.convolve.default, torch.ops.blocksparse.infer.default
 
 
-def convolve(key: str, images: Tensor, weight: Tensor, bias: Tensor | None, image_size: Sequence[int] = ()) -> Tensor:
+def convolve(
+    description: str, images: Tensor, weight: Tensor, bias: Tensor | None, image_size: Sequence[int] = ()
+) -> Tensor:
     """The forward pass, or with `image_size` the transposed one."""
     if not needs_derivatives(images, weight, bias):
         if _is_unobserved(images, weight, bias):  # the dispatcher would cost a small layer as much as its kernel
             tensors = _named(images, weight, bias=bias)
-            return runner_at(key).run("bprop" if image_size else "fprop", tensors, image_size, prepare=True)
-        return infer(key, images, weight, Epilogue({"bias": bias}), image_size)
+            return runner_at(description).run("bprop" if image_size else "fprop", tensors, image_size, prepare=True)
+        return infer(description, images, weight, Epilogue({"bias": bias}), image_size)
     if weight.dtype == torch.float32 and images.dtype in (torch.float16, torch.bfloat16):
         weight = weight.to(images.dtype)
-    return _pass(images, weight, bias, image_size, "bprop" if image_size else "fprop", key)
+    return _pass(images, weight, bias, image_size, "bprop" if image_size else "fprop", description)
 
 
-def infer(key: str, images: Tensor, weight: Tensor, epilogue: Epilogue, image_size: Sequence[int] = ()) -> Tensor:
+def infer(
+    description: str, images: Tensor, weight: Tensor, epilogue: Epilogue, image_size: Sequence[int] = ()
+) -> Tensor:
     vectors = [epilogue.vectors.get(name) for name in VECTORS]
     numbers = ACTIVATION_NAMES.index(epilogue.activation), epilogue.negative_slope, epilogue.epsilon
-    return _infer(images, weight, epilogue.residual, vectors, image_size, *numbers, key)
+    return _infer(images, weight, epilogue.residual, vectors, image_size, *numbers, description)
 
 
 def needs_derivatives(*tensors: Tensor | None) -> bool:
     is_recorded = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-    return is_recorded or _is_transformed()
+    return is_recorded or is_transformed()
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """By `torch.func` or forward-mode autograd. PyTorch has no public way to ask."""
-    if torch.compiler.is_compiling():
-        return False
-    return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
+    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
 def _is_unobserved(*tensors: Tensor | None) -> bool:
@@ -68,25 +75,46 @@ def _is_unobserved(*tensors: Tensor | None) -> bool:
 
 
 def _pass(*arguments: Any) -> Tensor:
-    return _Transformable.apply(*arguments) if _is_transformed() else _convolve(*arguments)
+    return _transformable_pass(*arguments) if is_transformed() else _convolve(*arguments)
+
+
+@torch._disable_dynamo  # `torch.compiler.disable` would import the whole compiler with this file
+def _transformable_pass(*arguments: Any) -> Tensor:
+    """The compiler would look past the function's own derivatives, and drop a tangent in silence."""
+    return _Transformable.apply(*arguments)
+
+
+def _refuse_tangents(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A graph that holds these ops themselves would drop them in silence."""
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(own).tangent is not None for own in tensors.values()
+    ):
+        _no_derivative()
+    return tensors
 
 
 def _named(source: Tensor, operand: Tensor, **others: Tensor | None) -> dict[str, Tensor]:
     return {"source": source, "operand": operand} | {name: own for name, own in others.items() if own is not None}
 
 
-def _run_convolve(source: Tensor, operand: Tensor, bias: Any, image_size: Any, pass_name: str, key: str) -> Tensor:
-    return runner_at(key).run(pass_name, _named(source, operand, bias=bias), image_size)
+def _run_convolve(
+    source: Tensor, operand: Tensor, bias: Any, image_size: Any, pass_name: str, description: str
+) -> Tensor:
+    return runner_at(description).run(pass_name, _refuse_tangents(_named(source, operand, bias=bias)), image_size)
 
 
-def _fake_convolve(source: Tensor, operand: Tensor, bias: Any, image_size: Any, pass_name: str, key: str) -> Tensor:
-    _, shape, strides = runner_at(key).describe(pass_name, _named(source, operand, bias=bias), image_size)
+def _fake_convolve(
+    source: Tensor, operand: Tensor, bias: Any, image_size: Any, pass_name: str, description: str
+) -> Tensor:
+    _, shape, strides = runner_at(description).describe(pass_name, _named(source, operand, bias=bias), image_size)
     return source.new_empty_strided(shape, strides)
 
 
 def _run_infer(source: Tensor, weight: Tensor, residual: Any, vectors: Any, image_size: Any, *rest: Any) -> Tensor:
     tensors = _named(source, weight, residual=residual, **dict(zip(VECTORS, vectors, strict=True)))
-    return runner_at(rest[3]).run("bprop" if image_size else "fprop", tensors, image_size, rest[:3], prepare=True)
+    return runner_at(rest[3]).run(
+        "bprop" if image_size else "fprop", _refuse_tangents(tensors), image_size, rest[:3], prepare=True
+    )
 
 
 def _fake_infer(source: Tensor, weight: Tensor, residual: Any, vectors: Any, image_size: Any, *rest: Any) -> Tensor:
@@ -96,20 +124,20 @@ def _fake_infer(source: Tensor, weight: Tensor, residual: Any, vectors: Any, ima
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    source, operand, bias, ctx.image_size, ctx.pass_name, key = inputs
-    ctx.runner = runner_at(key)  # the graph may outlive its module
+    source, operand, bias, ctx.image_size, ctx.pass_name, description = inputs
+    ctx.runner = runner_at(description)  # held, since the graph may outlive its module
     ctx.bias_dtype = None if bias is None else bias.dtype
     ctx.save_for_backward(source, operand)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     source, operand = ctx.saved_tensors
-    if not _is_transformed():
+    if not is_transformed():
         gradient = in_format(gradient, is_channels_last(source))  # once for both passes
 
     def gradient_of(index: int) -> Tensor:
         name, first, second = gradient_pass(ctx.pass_name, index, source, operand, gradient)
-        return _pass(first, second, None, source.shape[2:] if name == "bprop" else (), name, ctx.runner.key)
+        return _pass(first, second, None, source.shape[2:] if name == "bprop" else (), name, ctx.runner.text)
 
     of_tensors = [gradient_of(index) if ctx.needs_input_grad[index] else None for index in (0, 1)]
     of_bias = None
@@ -119,8 +147,11 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return *of_tensors, of_bias, None, None, None
 
 
-def _no_backward(*_: Any) -> None:
-    raise RuntimeError("this block-sparse convolution was traced without gradients; trace it again with them enabled")
+def _no_derivative(*_: Any) -> None:
+    raise RuntimeError(
+        "this block-sparse convolution was traced without the derivative that is asked of it; take that of the "
+        "module, or trace it again with gradients enabled"
+    )
 
 
 def _map(info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
@@ -151,13 +182,34 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, of_source: Tensor, of_operand: Tensor, of_bias: Tensor | None, *_: Any) -> Tensor:
-        (source, operand), rest = ctx.saved_tensors, (ctx.image_size, ctx.pass_name, ctx.runner.key)
+        (source, operand), rest = ctx.saved_tensors, (ctx.image_size, ctx.pass_name, ctx.runner.text)
         return _pass(of_source, operand, of_bias, *rest) + _pass(source, of_operand, None, *rest)
+
+
+def _flops(output_shape: Sequence[int], description: str) -> int:
+    """Each weight of a block serves once at each position of the forward pass's output."""
+    return 2 * output_shape[0] * math.prod(output_shape[2:]) * runner_at(description).weight_count
+
+
+@register_flop_formula(torch.ops.blocksparse.convolve)
+def _flops_of_convolve(source: Any, operand: Any, bias: Any, size: Any, name: str, text: str, *, out_shape: Any) -> int:
+    """A formula gets shapes in place of tensors."""
+    return _flops({"fprop": out_shape, "bprop": source, "updat": operand}[name], text)
+
+
+@register_flop_formula(torch.ops.blocksparse.infer)
+def _flops_of_infer(
+    source: Any, weight: Any, residual: Any, vectors: Any, size: Any, *rest: Any, out_shape: Any
+) -> int:
+    return _flops(source if size else out_shape, rest[3])
 
 
 for _op, _run, _fake in (_convolve, _run_convolve, _fake_convolve), (_infer, _run_infer, _fake_infer):
     for _device in ("CPU", "CUDA"):
-        _library.impl(_op, _run, _device)
-    torch.library.register_fake(_op, _fake, lib=_library)
-torch.library.register_autograd(_convolve, _backward, setup_context=_keep_for_backward, lib=_library)
-torch.library.register_autograd(_infer, _no_backward, lib=_library)
+        library.impl(_op, _run, _device)
+    torch.library.register_fake(_op, _fake, lib=library)
+torch.library.register_autograd(_convolve, _backward, setup_context=_keep_for_backward, lib=library)
+torch.library.register_autograd(_infer, _no_derivative, lib=library)
+# `torch.func` may meet the ops in a traced graph. This key comes before its transforms.
+library.impl(_convolve, _transformable_pass, "FuncTorchDynamicLayerFrontMode")
+library.impl(_infer, _no_derivative, "FuncTorchDynamicLayerFrontMode")

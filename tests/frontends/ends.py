@@ -41,7 +41,8 @@ def on_torch(x, kernel, cotangent, channel_map, size, stride, padding, dilation)
 
     module = BlocksparseConv(channel_map, size, stride, padding, dilation, bias=False)
     x, kernel = tensor(x), tensor(kernel)
-    return _pulled_back(torch.func.functional_call(module, {"weight": kernel}, x.movedim(-1, 1)), cotangent, x, kernel)
+    weight = module._from_flat(kernel) if len(kernel) == channel_map.pair_count * np.prod(size) else kernel
+    return _pulled_back(torch.func.functional_call(module, {"weight": weight}, x.movedim(-1, 1)), cotangent, x, kernel)
 
 
 def on_jax(x, kernel, cotangent, channel_map, size, stride, padding, dilation):

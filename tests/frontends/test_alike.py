@@ -36,7 +36,7 @@ class Suite:
         ("x", "kernel", "message"),
         [
             (np.ones((1, 5, 6)), np.ones(39), r"input .*7.* channels|channels.*7"),
-            (np.ones((1, 5, 7)), np.ones(38), r"filter .*39"),
+            (np.ones((1, 5, 7)), np.ones(38), r"filter .*39|weight .*\(8, 7, 3\)"),
             (np.ones((1, 5, 7), "int32"), np.ones(39), r"int32"),
             (np.ones((1, 5, 7), "float32"), np.ones(39), r"float64"),
         ],

@@ -8,7 +8,8 @@ from keras import ops
 
 from ...core._epilogue import Epilogue
 from ...torch import _ops
-from ...torch._runner import runner_for
+from ...torch._description import Description
+from ...torch._runner import runner_of
 from ._common import LayerOp, finish
 
 
@@ -16,17 +17,17 @@ class Op(LayerOp):
     can_follow_moves = False
 
     def start(self, data_format: str) -> None:
-        self.spec = self.spec_for_any_size("channels_first")
-        self._runner = runner_for(self.spec)
+        self._runner = runner_of(Description(self.kernel_map, self.window, None, self.options, self.cudnn_rule))
+        self.spec = self._runner.spec
 
     def __call__(self, images: Any, kernel: Any, epilogue: Epilogue, size: Any, prepare: bool) -> Any:
-        axis, key = -1 if self.channels_last else 1, self._runner.key
+        axis, description = -1 if self.channels_last else 1, self._runner.text
         images, image_size = images.movedim(axis, 1), list(size) if self.is_transposed else []
         epilogue = replace(epilogue, residual=None if epilogue.residual is None else epilogue.residual.movedim(axis, 1))
         if not _ops.needs_derivatives(images, kernel, epilogue.residual, *epilogue.vectors.values()):
-            return _ops.infer(key, images, kernel, epilogue, image_size).movedim(1, axis)
+            return _ops.infer(description, images, kernel, epilogue, image_size).movedim(1, axis)
         vectors = dict(epilogue.vectors)
-        sums = _ops.convolve(key, images, kernel, vectors.pop("bias", None), image_size)
+        sums = _ops.convolve(description, images, kernel, vectors.pop("bias", None), image_size)
         return finish(sums, replace(epilogue, vectors=vectors), channels_last=False).movedim(1, axis)
 
     @staticmethod

@@ -1,0 +1,70 @@
+"""Copies of a model, also of one that `copy.deepcopy` refuses."""
+
+import copy
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+Memo = dict[int, Any]  # that of `copy.deepcopy`: by an object's id, what takes its place
+
+
+class _Copying(TorchFunctionMode):
+    """Reaches each plain tensor, however deep it lies. `deepcopy` refuses those that autograd has computed."""
+
+    def __init__(self, convert: Callable[[Tensor], Tensor] | None) -> None:
+        super().__init__()
+        self._convert = convert
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__:
+            tensor = args[0]
+            if self._convert:
+                return self._convert(tensor)
+            if isinstance(tensor, nn.UninitializedBuffer):
+                return nn.UninitializedBuffer(tensor.requires_grad, tensor.device, tensor.dtype)
+            if not tensor.is_leaf:
+                return tensor.detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def copy_of(model: nn.Module, modules: Iterable[nn.Module] = ()) -> tuple[nn.Module, set[nn.Module]]:
+    """The copy, and what those modules are in it."""
+    model, found = copy_with((model, set(modules)), model, {})
+    return model, found
+
+
+def copy_with(value: Any, model: nn.Module, memo: Memo, convert: Callable[[Tensor], Tensor] | None = None) -> Any:
+    """Copies a value that holds the model or parts of it. `convert` gives what stands for a tensor, if not its copy.
+
+    An attribute that cannot be copied, such as a lock or an open file, is shared.
+    """
+    if convert:
+        memo = {id(own): convert(own) for own in model.parameters()} | memo
+    try:
+        with _Copying(convert):
+            return copy.deepcopy(value, dict(memo))
+    except Exception:  # an object's own copying may raise anything
+        shared = _uncopyable(model)
+    with _Copying(convert):
+        return copy.deepcopy(value, shared | memo)
+
+
+def _uncopyable(model: nn.Module) -> Memo:
+    parts, found, seen = {id(own): own for own in chain(model.modules(), model.parameters())}, {}, set()
+    pending = [value for module in model.modules() for value in vars(module).values()]
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict | list | tuple | set):
+            pending += value.values() if isinstance(value, dict) else value
+            continue
+        try:
+            with _Copying(lambda tensor: tensor):
+                copy.deepcopy(value, dict(parts))
+        except Exception:
+            found[id(value)] = value
+    return found
