@@ -10,6 +10,7 @@ from torch import nn
 
 from blocksparse.core import PreparedWeights, _c_api
 from blocksparse.torch import BlocksparseConv, BlocksparseConvTranspose, _runner, sparsify
+from blocksparse.torch._formats import in_format
 
 from .layers import Layer, main_layers
 from .timing import medians
@@ -23,8 +24,8 @@ def time_layer(layer: Layer, batch: int) -> list[float]:
     module = kind(layer.channel_map, layer.filter_size, layer.stride, padding, dilation=layer.dilation, bias=False)
     images = torch.randn(batch, *layer.image_size, module.in_channels).movedim(-1, 1)
     wanted, runner, prepared = module(images), module._runner, PreparedWeights()
-    result, call = torch.full_like(wanted, torch.nan), next(iter(runner._calls.values()))[0]
-    call = _c_api.Call.from_buffer_copy(call)
+    result, layout = torch.full_like(wanted, torch.nan), next(iter(runner._calls.values()))
+    call, images = _c_api.Call.from_buffer_copy(layout.call), in_format(images, layout.channels_last)
     flat = runner.stock_layout().gather(module.weight)
     call.source.data, call.operand.data, call.result.data = (own.data_ptr() for own in (images, flat, result))
     call.threads, call.prepared = _c_api.Threads(torch.get_num_threads(), None, *_runner._pool()), prepared.handle

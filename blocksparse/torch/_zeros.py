@@ -28,7 +28,7 @@ class ZerosOutside(nn.Module):
     """A subclass calls `_use` with its runner."""
 
     _has_outside: bool = False
-    _own_weight: Tensor | None = None
+    _own_weight = None
     _own_address = 0  # where its values lay when they were last filled
     _hooked_id = 0  # of the parameter whose gradient is masked; a copy of it has no hook, and another id
 
@@ -74,7 +74,8 @@ class ZerosOutside(nn.Module):
         return super().__getattr__("weight")
 
     def _with_zeros(self, weight: Any) -> Tensor:
-        if weight is not self._own_weight or torch.compiler.is_exporting():
+        is_lent = weight is not self._own_weight
+        if is_lent or torch.compiler.is_exporting():
             return _functional.zero_outside(weight, self._description)
         if torch.compiler.is_compiling():
             weight.data.masked_fill_(_functional.outside(weight.device, self._description), 0)
