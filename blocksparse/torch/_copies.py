@@ -1,10 +1,14 @@
 """Copies of a model, also of one that `copy.deepcopy` refuses."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import chain
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -44,12 +48,40 @@ def copy_with(value: Any, model: nn.Module, memo: Memo, convert: Callable[[Tenso
     if convert:
         memo = {id(own): convert(own) for own in model.parameters()} | memo
     try:
-        with _Copying(convert):
-            return copy.deepcopy(value, dict(memo))
+        return _deep_copy(value, dict(memo), convert)
     except Exception:  # an object's own copying may raise anything
         shared = _uncopyable(model)
-    with _Copying(convert):
-        return copy.deepcopy(value, shared | memo)
+    return _deep_copy(value, shared | memo, convert)
+
+
+def _deep_copy(value: Any, memo: Memo, convert: Callable[[Tensor], Tensor] | None) -> Any:
+    with torch.inference_mode(False), _Copying(convert):  # or the copy could never train
+        result = copy.deepcopy(value, memo)
+    tables = [vars(own) if isinstance(own, nn.Module) else own for own in memo.values()]
+    for table in (own for own in tables if isinstance(own, dict)):
+        for key, function in [item for item in table.items() if isinstance(item[1], FunctionType)]:
+            table[key] = _rebound(function, memo)
+    return result
+
+
+def _rebound(function: FunctionType, memo: Memo) -> FunctionType:
+    """A hook that is a closure over a part of the model would go on reading and writing the original."""
+
+    def copied(cell: CellType) -> CellType:
+        with suppress(ValueError):  # it is empty
+            if id(value := cell.cell_contents) in memo:
+                return CellType(memo[id(value)])
+            if isinstance(value, MethodType) and type(owner := memo.get(id(value.__self__))) is type(value.__self__):
+                return CellType(MethodType(value.__func__, owner))
+        return cell
+
+    cells = tuple(map(copied, function.__closure__ or ()))
+    if all(map(operator.is_, cells, function.__closure__ or ())):
+        return function
+    twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__dict__.update(vars(function))
+    return twin
 
 
 def _uncopyable(model: nn.Module) -> Memo:

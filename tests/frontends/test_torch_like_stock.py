@@ -227,6 +227,30 @@ def test_hooks_and_computed_weights_come_along(stock, change):
     assert_close(got, [wanted] * 4, atol=1e-3, rtol=1e-4)
 
 
+class Tapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = with_zeros(), grouped()
+        self.first.register_forward_hook(lambda module, inputs, y: setattr(self, "features", y))
+        inner = self.second.forward
+        self.second.forward = lambda x: 2 * inner(x)
+
+    def forward(self, x):
+        self.first(x)
+        return self.second(self.features)
+
+
+def test_closures_over_the_model_follow_the_copy():
+    model, x = Tapped(), images()
+    with torch.inference_mode():
+        sparse = converted(model)
+    got = [sparse(x), densify(sparse)(x)]
+    got[0].sum().backward()
+    assert not hasattr(model, "features") and model.second.weight.grad is None
+    assert all(own.grad.any() for own in sparse.parameters())
+    assert_close(got, [model(x)] * 2)
+
+
 def test_a_mask_is_a_source_of_zeros():
     model, x = prune.custom_from_mask(nn.Conv2d(64, 64, 3), "weight", KEPT.expand(64, 64, 3, 3)), images()
     sparse = converted(model)
