@@ -10,14 +10,13 @@ from torch import nn
 
 from ..core._algorithms import read_algorithm
 from ..pruning import Kernel, LayerReport, Pruning, Report
-from ..pruning._calibration import MOST_SAMPLES
 from ..pruning._measurements import hold_out
-from ..pruning._samples import read_samples
 from ..pruning._settings import read_settings
 from . import _saved_maps
-from ._calibration import Calibration, calibrate_modules, evaluating, measure_modules
+from ._calibration import Calibration, calibrate_modules, measure_modules, samples_for
 from ._copies import copy_of
 from ._image_sizes import count_positions
+from ._state import evaluating
 from ._twins import (
     SPARSE,
     STOCK,
@@ -60,7 +59,7 @@ def sparsify(
     _check_model(model)
     excluded = _read_exclusions(model, exclude)
     if calibrates:
-        samples, held_out = hold_out(read_samples("calibration", calibration, None, MOST_SAMPLES))
+        samples, held_out = hold_out(samples_for(model, calibration))
     model, excluded = copy_of(model, excluded)  # whose weights may change
     names = {module: name for name, module in model.named_modules()}
     holders = Counter(id(tensor) for module in names for tensor in tensors_of(module))
