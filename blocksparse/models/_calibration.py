@@ -39,8 +39,9 @@ def samples_for(model: keras.Model, data: Any) -> Array:
 def input_of(model: keras.Model, name: str) -> Input:
     if (inputs := getattr(model, "inputs", None)) is None:  # a subclass knows at most the rank of its first call
         shape = (model.get_build_config() or {}).get("input_shape") if model.built else None
-        is_plain = isinstance(shape, tuple | list) and all(isinstance(size, int | None) for size in shape)
-        return Input(takes=(lambda batch: batch.ndim == len(shape)) if is_plain else None)
+        if isinstance(shape, tuple | list) and all(isinstance(size, int | None) for size in shape):
+            return Input(takes=lambda batch: batch.ndim == len(shape))
+        return Input()
     if len(inputs) != 1:
         raise ValueError(f"{name} needs a model with one input, but {model.name!r} has {len(inputs)}")
     return Input(tuple(inputs[0].shape[1:]), _key_of(model) or inputs[0].name)

@@ -56,10 +56,7 @@ def recover(
         raise ValueError("sparse has no trainable weights: set sparse.trainable = True")
     predict_dense = predictor(dense)
     paths = compared_outputs(predict_dense, first)
-    with keeping_state(sparse), keras.StatelessScope():
-        shapes = [
-            [tuple(own.shape) for own in outputs] for outputs in (Floats(sparse)(first), predict_dense(first).values())
-        ]
+    shapes = [[own.shape for own in predict(first).values()] for predict in (predictor(sparse), predict_dense)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"sparse and dense must have the same outputs, got {shapes[0]} and {shapes[1]}")
 

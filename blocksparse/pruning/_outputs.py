@@ -24,8 +24,8 @@ def comparable(of_one: Outputs, of_batch: Outputs, batch: int) -> list[Path]:
     ]
     if not paths:
         raise ValueError(
-            "the model has no output that can be compared: it must return finite floating-point values for each "
-            "sample, such as its logits. Integers, as of an argmax, and totals, such as a loss, do not count"
+            "the model has no output that can be compared: it must return a floating-point tensor with finite values "
+            "for each sample, such as its logits. Integers, as of an argmax, and totals, such as a loss, do not count"
         )
     return paths
 
@@ -42,12 +42,16 @@ def counted(output: Array) -> Array:
 
 
 def change_of(new: Array, old: Array) -> tuple[Array, Array]:
-    """The difference, which is finite, and where it counts. A value that is lost moves by the range of them all."""
+    """The difference, which is finite, and where it counts.
+
+    A value that is newly masked, as by a top-k, falls to the least of all. Any other that is lost moves by their range.
+    """
     counts = counted(old)
     is_kept = counts & (np.isfinite(new) if counts.all() else counted(new))
     change = np.subtract(new, old, out=np.zeros_like(old), where=is_kept)
     if (is_lost := counts & ~is_kept).any():
-        change[is_lost] = np.ptp(old[counts]) or 1
+        is_masked = ~np.isnan(new[is_lost]) & ~counts.all()
+        change[is_lost] = np.where(is_masked, old[counts].min() - old[is_lost], np.ptp(old[counts]) or 1)
     return change, counts
 
 

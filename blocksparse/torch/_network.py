@@ -1,6 +1,7 @@
 """A PyTorch model as calibration sees it: the nodes of its `torch.fx` graph, or one step if it cannot be traced."""
 
 import inspect
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -199,13 +200,15 @@ class TorchNetwork(Network):
         self, function: Callable[[list[Tensor]], Sequence[Tensor]], arrays: list[Array], seeds: list[Array]
     ) -> list[Array] | None:
         has_failed = False
-        for mode in (_RecordingGradients(), nullcontext()):
+        # A reentrant checkpoint refuses a backward pass that names its inputs. No weight gets a gradient even so,
+        # since none requires one.
+        for mode, names_inputs in itertools.product((_RecordingGradients(), nullcontext()), (True, False)):
             tensors = [self.tensor(array).requires_grad_() for array in arrays]
             try:
                 with torch.enable_grad(), mode:
                     pairs = [pair for pair in zip(function(tensors), seeds, strict=True) if pair[0].requires_grad]
-                # Reentrant checkpoints refuse `autograd.grad`. No weight gets a gradient, since none requires one.
-                torch.autograd.backward([own for own, _ in pairs], [_within_range(seed, own) for own, seed in pairs])
+                outputs, given = [own for own, _ in pairs], [_within_range(seed, own) for own, seed in pairs]
+                torch.autograd.backward(outputs, given, inputs=tensors if names_inputs else None)
             except RuntimeError:  # as from a change in place, which inference allows
                 has_failed = True
                 continue
@@ -230,4 +233,4 @@ def as_tensor(array: Array, like: Tensor) -> Tensor:
 
 def as_array(tensor: Tensor) -> Array:
     """A copy, since a model may write its next outputs into the same tensor."""
-    return torch.as_tensor(tensor).detach().to("cpu", torch.float32, copy=True).numpy()
+    return np.asarray(torch.as_tensor(tensor).detach().to("cpu", torch.float32, copy=True))

@@ -30,6 +30,9 @@ def copy_of(value: Any, memo: dict[int, Any] | None = None) -> Any:
     with torch.inference_mode(False), _CopyingResults():
         result = copy.deepcopy(value, memo)
     for module in [own for own in memo.values() if isinstance(own, nn.Module)]:
+        for weight in module.parameters(recurse=False):
+            if not weight.is_leaf:  # a scripted module's copy would pass its gradients on to the original
+                weight.detach_().requires_grad_()
         for table in [vars(module), *(own for own in vars(module).values() if isinstance(own, dict))]:
             table.update({key: _rebound(own, memo) for key, own in table.items() if isinstance(own, FunctionType)})
     return result

@@ -211,6 +211,15 @@ def test_outputs_that_a_hook_collects():
     assert torch.equal(sparse(UNSEEN), sparse.logits(UNSEEN)) and model.cache is None
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_no_gradient_reaches_a_scripted_part_or_a_tensor_outside_the_model():
+    scale = torch.ones((), requires_grad=True)
+    model = with_forward(lambda self, x: self.logits(x) * scale)
+    model.head = torch.jit.script(model.head)
+    assert_as_plain(*calibrated(model))
+    assert scale.grad is None and all(own.grad is None for own in model.parameters())
+
+
 def test_a_frozen_model_in_inference_mode():
     with torch.inference_mode():
         sparse, report = calibrated(Plain().requires_grad_(False))

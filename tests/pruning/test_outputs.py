@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from blocksparse.pruning._measurements import measure
-from blocksparse.pruning._outputs import counted
+from blocksparse.pruning._outputs import change_of, counted
 
 RNG = np.random.default_rng(0)
 X, OLD = RNG.normal(size=(11, 5)), RNG.normal(size=(5, 6))
@@ -30,6 +30,11 @@ def test_only_real_values_for_each_sample_are_measured(fill):
 @pytest.mark.parametrize("column", [1e5 + X[:, 0], -1e5 + 1e4 * X[:, 0]])
 def test_large_values_are_not_taken_for_a_mask(column):
     assert counted(np.column_stack([X, column])).all()
+
+
+def test_a_mask_that_moves():
+    change, counts = change_of(np.array([3.5, -np.inf, 1, 0.5]), np.array([3, 1.25, 1, -np.inf]))
+    assert (change.tolist(), counts.tolist()) == ([0.5, -0.25, 0, 0], [True, True, True, False])
 
 
 def test_values_that_the_pruned_model_loses_count_against_it():
