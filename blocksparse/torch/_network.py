@@ -199,10 +199,10 @@ class TorchNetwork(Network):
     def gradients(
         self, function: Callable[[list[Tensor]], Sequence[Tensor]], arrays: list[Array], seeds: list[Array]
     ) -> list[Array] | None:
-        has_failed = False
+        has_failed, modes = False, list[Any]([_RecordingGradients(), nullcontext()])
         # A reentrant checkpoint refuses a backward pass that names its inputs. No weight gets a gradient even so,
         # since none requires one.
-        for mode, names_inputs in itertools.product((_RecordingGradients(), nullcontext()), (True, False)):
+        for mode, names_inputs in itertools.product(modes, (True, False)):
             tensors = [self.tensor(array).requires_grad_() for array in arrays]
             try:
                 with torch.enable_grad(), mode:
