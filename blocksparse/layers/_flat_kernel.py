@@ -178,7 +178,8 @@ class FlatKernelLayer(keras.layers.Layer):
         return kernel + ops.cast(update * (self.lora_alpha / self.lora_rank), kernel.dtype)  # type: ignore[operator]
 
     def _assign_kernel(self, flat: Any) -> None:
-        self._stored_kernel.assign(flat)
+        """The caller vouches that it belongs to this layer's blocks."""
+        self._stored_kernel.assign(ops.convert_to_tensor(flat, self._stored_kernel.dtype))
         self._own_kernel()
         if self.lora_enabled:
             self.lora_kernel_b.assign(ops.zeros_like(self.lora_kernel_b))

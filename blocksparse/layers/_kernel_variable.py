@@ -1,10 +1,12 @@
 """A flat kernel's variable, and the arrays that it hands out. Both know which blocks the weights belong to.
 
 A stock model's `get_weights` and `set_weights` ask nothing of its layers: they call each variable's `numpy` and
-`assign`. So it is the variable that labels an array, and checks the label of one that it is given.
+`assign`. So it is the variable that labels an array, and checks the label of one that it is given. A copy that has
+lost its label is known by its values, within the process.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import keras
@@ -74,13 +76,25 @@ def _labelled_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return _labelled(result, blocks) if blocks else result
 
 
+@lru_cache(2**14)
+def _owners_by_hash(values: int) -> set[int | None]:
+    return set()
+
+
+def _owners_of(kernel: Any) -> set[int | None]:
+    """The hashes of the blocks that have lately had exactly these weights. None stands for any blocks."""
+    return _owners_by_hash(hash(kernel.tobytes()))
+
+
 class KernelVariable(keras.Variable):
     kernel_layout: KernelLayout
     # Set where the blocks may move. It gives the layer another map of the same size, whose weights are about to come.
     move_blocks: Callable[[ChannelMap, bool], None] | None = None
 
     def numpy(self) -> KernelArray:
-        return _labelled(super().numpy(), frozenset([self.kernel_layout.blocks]))
+        values, blocks = super().numpy(), self.kernel_layout.blocks
+        _owners_of(values).add(hash(blocks) if (values != values[0]).any() else None)
+        return _labelled(values, frozenset([blocks]))
 
     def assign(self, value: Any) -> Any:
         if isinstance(value, np.ndarray | KernelVariable) and tuple(value.shape) == tuple(self.shape):
@@ -102,14 +116,22 @@ class KernelVariable(keras.Variable):
             theirs = set(value.blocks)
         elif own in (theirs := _legacy_files.blocks_of(value)):
             return
+        elif not theirs:
+            if not (owners := _owners_of(value)):
+                owners.add(None)  # the user's own, who may give them to other layers too
+            if owners.isdisjoint((None, hash(own))):
+                raise self._mismatch()
         if len(theirs) > 1:
             raise ValueError(
                 f"the weights given to {self.path!r} mix kernels of different channel maps. Combine the layers' "
                 "dense_kernel() instead, and give that to set_dense_kernel"
             )
         if theirs - {own} and not self.take_blocks(theirs.pop(), moves_optimizer_state=True):
-            raise ValueError(
-                f"the weights given to {self.path!r} belong to another channel map or kernel size: sparsify and "
-                "PruneAndRegrow choose blocks by the weights. Give them to a keras.models.clone_model of their own "
-                "model, or open its file with load_model. To use them on these blocks anyway, pass np.asarray(kernel)"
-            )
+            raise self._mismatch()
+
+    def _mismatch(self) -> ValueError:
+        return ValueError(
+            f"the weights given to {self.path!r} belong to another channel map or kernel size: sparsify and "
+            "PruneAndRegrow choose blocks by the weights. Give them to a keras.models.clone_model of their own model, "
+            "or open its file with load_model. To use them on these blocks anyway, pass a tensor in place of the array"
+        )

@@ -22,7 +22,7 @@ class GradualPruning(LastWord):
     """Zeroes the weakest blocks of a model's stock convolutions during `fit`, a few at a time, and holds them at zero.
 
     Afterwards `sparsify(model)` converts the model without loss. The schedule is Zhu and Gupta's cubic: fast at first,
-    when there is much to spare. Frozen layers, and those that `sparsify` would skip, are left alone.
+    when there is much to spare. Frozen layers, and those that `sparsify` cannot convert, are left alone.
 
     Pruning is part of each step, so other callbacks see pruned weights, averaged ones too, wherever they are listed. A
     run that resumes carries on with its schedule. `EarlyStopping` and `ModelCheckpoint(save_best_only=True)` count only

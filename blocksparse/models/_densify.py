@@ -13,7 +13,18 @@ from ..layers import BlocksparseConvTranspose
 from ..lut import ChannelMap, Window
 from ._copies import copy_whole, layers_within
 from ._graph import Graph, Node, Rewrite, named_arguments
-from ._stock import DEPTHWISE, PLAIN, SPARSE, TRANSPOSED, ZERO_PADDING, any_shape, assign_weights, common_arguments
+from ._reordering import old_orders
+from ._stock import (
+    DEPTHWISE,
+    PLAIN,
+    SPARSE,
+    TRANSPOSED,
+    ZERO_PADDING,
+    any_shape,
+    assign_weights,
+    common_arguments,
+    reordered_copy,
+)
 
 _CROPPING = (stock.Cropping1D, stock.Cropping2D, stock.Cropping3D)
 
@@ -41,7 +52,10 @@ def densify(model: keras.Model) -> keras.Model:
 
 def with_stock_layers(graph: Graph, ours: list[keras.Layer]) -> keras.Model:
     names = Counter(layer.name for layer in layers_within(graph.model))
-    return graph.rebuild(rewrite for layer in ours for rewrite in _rewrites(layer, graph.nodes[layer], names))
+    restored = {layer: reordered_copy(layer, orders) for layer, orders in old_orders(graph, ours).items()}
+    return graph.rebuild(
+        own for layer in ours for own in _rewrites(restored.get(layer, layer), graph.nodes[layer], names)
+    )
 
 
 def convolution_name(name: str) -> str:

@@ -175,7 +175,7 @@ class PruneAndRegrow(keras.callbacks.Callback):
                 moved += int(np.sum(carried(np.ones(layer._kernel_layout.size), old, new) == 0))
                 kernel = carried(layer.kernel.numpy(), old, new)
                 _move(layer, new, model.optimizer)
-                layer.kernel.assign(np.asarray(kernel))
+                layer._assign_kernel(kernel)
         self.moved.append(float(moved / sum(layer._kernel_layout.size for layer in self._tiles)))
         if not op_class().can_follow_moves:
             self._trace_anew(model)

@@ -37,6 +37,17 @@ def channel_orders(
     return dict(orders)
 
 
+def old_orders(graph: Graph, ours: list[keras.Layer]) -> dict[keras.Layer, Orders]:
+    """What undoes `channel_orders` among these block-sparse layers."""
+    plain = {layer for layer in ours if len(graph.nodes[layer]) == 1 and not layer.lora_enabled}
+    orders: dict[keras.Layer, Orders] = defaultdict(Orders)
+    for layer in plain:
+        node = graph.sole_reader(graph.nodes[layer][0].outputs[0])
+        if layer._output_places and node is not None and node.operation in plain:
+            orders[layer].outputs = orders[node.operation].inputs = np.array(layer._output_places)
+    return dict(orders)
+
+
 def _treats_channels_alike(layer: keras.Layer, fusion: Fusion) -> bool:
     """A user's own activation, regularizer or constraint might not."""
     norm = fusion.epilogue.batch_norm

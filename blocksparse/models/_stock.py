@@ -128,7 +128,7 @@ def sparse_twins(
     twin.build(any_shape(layer, channel_map.in_channels))
     assign_weights(twin, _flat_kernel(layer, kernel, channel_map), layer)
     if orders and orders.outputs is not None:
-        vars(twin)["_output_places"] = np.argsort(orders.outputs).tolist()
+        twin.__dict__["_output_places"] = np.argsort(orders.outputs).tolist()
         for vector in twin.weights[1:]:
             vector.assign(keras.ops.take(vector, orders.outputs))
     return [_depthwise_half(layer, geometry | {"algorithm": algorithm}), twin] if is_separable else [twin]
@@ -150,8 +150,22 @@ def extended_copy(
     copy = from_own_config(layer, batch_norm=norm, **changes)
     copy.build(any_shape(layer, layer.channel_map.in_channels))
     for weight, copied in zip(layer.weights, copy.weights, strict=False):  # a batch norm's come last
-        is_cut = channel_map is not None and weight is kernel_of(layer)
-        copied.assign(_flat_kernel(layer, read_kernel(layer), copy.channel_map) if is_cut else weight.numpy())
+        if channel_map is not None and weight is kernel_of(layer):
+            copy._assign_kernel(_flat_kernel(layer, read_kernel(layer), copy.channel_map))
+        else:
+            copied.assign(weight.numpy())
+        copied.trainable = weight.trainable
+    return copy
+
+
+def reordered_copy(layer: keras.Layer, orders: Orders) -> keras.Layer:
+    """Of a block-sparse layer that is not transposed."""
+    changes = {"batch_norm": copy_whole(layer.batch_norm), "activation": copy_whole(layer.activation)}
+    copy = from_own_config(layer, channel_map=orders.applied_to(layer.channel_map).to_config(), **changes)
+    copy.build(any_shape(layer, layer.channel_map.in_channels))
+    for weight, copied in zip(layer.weights, copy.weights, strict=True):
+        is_moved = orders.outputs is not None and weight is not layer.kernel
+        copied.assign(keras.ops.take(weight, orders.outputs) if is_moved else keras.ops.copy(weight))
         copied.trainable = weight.trainable
     return copy
 

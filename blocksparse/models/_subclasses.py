@@ -25,7 +25,8 @@ def held_layers(model: keras.Model) -> list[keras.Layer]:
 
 def made_like(model: keras.Model, base: Any, *graph: Any) -> keras.Model:
     """Of the same class, around other layers. Its own constructor may take anything, or build the old ones."""
-    copy = type(model).__new__(type(model))
+    kind: Any = type(model)
+    copy = kind.__new__(kind)
     base.__init__(copy, *graph, name=model.name)
     vars(copy)["_auto_config"] = model._auto_config
     return copy

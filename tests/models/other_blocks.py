@@ -16,6 +16,8 @@ COPIES = {
     "as they are": lambda w: w,
     "copy": lambda w: w.copy(),
     "np.copy": np.copy,
+    "np.array": np.array,
+    "np.mean": lambda w: np.mean([w, w], axis=0),
     "deepcopy": copy.deepcopy,
     "pickle": lambda w: pickle.loads(pickle.dumps(w)),
     "astype": lambda w: w.astype("float64"),
@@ -73,8 +75,12 @@ def check_weights_fit_only_their_own_blocks(folder, kind=BlocksparseConv):
     with pytest.raises(ValueError, match="mix kernels of different channel maps"):
         other.set_weights([(a + b) / 2 for a, b in zip(source.get_weights(), other.get_weights(), strict=True)])
     kernel, bias = source.get_weights()
-    other.set_weights([np.asarray(kernel), bias])
+    other.set_weights([keras.ops.convert_to_tensor(kernel), bias])
     np.testing.assert_array_equal(other.get_weights()[0], kernel)
+    own = np.array(kernel) + 1
+    for model in (source, other):
+        model.set_weights([own, bias])
+        np.testing.assert_array_equal(model.get_weights()[0], own)
 
 
 def check_weights_and_functions_across_a_move(folder):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers as stock
 
-from blocksparse import sparsify
+from blocksparse import densify, sparsify
 from tests.models.helpers import assert_same_results, data, stack
 
 
@@ -44,4 +44,7 @@ def test_features_never_come_in_another_order(tmp_path):
     keras.Model(loaded.inputs[0], loaded.get_layer("first").output).save(tmp_path / "features.keras")
     assert_same_results(keras.saving.load_model(tmp_path / "features.keras"), features)
     assert not np.allclose(loaded.layers[0](data(model)), features(data(model)), atol=0.1)  # it was reordered
-    assert_same_results(loaded, model)
+    dense = densify(loaded)
+    assert_same_results(keras.Model(dense.inputs[0], dense.get_layer("first").output), features)
+    for own in (loaded, dense):
+        assert_same_results(own, model)

@@ -73,6 +73,17 @@ def test_each_kind_of_trace_stops_after_a_move_and_an_export_keeps_its_values(tm
     assert_gives(tf.function(model), by_hand(model))
 
 
+def test_a_checkpoint_across_a_move_is_right_or_an_error(tmp_path):
+    checkpoint = tf.train.Checkpoint(layer=(model := model_of()).layers[0])
+    before = checkpoint.save(tmp_path / "checkpoint")
+    move(model)
+    after, wanted = checkpoint.save(tmp_path / "checkpoint"), by_hand(model)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="another channel map"):
+        checkpoint.restore(before)
+    checkpoint.restore(after)
+    assert_gives(model, wanted)
+
+
 def test_blocks_stay_while_a_dataset_holds_them():
     model = model_of()
     features = tf.data.Dataset.from_tensors(IMAGES).map(model)
