@@ -21,9 +21,10 @@ from ..pruning._measurements import measure
 from ..pruning._samples import BATCH, Array, Input, read_samples
 from ..pruning._settings import Settings
 from ..pruning._structures import floats_in
+from ._copies import copy_of
 from ._modules import BlocksparseConv, BlocksparseConvTranspose
 from ._network import OneInput, TorchNetwork
-from ._state import copy_of, evaluating, keeping_state
+from ._state import evaluating, keeping_state
 
 _SPARSE = (BlocksparseConv, BlocksparseConvTranspose)
 _CONVOLUTIONS = (nn.modules.conv._ConvNd, *_SPARSE)
@@ -41,7 +42,7 @@ class Calibration:
 
 def samples_for(model: nn.Module, data: Any) -> Array:
     """A model does not say what it takes, so a copy of it is tried on each shape that comes."""
-    trial, answers = OneInput(copy_of(model)), dict[Any, bool]()
+    trial, answers = OneInput(copy_of(model)[0]), dict[Any, bool]()
     is_batched: list[bool] = []  # for each call of a convolution, which would also take a single sample
 
     def note(module: nn.Module, inputs: Any) -> None:
@@ -122,6 +123,6 @@ def _count_operations(model: nn.Module, sample: Array) -> dict[nn.Module, int]:
 
 def measure_modules(before: nn.Module, after: nn.Module, samples: Array) -> Measurements:
     """Runs copies, so that neither model keeps anything of it."""
-    copies = [OneInput(copy_of(model)) for model in (before, after)]
+    copies = [OneInput(copy_of(model)[0]) for model in (before, after)]
     with evaluating(*copies):
         return measure(copies[0].outputs, copies[1].outputs, samples, partial(keeping_state, *copies))

@@ -57,6 +57,9 @@ def copy_with(value: Any, model: nn.Module, memo: Memo, convert: Callable[[Tenso
 def _deep_copy(value: Any, memo: Memo, convert: Callable[[Tensor], Tensor] | None) -> Any:
     with torch.inference_mode(False), _Copying(convert):  # or the copy could never train
         result = copy.deepcopy(value, memo)
+    for module in [own for own in memo.values() if isinstance(own, torch.jit.ScriptModule)]:
+        for weight in (own for own in module.parameters() if not own.is_leaf):
+            weight.detach_().requires_grad_()  # or the copy would pass its gradients on to the original
     tables = [vars(own) if isinstance(own, nn.Module) else own for own in memo.values()]
     for table in (own for own in tables if isinstance(own, dict)):
         for key, function in [item for item in table.items() if isinstance(item[1], FunctionType)]:

@@ -1,61 +1,13 @@
-"""Copies and runs a user's model without leaving a trace in it."""
+"""Runs a user's model without leaving a trace in it."""
 
-import copy
-import operator
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from types import CellType, FunctionType, MethodType
-from typing import Any
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..pruning._state import keeping_attributes, keeping_random_state
-
-
-class _CopyingResults(TorchFunctionMode):
-    """PyTorch refuses to copy a tensor that has a gradient function, such as one that `forward` left on `self`."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
-        return function(*args, **kwargs or {})
-
-
-def copy_of(value: Any, memo: dict[int, Any] | None = None) -> Any:
-    """As `copy.deepcopy`. Cached results come detached, and the copy can train even if made in inference mode."""
-    memo = {} if memo is None else memo
-    with torch.inference_mode(False), _CopyingResults():
-        result = copy.deepcopy(value, memo)
-    for module in [own for own in memo.values() if isinstance(own, nn.Module)]:
-        for weight in module.parameters(recurse=False):
-            if not weight.is_leaf:  # a scripted module's copy would pass its gradients on to the original
-                weight.detach_().requires_grad_()
-        for table in [vars(module), *(own for own in vars(module).values() if isinstance(own, dict))]:
-            table.update({key: _rebound(own, memo) for key, own in table.items() if isinstance(own, FunctionType)})
-    return result
-
-
-def _rebound(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
-    """A hook that is a closure over a part of the model would go on reading and writing the original."""
-
-    def copied(cell: CellType) -> CellType:
-        with suppress(ValueError):  # it is empty
-            if id(value := cell.cell_contents) in memo:
-                return CellType(memo[id(value)])
-            if isinstance(value, MethodType) and type(owner := memo.get(id(value.__self__))) is type(value.__self__):
-                return CellType(MethodType(value.__func__, owner))
-        return cell
-
-    cells = tuple(map(copied, function.__closure__ or ()))
-    if all(map(operator.is_, cells, function.__closure__ or ())):
-        return function
-    twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    vars(twin).update(vars(function))
-    return twin
 
 
 @contextmanager
