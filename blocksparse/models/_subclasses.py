@@ -1,7 +1,9 @@
 """Subclasses of Functional and Sequential models that leave `call` alone, such as a `Trainer(inputs, outputs)`."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import cache
+from types import MethodType
 from typing import Any, NoReturn
 
 import keras
@@ -43,6 +45,15 @@ def copy_attributes(model: keras.Model, copy: keras.Model, copy_layer: Callable[
             return getattr(value, "_make", tuple)(map(copied, value))
         if isinstance(value, list):
             return list(map(copied, value))
+        if value is model:
+            return copy
+        if inspect.ismethod(value) and isinstance(value.__self__, keras.Layer | keras.Metric):
+            return MethodType(value.__func__, copied(value.__self__))
+        if callable(value) and getattr(inspect.unwrap(value), "__self__", None) is model:
+            raise ValueError(
+                f"model {copy.name!r} holds a compiled or wrapped method of its own, {value!r}, which would go on "
+                "running the old layers. Decorate the method in its class instead"
+            )
         if id(value) not in copies:
             copies[id(value)] = copy_layer(value) if isinstance(value, keras.Layer) else _with_own_state(value, model)
         return copies[id(value)]

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers as stock
 
 from blocksparse import densify, sparsify
@@ -68,6 +69,16 @@ def test_its_attributes_name_the_new_layers_with_the_old_results():
     assert len(sparse.weights) == len(model.weights) and not set(map(id, sparse.weights)) & set(map(id, model.weights))
     for pick in (lambda own: own.parts["first"], lambda own: own.features, lambda own: own.teacher, lambda own: own):
         assert_same_results(pick(sparse), pick(model), data(model))
+
+
+def test_no_method_that_it_holds_runs_the_old_model():
+    model = trainer()
+    model.step = model.train_step
+    sparse = sparsify(model, verbose=False)
+    assert sparse.step.__self__ is sparse
+    model.step = tf.function(model.train_step)
+    with pytest.raises(ValueError, match="would go on running the old layers"):
+        sparsify(model, verbose=False)
 
 
 def test_one_whose_constructor_builds_its_layers_writes_no_file_that_cannot_open(tmp_path):
