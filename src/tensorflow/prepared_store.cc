@@ -34,6 +34,32 @@ uint64_t SamplesOf(PreparedStore::Weights weights) {
   return digest;
 }
 
+template <typename Tensors, typename Predicate>
+PreparedStore::WeightSet SetOf(const Tensors& weights, Predicate is_in) {
+  PreparedStore::WeightSet set = 0;
+  for (size_t index = 0; index < weights.size(); ++index) set |= is_in(weights[index]) << index;
+  return set;
+}
+
+// Each on its own: a bias is often borrowed from NumPy, and should not cost a hash of the filter.
+bool Hash(PreparedStore::Weights weights, PreparedStore::WeightSet set, const bs_convolution* convolution,
+          const bs_call& call, PreparedStore::Hashes& hashes) {
+  for (size_t index = 1; index < weights.size(); ++index) {
+    if (set >> index & 1) hashes[index] = std::hash<std::string_view>{}(weights[index]->tensor_data());
+  }
+  if (!(set & 1)) return true;
+  bs_call of_filter = call;
+  for (bs_tensor& vector : of_filter.vectors) vector.given = false;
+  return bs_hash_weights(convolution, &of_filter, &hashes[0]) == BS_OK;
+}
+
+bool Agree(const PreparedStore::Hashes& a, const PreparedStore::Hashes& b, PreparedStore::WeightSet set) {
+  for (size_t index = 0; index < a.size(); ++index) {
+    if (set >> index & 1 && a[index] != b[index]) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 // Never destroyed: TensorFlow's threads may outlive static destructors, and its allocators may not.
@@ -46,46 +72,55 @@ std::shared_ptr<bs_prepared> PreparedStore::Find(const Key& key, Weights weights
                                                  const bs_convolution* convolution, const bs_call& call) {
   const auto ends_with_call = [](const tensorflow::Tensor* weight) { return BufferOf(*weight)->RefCountIsOne(); };
   if (std::any_of(weights.begin(), weights.end(), ends_with_call)) return nullptr;
-  const bool on_cpu = call.backend == BS_CPU, is_borrowed = std::any_of(weights.begin(), weights.end(), IsBorrowed);
+  const bool on_cpu = call.backend == BS_CPU;
   const uint64_t samples = on_cpu ? SamplesOf(weights) : 0;
+  const WeightSet all = (WeightSet{1} << weights.size()) - 1;
 
   std::vector<Entry> dropped;
   std::unique_lock<std::mutex> lock(mutex_);
   auto found = Lookup(key, weights);
-  const bool is_trusted = found != entries_.end() && !found->second.is_exposed && found->second.samples == samples;
-  // A concurrent call holds the buffers too. The CPU pays a hash for that doubt, but a GPU would pay a new packing, and
-  // its memory gets out through DLPack alone.
-  if (is_trusted && !is_borrowed && (!on_cpu || !HasOtherHolders(weights, input_holders)))
-    return found->second.prepared;
-
-  // Counted before the hash is taken, so that a view cannot write and end unseen in between.
-  const bool is_exposed = is_borrowed || HasOtherHolders(weights, input_holders);
+  // Counted before the hashes are taken, so that a view cannot write and end unseen in between.
+  const WeightSet exposed = SetOf(weights, IsBorrowed) | WithOtherHolders(weights, input_holders);
   const uint64_t exposures = exposures_;
-  uint64_t hash = 0;
-  if (on_cpu) {
+  Hashes hashes{};
+  // The lock is free meanwhile, so the entry may come or go.
+  const auto take_hashes = [&](WeightSet set) {
     lock.unlock();
-    ++hashes_;
-    if (bs_hash_weights(convolution, &call, &hash) != BS_OK) return nullptr;
+    filter_hashes_ += set & 1;
+    const bool is_done = Hash(weights, set, convolution, call, hashes);
     lock.lock();
     found = Lookup(key, weights);
-  }
-  const bool stays_exposed = is_exposed || exposures != exposures_;
+    return is_done;
+  };
+
   if (found != entries_.end()) {
-    Entry& entry = found->second;
-    if (on_cpu && entry.hash == hash) {
-      entry.is_exposed = stays_exposed;
+    // A concurrent call holds the buffers too. The CPU pays a hash for that doubt, but a GPU would pay a new packing,
+    // and its memory gets out through DLPack alone.
+    const WeightSet doubtful = found->second.samples != samples ? all : found->second.exposed | (on_cpu ? exposed : 0);
+    if (!doubtful) return found->second.prepared;
+    if (on_cpu && !take_hashes(doubtful)) return nullptr;
+    if (on_cpu && found != entries_.end() && Agree(found->second.hashes, hashes, doubtful)) {
+      Entry& entry = found->second;
+      entry.exposed = exposed | (exposures == exposures_ ? entry.exposed & ~doubtful : entry.exposed);
       return entry.prepared;
     }
-    Drop(found, dropped);
   }
-  if (!on_cpu && is_exposed) return nullptr;
+  if (on_cpu && !take_hashes(all)) return nullptr;
+  if (found != entries_.end()) Drop(found, dropped);
+  if (!on_cpu && exposed) return nullptr;
 
   DropUnused(dropped);
   const void* filter = weights.front()->data();
   if (entries_.count(filter) >= kMostEntriesOfFilter) Drop(entries_.find(filter), dropped);
   bs_prepared* prepared = nullptr;
   if (bs_prepared_create(&prepared) != BS_OK) return nullptr;
-  Entry entry{key.channel_map, key.layer, {}, hash, samples, stays_exposed, {prepared, bs_prepared_destroy}};
+  Entry entry{key.channel_map,
+              key.layer,
+              {},
+              hashes,
+              samples,
+              exposures == exposures_ ? exposed : all,
+              {prepared, bs_prepared_destroy}};
   for (const tensorflow::Tensor* weight : weights) {
     entry.weights.push_back(*weight);
     ++own_references_[BufferOf(*weight)];
@@ -105,8 +140,8 @@ PreparedStore::Entries::iterator PreparedStore::Lookup(const Key& key, Weights w
   return entries_.end();
 }
 
-bool PreparedStore::HasOtherHolders(Weights weights, int64_t input_holders) const {
-  return std::any_of(weights.begin(), weights.end(), [&](const tensorflow::Tensor* weight) {
+PreparedStore::WeightSet PreparedStore::WithOtherHolders(Weights weights, int64_t input_holders) const {
+  return SetOf(weights, [&](const tensorflow::Tensor* weight) {
     const auto own = own_references_.find(BufferOf(*weight));
     return BufferOf(*weight)->RefCount() > 1 + input_holders + (own == own_references_.end() ? 0 : own->second);
   });
@@ -120,7 +155,7 @@ void PreparedStore::Expose(const char* start, size_t bytes) {
   const std::lock_guard<std::mutex> lock(mutex_);
   ++exposures_;
   for (auto& [filter, entry] : entries_) {
-    entry.is_exposed |= std::any_of(entry.weights.begin(), entry.weights.end(), overlaps);
+    entry.exposed |= SetOf(entry.weights, overlaps);
   }
 }
 
@@ -171,4 +206,4 @@ extern "C" BS_API void bs_tensorflow_expose(const char* start, size_t bytes) {
   blocksparse::PreparedStore::Get().Expose(start, bytes);
 }
 
-extern "C" BS_API int64_t bs_tensorflow_hashes() { return blocksparse::PreparedStore::Get().hashes(); }
+extern "C" BS_API int64_t bs_tensorflow_hashes() { return blocksparse::PreparedStore::Get().filter_hashes(); }

@@ -15,6 +15,7 @@
 // It is one store rather than one to a kernel, since eager mode shares a kernel among equal layers and never frees it.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -35,6 +36,8 @@ class PreparedStore {
   };
   // The filter comes first.
   using Weights = absl::Span<const tensorflow::Tensor* const>;
+  using WeightSet = uint32_t;  // with a bit for each
+  using Hashes = std::array<uint64_t, 1 + BS_VECTOR_COUNT>;
 
   static PreparedStore& Get();
 
@@ -51,14 +54,15 @@ class PreparedStore {
   // Drops the entries whose weights nobody else holds any longer. Every new entry does so too.
   void Sweep();
 
-  int64_t hashes() const { return hashes_; }  // for tests
+  int64_t filter_hashes() const { return filter_hashes_; }  // for tests
 
  private:
   struct Entry {
     size_t channel_map, layer;
     std::vector<tensorflow::Tensor> weights;
-    uint64_t hash, samples;  // of the weights as they were prepared, on the CPU
-    bool is_exposed;         // or has been since the last call
+    Hashes hashes;  // these two are of the weights as they were prepared, on the CPU
+    uint64_t samples;
+    WeightSet exposed;  // at or since the last call
     std::shared_ptr<bs_prepared> prepared;
   };
   // Layers may share a filter, as after one's is assigned to another's.
@@ -69,7 +73,7 @@ class PreparedStore {
   // All these need the lock.
   Entries::iterator Lookup(const Key& key, Weights weights);
   // Than a variable, the call and the store.
-  bool HasOtherHolders(Weights weights, int64_t input_holders) const;
+  WeightSet WithOtherHolders(Weights weights, int64_t input_holders) const;
   // The caller destroys `dropped` once it has unlocked: a borrowed buffer's owner may run any code then.
   void Drop(Entries::iterator entry, std::vector<Entry>& dropped);
   template <typename Predicate>
@@ -78,7 +82,7 @@ class PreparedStore {
 
   std::mutex mutex_;
   Entries entries_;
-  std::atomic<int64_t> hashes_{0};
+  std::atomic<int64_t> filter_hashes_{0};
   uint64_t exposures_ = 0;  // calls of Expose
   std::unordered_map<const tensorflow::TensorBuffer*, int> own_references_;
 };

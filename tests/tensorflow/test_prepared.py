@@ -184,7 +184,7 @@ def test_a_write_through_a_view_that_ends_before_the_next_call_is_seen(inference
 
 
 @pytest.mark.parametrize("inference", ["eager", "graph", "saved model"], indirect=True)
-def test_weights_are_hashed_only_while_they_are_exposed(inference):
+def test_a_filter_is_hashed_only_while_it_is_exposed(inference):
     infer, weights = inference
 
     def hashes():
@@ -197,7 +197,8 @@ def test_weights_are_hashed_only_while_they_are_exposed(inference):
     assert hashes() == 0
     view = exported(weights[0])
     assert hashes() == 2
-    del view
+    view = exported(weights[1])
+    view += 1
     assert hashes() == 0
 
 
