@@ -150,15 +150,14 @@ def test_auto_clustering_after_a_boolean_mask_in_a_process_that_only_imports_the
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla", "reloaded"])
 def test_direct_reaches_every_pass(tmp_path, mode):
-    """Sums of non-negative products are zero exactly where the float64 ones are."""
+    """Plain sums are zero exactly where the float64 ones are. A kernel of one sign gets them unasked."""
     rng, wide = np.random.default_rng(0), ChannelMap.grouped(32, 32, 1)
     images = tf.constant(rng.random((2, 14, 14, 32)) * (rng.random((2, 14, 14, 32)) < 0.001), tf.float32)
 
-    def signs(algorithm, dtype):
-        layer = layers.BlocksparseConv(
-            wide, 3, padding="same", kernel_initializer="ones", algorithm=algorithm, dtype=dtype
-        )
+    def signs(algorithm, dtype, weights):
+        layer = layers.BlocksparseConv(wide, 3, padding="same", algorithm=algorithm, dtype=dtype)
         model, own = keras.Sequential([keras.Input((14, 14, 32), dtype=dtype), layer]), tf.cast(images, dtype)
+        layer.kernel.assign(np.resize(weights, layer.kernel.shape).astype(dtype))
         if mode == "reloaded":
             model.save(tmp_path / "model.keras")
             model = keras.saving.load_model(tmp_path / "model.keras")
@@ -172,9 +171,11 @@ def test_direct_reaches_every_pass(tmp_path, mode):
         run = tf.function(passes, jit_compile=mode == "xla") if mode in ("graph", "xla") else passes
         return np.concatenate([np.sign(part).ravel() for part in run(own)])
 
-    want = signs("auto", "float64")
-    np.testing.assert_array_equal(signs("direct", "float32"), want)
-    assert (signs("auto", "float32") != want).any()
+    mixed = [1, -2, 3, -4, 5, -6, 7]
+    want = signs("auto", "float64", mixed)
+    np.testing.assert_array_equal(signs("direct", "float32", mixed), want)
+    assert (signs("auto", "float32", mixed) != want).any()
+    np.testing.assert_array_equal(signs("auto", "float32", [1]), signs("auto", "float64", [1]))
 
 
 @pytest.mark.parametrize("kind", [BlocksparseConv, BlocksparseDeconv])
