@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ._registration import register_once_keras_is_imported as _register
 
 if TYPE_CHECKING:
-    from . import conv, core, layers, lut, models, norms, pruning
+    from . import conv, core, layers, lut, norms, pruning
     from .conv import (
         BlocksparseConv,
         BlocksparseDeconv,
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
         cwise_linear,
         deconv_edge_bias_init,
     )
+    from .keras import GradualPruning, PruneAndRegrow, densify, for_inference, freeze_batch_norms, recover, sparsify
     from .lut import ChannelMap, CudnnRule
-    from .models import GradualPruning, PruneAndRegrow, densify, for_inference, freeze_batch_norms, recover, sparsify
     from .norms import batch_norm
 
 __all__ = [
@@ -45,31 +45,30 @@ __all__ = [
     "freeze_batch_norms",
     "layers",
     "lut",
-    "models",
     "norms",
     "pruning",
     "recover",
     "sparsify",
 ]
 
-# Names load on first use, so that the planner works where TensorFlow is not installed.
+# Names load on first use, so that nothing imports a framework which is not installed.
 _MODULE_OF = {
     "BlocksparseConv": "conv",
     "BlocksparseDeconv": "conv",
     "ChannelMap": "lut",
     "ConvEdgeBias": "conv",
     "CudnnRule": "lut",
-    "GradualPruning": "models",
-    "PruneAndRegrow": "models",
+    "GradualPruning": "keras",
+    "PruneAndRegrow": "keras",
     "batch_norm": "norms",
     "conv_edge_bias_init": "conv",
     "cwise_linear": "conv",
     "deconv_edge_bias_init": "conv",
-    "densify": "models",
-    "for_inference": "models",
-    "freeze_batch_norms": "models",
-    "recover": "models",
-    "sparsify": "models",
+    "densify": "keras",
+    "for_inference": "keras",
+    "freeze_batch_norms": "keras",
+    "recover": "keras",
+    "sparsify": "keras",
 }
 
 _register()

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _reference, core
+from . import core
+from .core import _reference
 from .lut import ChannelMap, CudnnRule, Plan, Window
 
 Array = NDArray[Any]
@@ -51,7 +52,7 @@ def back_ends() -> Iterator[tuple[str, Callable[[], list[Array]]]]:
     if importlib.util.find_spec("tensorflow"):
         import tensorflow as tf
 
-        from . import _ops  # noqa: F401 (a build that does not fit fails once, here)
+        from . import tensorflow  # noqa: F401 (a build that does not fit fails once, here)
 
         gpus = tf.config.get_visible_devices("GPU") if core.cuda_architectures() else []
         for name in ("CPU", *(f"GPU:{index}" for index in range(len(gpus)))):
@@ -89,7 +90,7 @@ def _on_gpu(device: int, cudnn: bool) -> list[Array]:
 def _in_tensorflow(device: str, xla: bool) -> list[Array]:
     import tensorflow as tf
 
-    from ._ops import Convolution
+    from .tensorflow import Convolution
 
     convolution = Convolution.for_plan(_PLAN, "channels_first")
 

@@ -9,7 +9,8 @@ import pytest
 
 import blocksparse
 from blocksparse import __main__ as command
-from blocksparse import _remedies, _self_check, core
+from blocksparse import _self_check, core
+from blocksparse.core import _remedies
 
 
 def test_the_command_reports_the_build_and_checks_every_back_end(capsys):
@@ -41,9 +42,9 @@ def test_a_broken_back_end_fails_the_command_and_hides_no_other(monkeypatch, cap
 
 def test_ops_that_do_not_load_fail_the_command_after_the_core_is_checked(monkeypatch, capsys):
     monkeypatch.delitem(vars(blocksparse), "_ops", raising=False)
-    monkeypatch.setitem(sys.modules, "blocksparse._ops", None)
+    monkeypatch.setitem(sys.modules, "blocksparse.tensorflow", None)
     assert command.main() == 1
-    assert re.search(r"baseline +ok\n(?s:.*)FAILED: .*blocksparse._ops", capsys.readouterr().out)
+    assert re.search(r"baseline +ok\n(?s:.*)FAILED: .*blocksparse.tensorflow", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

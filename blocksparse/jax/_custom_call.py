@@ -12,11 +12,11 @@ import jax
 import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 
-from .._remedies import rebuild_command
 from ..core import _c_api, cuda_architectures
 from ..core._algorithms import ALGORITHMS
 from ..core._cudnn_options import PREFERENCES
 from ..core._epilogue import ACTIVATION_NAMES
+from ..core._remedies import rebuild_command
 from ..core._spec import Spec
 from ..lut import ChannelMap
 

@@ -7,9 +7,9 @@
 ChannelMap(4 blocks, 64 -> 64 channels, density 0.25)
 """
 
+from ..graph._kernel import Kernel
 from ._choice import Choice, Pruning
 from ._gradual import GradualMasks, Schedule
-from ._kernel import Kernel
 from ._measurements import Measurements
 from ._report import LayerReport, Report
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
+from ..graph._kernel import Kernel
 from ..lut import ChannelMap
 from ..lut.integers import integers
 from ._cost import PAYS, is_wide, lossless_map, pays, pays_as_one_call
-from ._kernel import Kernel
 from ._regroup import kept_share, recover, regroup
 from ._tiles import Mask, Tiles, held_pairs, strongest
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..graph._kernel import Kernel
 from ..lut import ChannelMap
-from ._kernel import Kernel
 
 # A change pays if it leaves at most this share of a layer's cost.
 PAYS = 0.8

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..graph._kernel import Kernel
 from ._choice import Cuts, Pruning
 from ._cost import is_wide, lossless_map
-from ._kernel import Kernel
 from ._tiles import Mask, held_pairs
 
 

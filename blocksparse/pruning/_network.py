@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._kernel import Kernel
+from ..graph._kernel import Kernel
 from ._observations import Patches
 from ._outputs import Outputs, comparable
 from ._samples import Array, in_batches

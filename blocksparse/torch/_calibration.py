@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 from torch import nn
 
-from .._layer_times import cycles_with, times_of
+from ..core._layer_times import cycles_with, times_of
 from ..pruning import Choice, Kernel, Measurements
 from ..pruning._calibration import MOST_SAMPLES, calibrate, share_of
 from ..pruning._cost import is_wide

@@ -53,7 +53,7 @@ def load(path: str | Path, image_size: Any = None) -> Source:
 def _read_model(path: Path, image_size: Any) -> Source:
     """The planner knows no framework, so it hands the file to the package that does."""
     try:
-        from ...models._inspection import read_model
+        from ...keras._inspection import read_model
     except ImportError as problem:
         raise ValueError(
             f"opening a model needs TensorFlow, or another back end of Keras, and the compiled ops: {problem}"

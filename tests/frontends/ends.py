@@ -59,7 +59,7 @@ def on_jax(x, kernel, cotangent, channel_map, size, stride, padding, dilation):
 def on_tensorflow(x, kernel, cotangent, channel_map, size, stride, padding, dilation):
     import tensorflow as tf
 
-    from blocksparse import _ops
+    from blocksparse import tensorflow as _ops
     from blocksparse.core._spec import Spec
     from blocksparse.lut import Window
 

@@ -98,7 +98,7 @@ def test_run(dtype):
 
 
 def test_run_fails_on_a_wrong_result_and_names_a_missing_pycuda():
-    wrong = "import blocksparse._reference as r; right = r.bprop; r.bprop = lambda *a: right(*a) * 1.001"
+    wrong = "import blocksparse.core._reference as r; right = r.bprop; r.bprop = lambda *a: right(*a) * 1.001"
     assert lut("run", LENET, status=1, before=wrong).count("WRONG") == 1
     assert "pycuda" in lut("run", LENET, "--device", "cuda", status=2, before="sys.modules['pycuda'] = None").lower()
 

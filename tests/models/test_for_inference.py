@@ -5,7 +5,7 @@ import pytest
 from keras import layers as stock
 
 from blocksparse import for_inference, sparsify
-from blocksparse._ops import prepared
+from blocksparse.tensorflow import prepared
 from tests.models.helpers import assert_close, data, randomised, stack
 
 

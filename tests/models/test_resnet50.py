@@ -6,7 +6,7 @@ import resnet50_weights
 import tensorflow as tf
 
 from blocksparse import sparsify
-from blocksparse._ops import prepared
+from blocksparse.tensorflow import prepared
 from tests.models.helpers import assert_close, sparse_layers
 
 

@@ -8,9 +8,9 @@ import pytest
 import tensorflow as tf
 
 from blocksparse import layers
-from blocksparse._ops import Epilogue, batch_norm
-from blocksparse._ops.epilogue import ACTIVATIONS
-from blocksparse._ops.library import raw_ops
+from blocksparse.tensorflow import Epilogue, batch_norm
+from blocksparse.tensorflow.epilogue import ACTIVATIONS
+from blocksparse.tensorflow.library import raw_ops
 from tests.tensorflow.oracle import BAD_INPUT, assert_all_close, full, normal
 
 EPSILON = 0.01
@@ -99,7 +99,7 @@ def test_under_xla_the_batch_size_may_depend_on_values():
 )
 def test_a_layer_takes_the_op_that_its_devices_run(monkeypatch, shape, gpus, op):
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: gpus)
-    monkeypatch.setattr("blocksparse._ops.library.cuda_architectures", lambda: ["sm_90"])
+    monkeypatch.setattr("blocksparse.tensorflow.library.cuda_architectures", lambda: ["sm_90"])
     norm = keras.layers.BatchNormalization(epsilon=EPSILON, momentum=0.5)
     layer = layers.BlocksparseConv(full(5, 5), 1, activation="relu", batch_norm=norm)
     layer.build(shape)

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from blocksparse import BlocksparseConv, CudnnRule, layers
-from blocksparse._ops.library import raw_ops
+from blocksparse.tensorflow.library import raw_ops
 from tests.cuda.routed import FROM_4_CHANNELS, MIXED, routed
 
 OPTIONS = {"cudnn_prefer": "limited_workspace", "workspace_byte_limit": 2**40, "cudnn_rule": FROM_4_CHANNELS}

@@ -8,9 +8,9 @@ import pytest
 import tensorflow as tf
 
 from blocksparse import BlocksparseConv, BlocksparseDeconv, ChannelMap, layers
-from blocksparse._ops import Convolution, Epilogue
-from blocksparse._ops.library import raw_ops
 from blocksparse.lut import Window
+from blocksparse.tensorflow import Convolution, Epilogue
+from blocksparse.tensorflow.library import raw_ops
 from tests.tensorflow import oracle
 from tests.tensorflow.oracle import BAD_INPUT, Case, assert_all_close, normal, value_and_gradients
 

@@ -11,8 +11,8 @@ import pytest
 import tensorflow as tf
 
 from blocksparse import BlocksparseConv, ChannelMap, core, layers
-from blocksparse._ops import Epilogue
 from blocksparse.core import _c_api
+from blocksparse.tensorflow import Epilogue
 from tests.cuda.routed import FROM_4_CHANNELS, MIXED
 from tests.tensorflow.oracle import RAGGED, normal, value_and_gradients
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 from blocksparse import BlocksparseConv, core, layers
-from blocksparse._ops import library
+from blocksparse.tensorflow import library
 from tests.tensorflow.oracle import RAGGED
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import blocksparse
-from blocksparse._ops import library
+from blocksparse.tensorflow import library
 
 ROOT = Path(blocksparse.__file__).parent.parent
 
@@ -21,7 +21,7 @@ def run_python(script, *arguments):
 def test_the_planner_and_the_references_need_no_tensorflow():
     run_python(
         "import sys; sys.modules['tensorflow'] = sys.modules['keras'] = None\n"
-        "import blocksparse, blocksparse._reference\n"
+        "import blocksparse, blocksparse.core._reference\n"
         "assert len(blocksparse.ChannelMap.depthwise(3)) == 3 and 'layers' in dir(blocksparse)\n"
         "assert not hasattr(blocksparse, 'missing')"
     )

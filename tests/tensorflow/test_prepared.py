@@ -10,8 +10,8 @@ import pytest
 import tensorflow as tf
 
 from blocksparse import BlocksparseConv, ChannelMap, layers
-from blocksparse._ops.prepared import hashing_calls, live_count, packing_calls
 from blocksparse.core._dlpack import memory_of
+from blocksparse.tensorflow.prepared import hashing_calls, live_count, packing_calls
 from tests.tensorflow.oracle import assert_all_close, normal
 
 MAP = ChannelMap.grouped(16, 16, 2)

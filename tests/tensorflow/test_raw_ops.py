@@ -9,9 +9,9 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blocksparse._ops import Convolution, gradients
-from blocksparse._ops.library import raw_ops
 from blocksparse.lut import Plan, Window
+from blocksparse.tensorflow import Convolution, gradients
+from blocksparse.tensorflow.library import raw_ops
 from tests.tensorflow import oracle
 from tests.tensorflow.oracle import BAD_INPUT, RAGGED, Case, assert_all_close, normal, value_and_gradients
 

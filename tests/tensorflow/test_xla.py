@@ -9,8 +9,8 @@ import pytest
 import tensorflow as tf
 
 from blocksparse import BlocksparseConv, layers
-from blocksparse._ops import Convolution, Epilogue
 from blocksparse.lut import Plan, Window
+from blocksparse.tensorflow import Convolution, Epilogue
 from tests.tensorflow.oracle import BAD_INPUT, RAGGED, assert_all_close, normal
 from tests.tensorflow.test_loading import run_python
 

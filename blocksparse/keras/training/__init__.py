@@ -1,0 +1,1 @@
+"""The callbacks that prune or move blocks during `fit`, and `recover`."""

@@ -1,0 +1,1 @@
+"""OpenAI's interface on our ops. Users import it as `blocksparse.conv` and `blocksparse.norms`."""
