@@ -1,0 +1,31 @@
+"""A model as a small graph that knows no framework, and the passes over it that change no result.
+
+A front end reads its model into a `Graph`, and writes the `Convolution`s that have changed into a copy of the model.
+"""
+
+from ._chains import match_chains
+from ._channel_order import order_channels
+from ._graph import Graph
+from ._kernel import Kernel
+from ._layouts import channels_last_tensors, takes_any_layout
+from ._nodes import ROLES, Activation, Add, Affine, Convolution, Node, Opaque, Padding, Tensor
+from ._zeros import find_zeros
+
+__all__ = [
+    "ROLES",
+    "Activation",
+    "Add",
+    "Affine",
+    "Convolution",
+    "Graph",
+    "Kernel",
+    "Node",
+    "Opaque",
+    "Padding",
+    "Tensor",
+    "channels_last_tensors",
+    "find_zeros",
+    "match_chains",
+    "order_channels",
+    "takes_any_layout",
+]

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..lut import ChannelMap
 from ..lut.integers import integer
-from ..pruning._tiles import Mask
+
+Mask = NDArray[np.bool_]
 
 
 class Kernel:

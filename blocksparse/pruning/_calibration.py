@@ -20,7 +20,7 @@ from ..lut import ChannelMap
 from ._allocation import TRIAL_DENSITIES, Shape, candidates, options_of
 from ._choice import Choice
 from ._fitting import Effort, Fit, Regression
-from ._network import Convolution, Hook, Network
+from ._network import Hook, Layer, Network
 from ._observations import Observations
 from ._samples import Array
 from ._sensitivity import importances, joint_errors, output_errors
@@ -45,14 +45,14 @@ class Calibrated(NamedTuple):
 
 def calibrate(
     network: Network,
-    convolutions: Sequence[Convolution],
+    convolutions: Sequence[Layer],
     samples: Array,
-    density: float | Mapping[Convolution, float],
+    density: float | Mapping[Layer, float],
     block: Sequence[int] | None,
     regroups: bool,
-    cycles_with: Callable[[Convolution, ChannelMap], float],
+    cycles_with: Callable[[Layer, ChannelMap], float],
     advance: Callable[[], Any] = lambda: None,
-) -> dict[Convolution, Calibrated]:
+) -> dict[Layer, Calibrated]:
     """`density` is the share of these convolutions' operations that stays, or each one's own.
 
     They have been surveyed, and come in the order of their calls. Without a `block`, each gets its own along with its
@@ -62,9 +62,9 @@ def calibrate(
         return {}
     by_gradient = importances(network, convolutions, samples[:_GRADIENT_SAMPLES])
 
-    def regression(own: Convolution, seen: Observations) -> Regression:
+    def regression(own: Layer, seen: Observations) -> Regression:
         # A channel that these few samples never turn on still counts by its gain.
-        parts = [np.nan_to_num(part, posinf=0) for part in (by_gradient[own], own.tail.gains.astype(float) ** 2)]
+        parts = [np.nan_to_num(part, posinf=0) for part in (by_gradient[own], own.gains.astype(float) ** 2)]
         measured, assumed = (part / (part @ seen.variances or 1) for part in parts)
         importance = (1 - _GAINS_SHARE) * measured + _GAINS_SHARE * assumed
         found = Regression(seen, own.kernel.matrix(), importance, own.kernel.channels[0])
@@ -72,15 +72,15 @@ def calibrate(
             raise ValueError(f"layer {own.kernel.name!r} meets a NaN or an infinity on these samples")
         return found
 
-    def hook_of(own: Convolution, fit: Fit | Calibrated) -> Hook:
+    def hook_of(own: Layer, fit: Fit | Calibrated) -> Hook:
         return network.hook(own, fit.weights, own.along_channels(fit.offsets))
 
     first = Shape(tuple(block or NARROW_BLOCK), regroups)
     shapes = [first] if block else [first, Shape(_WIDE_BLOCK, regroups=False)]
-    trials: dict[Convolution, Hook] = {}
-    own_errors: dict[Convolution, list[float]] = {}  # of each shape, and then of the first at the lower density
+    trials: dict[Layer, Hook] = {}
+    own_errors: dict[Layer, list[float]] = {}  # of each shape, and then of the first at the lower density
 
-    def try_out(own: Convolution, seen: Observations) -> None:
+    def try_out(own: Layer, seen: Observations) -> None:
         found, (high, low) = regression(own, seen), TRIAL_DENSITIES
         tried = [*((high, shape) for shape in shapes), (low, first)]
         fits = [found.fit(share, *shape, _TRIAL_EFFORT) for share, shape in tried]
@@ -105,10 +105,10 @@ def calibrate(
 
     fits_done = itertools.count(1)
 
-    def fitted(wanted: Mapping[Convolution, tuple[float, Shape]]) -> dict[Convolution, Calibrated]:
-        results: dict[Convolution, Calibrated] = {}
+    def fitted(wanted: Mapping[Layer, tuple[float, Shape]]) -> dict[Layer, Calibrated]:
+        results: dict[Layer, Calibrated] = {}
 
-        def fit(own: Convolution, seen: Observations) -> Hook:
+        def fit(own: Layer, seen: Observations) -> Hook:
             share, shape = wanted[own]
             results[own] = _result_of(own, regression(own, seen).fit(share, *shape, _EFFORT), is_pruned=share < 1)
             if next(fits_done) % len(spreads) == 0:
@@ -125,15 +125,10 @@ def calibrate(
     return versions[int(joint_errors(network, hooks, samples[:_COMPARED_SAMPLES]).argmin())]
 
 
-def _result_of(own: Convolution, found: Fit, is_pruned: bool) -> Calibrated:
+def _result_of(own: Layer, found: Fit, is_pruned: bool) -> Calibrated:
     choice = Choice(own.kernel.own_map(), why_dense="its operations are worth more than others'")
     if is_pruned:
         energy = found.tiles.quick_sums(own.kernel.energy())
         norm_kept = math.sqrt(energy[found.mask].sum() / energy.sum()) if energy.any() else 1.0
         choice = Choice(found.tiles.channel_map(found.mask, merges=True), norm_kept, found.tiles.is_regrouped())
     return Calibrated(choice, found.weights, found.offsets, math.sqrt(max(found.error, 0)))
-
-
-def share_of(density: float, taken_operations: int | None, all_operations: int | None) -> float:
-    """The layers that are pruned make up for those that are not, where it is known how much those cost."""
-    return 1 - (1 - density) * all_operations / taken_operations if taken_operations and all_operations else density

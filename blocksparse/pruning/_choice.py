@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
+from ..graph._cost import PAYS, is_wide, pays, pays_as_one_call
 from ..graph._kernel import Kernel
+from ..graph._zeros import lossless_map, why_no_gain
 from ..lut import ChannelMap
 from ..lut.integers import integers
-from ._cost import PAYS, is_wide, lossless_map, pays, pays_as_one_call
 from ._regroup import kept_share, recover, regroup
 from ._tiles import Mask, Tiles, held_pairs, strongest
 
@@ -63,7 +64,7 @@ class Pruning:
         advance: Callable[[], None] = lambda: None,
         *,
         merges: bool = False,
-        positions: Mapping[Kernel, int] | None = None,
+        positions: Mapping[Kernel, int | None] | None = None,
     ) -> list[Choice]:
         """A choice for each kernel. Calls `advance` once for each, for a progress bar.
 
@@ -81,13 +82,9 @@ class Pruning:
         self, kernel: Kernel, lossless: ChannelMap, cut: Cut | None, merges: bool, positions: int | None
     ) -> Choice:
         channel_map, own = lossless if cut is None else cut.channel_map(merges), kernel.own_map()
-        if kernel.groups == 1 and not is_wide(kernel):
-            return Choice(own, why_dense=f"only {kernel.channels[0]} input channels")
-        if kernel.groups == 1 and not pays(channel_map, own):
-            reason = "too few blocks of zeros" if self._is_lossless else "no faster at this density and block size"
+        too_dense = "too few blocks of zeros" if self._is_lossless else "no faster at this density and block size"
+        if reason := why_no_gain(kernel, channel_map, positions, too_dense):
             return Choice(own, why_dense=reason)
-        if not _gains_time(kernel, channel_map, positions):
-            return Choice(own, why_dense="too small to gain time")
         if cut is None:
             return Choice(channel_map)
         energy = cut.tiles.sums(kernel.energy())
@@ -101,7 +98,7 @@ class Pruning:
         advance: Callable[[], None] = lambda: None,
         *,
         is_under_way: bool = False,
-        positions: Mapping[Kernel, int] | None = None,
+        positions: Mapping[Kernel, int | None] | None = None,
     ) -> Cuts:
         """The cuts that pay: against the lossless maps, or against the whole kernels if pruning `is_under_way`."""
         before = [kernel.own_map() for kernel in kernels] if is_under_way else lossless
@@ -110,8 +107,8 @@ class Pruning:
             return sum(lossless[layer].pair_count * kernels[layer].taps for layer in layers)
 
         def gains(layer: int, cut: Cut) -> bool:
-            kernel, channel_map = kernels[layer], cut.channel_map(merges=True)
-            return pays(channel_map, before[layer]) and _gains_time(kernel, channel_map, (positions or {}).get(kernel))
+            kernel, blocks = kernels[layer], cut.channel_map(merges=True)
+            return pays(blocks, before[layer]) and pays_as_one_call(kernel, blocks, (positions or {}).get(kernel))
 
         cuts: Cuts = {}
         for pool in self._pools(kernels, range(len(kernels))):
@@ -164,10 +161,6 @@ class Pruning:
         regrouped = regroup(energy, self.block, self.density)
         gain = kept_share(energy, regrouped, self.density)[0] - kept_share(energy, neighbours, self.density)[0]
         return regrouped if gain >= _LEAST_REGROUPING_GAIN else neighbours
-
-
-def _gains_time(kernel: Kernel, channel_map: ChannelMap, positions: int | None) -> bool:
-    return positions is None or pays_as_one_call(kernel, channel_map, positions)
 
 
 def _cut(kernels: Sequence[Kernel], tiles: Mapping[int, Tiles], budget: float) -> Cuts:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..graph._cost import is_wide
 from ..graph._kernel import Kernel
+from ..graph._zeros import lossless_map
 from ._choice import Cuts, Pruning
-from ._cost import is_wide, lossless_map
 from ._tiles import Mask, held_pairs
 
 

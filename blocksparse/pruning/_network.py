@@ -1,16 +1,15 @@
-"""A model as calibration sees it: a list of steps, whose convolutions it can stand in for. No weight changes."""
+"""Runs a graph node by node, with stand-ins for some of its convolutions."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ..graph._kernel import Kernel
-from ._observations import Patches
+from ..graph import Affine, Convolution, Graph, Node
+from ..graph._chains import followers, residual_of
 from ._outputs import Outputs, comparable
 from ._samples import Array, in_batches
 from ._structures import Path, floats_in, tensors_in
@@ -19,35 +18,34 @@ Tensor = Any  # a framework's
 Hook = Callable[[Tensor], Tensor]  # from a convolution's inputs to its sums, without the bias
 Values = dict[Hashable, Tensor]
 
-INPUT = "input"
+INPUT = "input"  # the key of a model's one input
 _MOST_FEEDS = 16384  # inputs times taps, whose covariance takes 1 GB
 _SURVEYED_SAMPLES = 64
 
 
-class Step(NamedTuple):
-    run: Callable[..., Sequence[Tensor]]
-    inputs: Sequence[Hashable]
-    outputs: Sequence[Hashable]
+class Layer:
+    """A plain convolution, and what follows its sums. `Network.survey` fills in `step` and `sums_shape`.
 
+    Attributes:
+        norm: The batch norm after it, if there is one.
+        residual: The tensor that is added after that.
+        has_offsets: Whether it has a bias or a batch norm, to take a change of its outputs' means.
+    """
 
-class Tail(NamedTuple):
-    """What is known to follow the sums: each channel's gain, as of a batch norm, and then the key of an added term."""
-
-    gains: Array
-    residual: Hashable | None = None
-
-
-@dataclass(eq=False)
-class Convolution:
-    """A dense one. `Network.survey` fills in the last two."""
-
-    kernel: Kernel
-    patches: Patches
-    channels_last: bool
-    tail: Tail
-    has_offsets: bool  # a bias or a batch norm, to take a change of the outputs' means
-    step: int = 0
+    step = 0
     sums_shape: tuple[int, ...] = ()  # for one sample
+
+    def __init__(self, graph: Graph, node: Convolution) -> None:
+        assert node.kernel is not None
+        self.node, self.kernel, self.channels_last, after = (
+            node,
+            node.kernel,
+            node.channels_last,
+            followers(graph, node),
+        )
+        self.norm = norm if isinstance(norm := after.get("batch norm"), Affine) else None
+        self.gains = self.norm.gains if self.norm else np.ones(self.kernel.channels[1], np.float32)
+        self.residual, self.has_offsets = residual_of(node, after), node.has_bias or self.norm is not None
 
     @property
     def output_size(self) -> tuple[int, ...]:
@@ -57,14 +55,15 @@ class Convolution:
     def positions(self) -> int:
         return self.sums_shape[0] * math.prod(self.output_size)
 
-    def along_channels(self, vector: Array) -> Array:
-        return vector if self.channels_last else vector.reshape(-1, *[1] * len(self.output_size))
+    def along_channels(self, vector: Any) -> Any:
+        return vector if self.channels_last else vector.reshape(-1, *[1] * self.node.window.rank)
 
 
 class Network(ABC):
-    """`steps` may come in any order. The outputs do not need all of them, and each may be a structure of tensors.
+    """What calibration needs of a framework. Each of the model's `outputs` may be a structure of tensors.
 
     Attributes:
+        steps: The nodes that the outputs need, in the order in which they run.
         compared: The outputs that count. `survey` fills it in.
         has_other_outputs: Whether the model also gives tensors that do not count, such as integers.
     """
@@ -72,16 +71,24 @@ class Network(ABC):
     compared: Sequence[Path] = ()
     has_other_outputs = False
 
-    def __init__(self, steps: Sequence[Step], outputs: Sequence[Hashable]) -> None:
-        self.steps, self.outputs = _branch_by_branch(steps, outputs), outputs
+    def __init__(self, graph: Graph, outputs: Sequence[Hashable]) -> None:
+        self.steps, self.outputs = _branch_by_branch(graph, outputs), outputs
         readers = {key: number for number, step in enumerate(self.steps) for key in step.inputs}
         self._last_readers = readers | dict.fromkeys(outputs, len(self.steps))
 
     @abstractmethod
-    def intercepting(self, hooks: Mapping[Convolution, Hook]) -> AbstractContextManager[Any]: ...
+    def apply(self, node: Node, *inputs: Tensor) -> Sequence[Tensor]:
+        """Runs the node's original."""
 
     @abstractmethod
-    def hook(self, convolution: Convolution, weights: Array, added: Array | Tensor | None = None) -> Hook:
+    def assign(self, convolution: Layer, weights: Array, offsets: Array) -> None:
+        """Gives the original new weights, and adds to its sums through its bias or its batch norm."""
+
+    @abstractmethod
+    def intercepting(self, hooks: Mapping[Layer, Hook]) -> AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def hook(self, convolution: Layer, weights: Array, added: Array | Tensor | None = None) -> Hook:
         """`weights` are ([tap][input], outputs). What is `added` broadcasts to the sums."""
 
     @abstractmethod
@@ -97,17 +104,17 @@ class Network(ABC):
     ) -> list[Array] | None:
         """Of the sum of the function's results times the seeds. None if the framework cannot differentiate it."""
 
-    def run(self, batch: Array, hooks: Mapping[Convolution, Hook], stop: int | None = None) -> Values:
+    def run(self, batch: Array, hooks: Mapping[Layer, Hook], stop: int | None = None) -> Values:
         """The values that the steps from `stop` on need."""
         values: Values = {INPUT: self.tensor(batch)}
         for step in range(len(self.steps) if stop is None else stop):
             self.advance(values, step, hooks)
         return values
 
-    def advance(self, values: Values, number: int, hooks: Mapping[Convolution, Hook]) -> None:
+    def advance(self, values: Values, number: int, hooks: Mapping[Layer, Hook]) -> None:
         step = self.steps[number]
         with self.intercepting({own: hook for own, hook in hooks.items() if own.step == number}):
-            values.update(zip(step.outputs, step.run(*(values[key] for key in step.inputs)), strict=True))
+            values.update(zip(step.outputs, self.apply(step, *map(values.__getitem__, step.inputs)), strict=True))
         for key in [key for key in values if self._last_readers.get(key, -1) <= number]:
             del values[key]
 
@@ -118,15 +125,13 @@ class Network(ABC):
     def outputs_in(self, values: Values) -> Outputs:
         return {path: self.array(own) for path, own in self.floats_in(values).items()}
 
-    def survey(
-        self, convolutions: Sequence[Convolution], samples: Array
-    ) -> tuple[list[Convolution], dict[Convolution, str]]:
+    def survey(self, convolutions: Sequence[Layer], samples: Array) -> tuple[list[Layer], dict[Layer, str]]:
         """Those that calibration can take, in the order of their calls, and the reasons for the others.
 
         It takes several batches, since a model may branch on their values.
         """
-        order: list[Convolution] = []
-        reasons: dict[Convolution, str] = {}
+        order: list[Layer] = []
+        reasons: dict[Layer, str] = {}
         runs_once = "calibration takes only layers that run once"
         for number, batch in enumerate([samples[:1], *in_batches(samples[:_SURVEYED_SAMPLES])]):
             values, calls = self._watch(convolutions, batch)
@@ -141,7 +146,7 @@ class Network(ABC):
                     order.insert(place, own)
                     own.sums_shape = (shape[0] // len(batch), *shape[1:])
                 place = max(place, order.index(own) + 1)
-                is_batched = len(shape) == len(own.patches.size) + 2 and shape[0] > 0
+                is_batched = len(shape) == own.node.window.rank + 2 and shape[0] > 0
                 if later:
                     reasons[own] = runs_once
                 elif not is_batched or shape != (own.sums_shape[0] * len(batch), *own.sums_shape[1:]):
@@ -151,13 +156,11 @@ class Network(ABC):
         reasons |= dict.fromkeys(too_wide, f"over {_MOST_FEEDS} inputs times taps")
         return [own for own in order if own not in reasons], reasons
 
-    def _watch(
-        self, convolutions: Sequence[Convolution], batch: Array
-    ) -> tuple[Values, dict[Convolution, list[tuple[int, ...]]]]:
+    def _watch(self, convolutions: Sequence[Layer], batch: Array) -> tuple[Values, dict[Layer, list[tuple[int, ...]]]]:
         """Runs a batch, and notes each convolution's step. Also gives the shapes of the sums of each one's calls."""
-        calls: dict[Convolution, list[tuple[int, ...]]] = {}
+        calls: dict[Layer, list[tuple[int, ...]]] = {}
 
-        def noting(own: Convolution) -> Hook:
+        def noting(own: Layer) -> Hook:
             def hook(images: Tensor) -> Tensor:
                 sums, own.step = self.hook(own, own.kernel.matrix())(images), number
                 calls.setdefault(own, []).append(tuple(sums.shape))
@@ -171,20 +174,18 @@ class Network(ABC):
                 self.advance(values, number, {})
         return values, calls
 
-    def images(self, convolution: Convolution, tensor: Tensor) -> Array:
+    def images(self, convolution: Layer, tensor: Tensor) -> Array:
         """Channels last."""
         return self.array(tensor) if convolution.channels_last else np.moveaxis(self.array(tensor), 1, -1)
 
 
-def _branch_by_branch(steps: Sequence[Step], outputs: Sequence[Hashable]) -> list[Step]:
+def _branch_by_branch(graph: Graph, outputs: Sequence[Hashable]) -> list[Node]:
     """So that one term of an add is whole before the last layer of the other is fitted."""
-    writers = {key: number for number, step in enumerate(steps) for key in step.outputs}
-    done: dict[int, None] = {}
-    waiting = [writers[key] for key in outputs if key in writers]
+    done: dict[Node, None] = {}
+    waiting = list(filter(None, map(graph.writer, outputs)))
     while waiting:
-        sources = (writers[key] for key in steps[waiting[-1]].inputs if key in writers)
-        if missing := [number for number in sources if number not in done]:
+        if missing := [node for node in map(graph.writer, waiting[-1].inputs) if node and node not in done]:
             waiting.append(missing[-1])
         else:
             done[waiting.pop()] = None
-    return [steps[number] for number in done]
+    return list(done)

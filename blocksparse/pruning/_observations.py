@@ -7,29 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ..lut import Window
 from ._samples import Array
 
 
-class Patches(NamedTuple):
-    """Where a convolution reads. `padding` is that before each axis, or None for "same"."""
-
-    size: tuple[int, ...]
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    padding: tuple[int, ...] | None
-
-    def at(self, images: Array, output_size: tuple[int, ...], places: tuple[Array, ...]) -> Array:
-        """Rows of [tap][input], from channels-last images. `places` are the outputs' samples and positions."""
-        spans = (np.array(self.size) - 1) * self.dilations + 1
-        lacking = np.maximum((np.array(output_size) - 1) * self.strides + spans - images.shape[1:-1], 0)
-        before = lacking // 2 if self.padding is None else np.array(self.padding)
-        if before.any() or lacking.any():
-            images = np.pad(images, [(0, 0), *zip(before, np.maximum(lacking - before, 0), strict=True), (0, 0)])
-        windows: Any = sliding_window_view(images, tuple(spans), tuple(range(1, images.ndim - 1)))
-        taps = np.moveaxis(windows[..., *(slice(None, None, step) for step in self.dilations)], images.ndim - 1, -1)
-        samples, *positions = places
-        rows: Array = taps[samples, *(at * stride for at, stride in zip(positions, self.strides, strict=True))]
-        return rows.reshape(len(samples), -1)
+def patches(window: Window, images: Array, output_size: tuple[int, ...], places: tuple[Array, ...]) -> Array:
+    """Rows of [tap][input], from channels-last images. `places` are the outputs' samples and positions."""
+    before = np.array(window.padding_on(images.shape[1:-1]))[:, 0]
+    lacking = np.maximum((np.array(output_size) - 1) * window.strides + window.dilated_size - images.shape[1:-1], 0)
+    if before.any() or lacking.any():
+        images = np.pad(images, [(0, 0), *zip(before, np.maximum(lacking - before, 0), strict=True), (0, 0)])
+    windows: Any = sliding_window_view(images, window.dilated_size, tuple(range(1, images.ndim - 1)))
+    taps = np.moveaxis(windows[..., *(slice(None, None, step) for step in window.dilations)], images.ndim - 1, -1)
+    samples, *positions = places
+    rows: Array = taps[samples, *(at * stride for at, stride in zip(positions, window.strides, strict=True))]
+    return rows.reshape(len(samples), -1)
 
 
 class Example(NamedTuple):
@@ -50,13 +42,13 @@ class Observations:
     """
 
     def __init__(
-        self, patches: Patches, gains: Array, has_offsets: bool, examples: Iterable[Example], count: int, batches: int
+        self, window: Window, gains: Array, has_offsets: bool, examples: Iterable[Example], count: int, batches: int
     ) -> None:
         rng, most, filled = np.random.default_rng(0), math.ceil(count / batches), 0
         undoing, squares = gains / (gains**2 + (0.05 * np.mean(gains**2) or 1)), np.zeros((2, len(gains)))
         for images, sums, residuals in examples:
             places = np.unravel_index(np.sort(rng.permutation(math.prod(sums.shape[:-1]))[:most]), sums.shape[:-1])
-            rows, own = patches.at(images, sums.shape[1:-1], places), sums[places]
+            rows, own = patches(window, images, sums.shape[1:-1], places), sums[places]
             if not filled:
                 all_rows, targets = (np.empty((most * batches, part.shape[1]), np.float32) for part in (rows, own))
             here = slice(filled, filled := filled + len(rows))

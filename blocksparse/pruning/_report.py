@@ -3,13 +3,16 @@
 import io
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..graph import Graph
 from ._measurements import Measurements
 
 
@@ -31,10 +34,6 @@ class LayerReport:
     seconds_before: float | None = None
     seconds_after: float | None = None
 
-    @property
-    def has_batch_norm(self) -> bool:
-        return "batch norm" in self.fused if self.fused else bool(self.folded)
-
 
 @dataclass(frozen=True)
 class Report:
@@ -42,7 +41,35 @@ class Report:
 
     layers: tuple[LayerReport, ...]
     measured: Measurements | None = None  # with `calibration`
-    notes: tuple[str, ...] = ()  # on layers that have no row
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        before: Graph,
+        after: Graph,
+        origins: Sequence[Any],
+        fuses: bool,
+        measured: Measurements | None,
+        notes: Sequence[str],
+    ) -> "Report":
+        """With a row for the convolution of each origin."""
+        old, new = ({own.origin: own for own in graph.convolutions} for graph in (before, after))
+        rows = [
+            LayerReport(
+                name=own.name,
+                density=own.channel_map.density,
+                flops_before=old[own.origin].operations,
+                flops_after=own.operations,
+                skipped=own.skipped,
+                regrouped=own.is_regrouped,
+                folded=tuple(node.name for node in own.taken.values()),
+                fused=tuple(own.taken) if fuses else (),
+                **{"norm_kept": 1.0, **own.figures},
+            )
+            for own in map(new.__getitem__, origins)
+        ]
+        return cls(tuple(rows), measured, tuple(notes))
 
     @property
     def flops_before(self) -> int | None:
@@ -88,8 +115,6 @@ class Report:
         table.add_row("All convolutions", "", "", _millions(self.flops_before), _millions(self.flops_after))
         text = io.StringIO()
         Console(file=text, width=1000, color_system=None, force_jupyter=False).print(table)
-        if any(layer.has_batch_norm for layer in self.layers):
-            text.write("Folded batch norms are not in model.layers. To freeze them, call freeze_batch_norms(model).\n")
         text.writelines(f"{note}\n" for note in self.notes)
         if self.measured:
             text.write(f"{self.measured}\n")

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from ._network import Convolution, Hook, Network, Tensor, Values
+from ._network import Hook, Layer, Network, Tensor, Values
 from ._outputs import Outputs, change_of, counted, paired
 from ._samples import Array, in_batches
 
@@ -28,7 +28,7 @@ def _weighted(change: Array, counts: Array) -> Array:
     return np.asarray((change - (1 - _COMMON_SHIFT_WEIGHT) * change.mean(axis=1, keepdims=True) / shares) * counts)
 
 
-def importances(network: Network, convolutions: Sequence[Convolution], samples: Array) -> dict[Convolution, Array]:
+def importances(network: Network, convolutions: Sequence[Layer], samples: Array) -> dict[Layer, Array]:
     """For each channel of the sums, the mean square of the gradient of a random combination of the outputs.
 
     It is zero where the gradient is not known.
@@ -52,7 +52,7 @@ def importances(network: Network, convolutions: Sequence[Convolution], samples: 
 
 
 def _gradients(
-    network: Network, convolutions: Sequence[Convolution], batch: Array, rng: np.random.Generator
+    network: Network, convolutions: Sequence[Layer], batch: Array, rng: np.random.Generator
 ) -> list[Array] | None:
     """With respect to each convolution's sums."""
     dense = network.outputs_in(network.run(batch, {}))
@@ -63,7 +63,7 @@ def _gradients(
         if path in network.compared
     }
     zeros = [np.zeros((own.sums_shape[0] * len(batch), *own.sums_shape[1:]), np.float32) for own in convolutions]
-    hooks: dict[Convolution, Hook] = {}
+    hooks: dict[Layer, Hook] = {}
 
     def disturbed(errors: list[Tensor]) -> list[Tensor]:
         pairs = zip(convolutions, errors, strict=True)
@@ -76,10 +76,10 @@ def _gradients(
         return network.gradients(disturbed, zeros, list(seeds.values()))
 
 
-def output_errors(network: Network, trials: Mapping[Convolution, Hook], samples: Array) -> dict[Convolution, float]:
+def output_errors(network: Network, trials: Mapping[Layer, Hook], samples: Array) -> dict[Layer, float]:
     """The outputs' mean squared change if that one convolution is replaced."""
 
-    def finished(values: Values, first: int, hooks: Mapping[Convolution, Hook]) -> Outputs:
+    def finished(values: Values, first: int, hooks: Mapping[Layer, Hook]) -> Outputs:
         for step in range(first, len(network.steps)):
             network.advance(values, step, hooks)
         return network.outputs_in(values)
@@ -97,7 +97,7 @@ def output_errors(network: Network, trials: Mapping[Convolution, Hook], samples:
     return errors
 
 
-def joint_errors(network: Network, versions: Sequence[Mapping[Convolution, Hook]], samples: Array) -> Array:
+def joint_errors(network: Network, versions: Sequence[Mapping[Layer, Hook]], samples: Array) -> Array:
     """For each version, the outputs' squared change if all of its convolutions are replaced."""
     errors = np.zeros(len(versions))
     for batch in in_batches(samples):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ._network import Convolution, Hook, Network, Tensor, Values
+from ._network import Hook, Layer, Network, Tensor, Values
 from ._observations import Example, Observations
 from ._samples import Array, in_batches
 
@@ -18,7 +18,7 @@ _MOST_OBSERVED_BYTES = 1 << 29
 _LEAST_SAMPLES, _MOST_VIEWS = 64, 3
 _MOST_ROWS_OF_A_SAMPLE = 400  # more of them would tell little more
 
-Fitter = Callable[[Convolution, Observations], Hook | None]
+Fitter = Callable[[Layer, Observations], Hook | None]
 
 
 class _Reached(Exception):
@@ -28,14 +28,14 @@ class _Reached(Exception):
 class Sweep:
     """Each convolution is observed at about `rows` positions."""
 
-    def __init__(self, network: Network, convolutions: Sequence[Convolution], samples: Array, rows: int) -> None:
+    def __init__(self, network: Network, convolutions: Sequence[Layer], samples: Array, rows: int) -> None:
         self._network, self._convolutions, self._rows = network, convolutions, rows
         is_image = samples.ndim == 4 and len(convolutions[0].output_size) == 2
         self._axes = (1, 2) if convolutions[0].channels_last else (2, 3)
         self._waiting = [
             (view, batch) for view in range(_MOST_VIEWS if is_image else 1) for batch in in_batches(samples)
         ]
-        self._hooks: dict[Convolution, Hook] = {}
+        self._hooks: dict[Layer, Hook] = {}
         self._batches: list[tuple[Values, Values]] = []  # one dict twice, until a layer has changed
 
     def run(self, fit: Fitter) -> None:
@@ -53,7 +53,7 @@ class Sweep:
             while len(self._batches) > 1 and len(self._batches) * self._batch_bytes() > 1.5 * _MOST_LIVE_BYTES:
                 self._batches.pop()
 
-    def _admit(self, convolution: Convolution) -> None:
+    def _admit(self, convolution: Layer) -> None:
         positions = min(convolution.positions, _MOST_ROWS_OF_A_SAMPLE)
         wanted = max(self._rows_for(convolution) / positions, _LEAST_SAMPLES)
         while self._waiting and len(self._batches) * len(self._waiting[0][1]) < wanted:
@@ -78,16 +78,16 @@ class Sweep:
         tensors = {id(own): own for side in self._batches[0] for own in side.values() if hasattr(own, "shape")}
         return sum(4 * math.prod(own.shape) for own in tensors.values())
 
-    def _rows_for(self, convolution: Convolution) -> int:
+    def _rows_for(self, convolution: Layer) -> int:
         feeds, outputs = convolution.kernel.matrix().shape
         return min(self._rows, _MOST_OBSERVED_BYTES // (4 * (feeds + outputs)))
 
-    def _observe(self, own: Convolution) -> Observations:
-        has_residual = len(getattr(self._batches[0][0].get(own.tail.residual), "shape", ())) == len(own.sums_shape)
+    def _observe(self, own: Layer) -> Observations:
+        has_residual = len(getattr(self._batches[0][0].get(own.residual), "shape", ())) == len(own.sums_shape)
         examples, rows = self._examples(own, has_residual), self._rows_for(own)
-        return Observations(own.patches, own.tail.gains, own.has_offsets, examples, rows, len(self._batches))
+        return Observations(own.node.window, own.gains, own.has_offsets, examples, rows, len(self._batches))
 
-    def _examples(self, own: Convolution, has_residual: bool) -> Iterator[Example]:
+    def _examples(self, own: Layer, has_residual: bool) -> Iterator[Example]:
         network, convolve = self._network, self._network.hook(own, own.kernel.matrix())
         is_reached = False
         for dense, pruned in self._batches:
@@ -97,13 +97,13 @@ class Sweep:
             is_reached, sums = True, network.images(own, convolve(inputs))
             changed = self._inputs(own, pruned, self._hooks)
             inputs = changed if changed is not None and changed.shape == inputs.shape else inputs
-            terms = [network.images(own, side[own.tail.residual]) for side in (dense, pruned) if has_residual]
+            terms = [network.images(own, side[own.residual]) for side in (dense, pruned) if has_residual]
             residuals = (terms[0], terms[1]) if terms and terms[0].shape == sums.shape else None  # if none broadcasts
             yield Example(network.images(own, inputs), sums, residuals)
         if not is_reached:
             raise ValueError(f"too few of the samples reach layer {own.kernel.name!r}: name it in exclude")
 
-    def _inputs(self, convolution: Convolution, values: Values, hooks: Mapping[Convolution, Hook]) -> Tensor | None:
+    def _inputs(self, convolution: Layer, values: Values, hooks: Mapping[Layer, Hook]) -> Tensor | None:
         """A step may hold several convolutions, as a custom layer does."""
         found = []
 

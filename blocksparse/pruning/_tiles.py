@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..graph._kernel import Mask as Mask
 from ..lut import ChannelMap
 from ..lut.integers import Ints
 
 Matrix = NDArray[Any]
-Mask = NDArray[np.bool_]
 
 
 class Tiles(NamedTuple):

@@ -1,6 +1,17 @@
 """Block-sparse convolution for PyTorch: the modules, and the conversion of whole models."""
 
-from ._convert import densify, restore, sparsify
+from ._convert import densify, restore
+from ._linear import BlocksparseLinear
 from ._modules import BlocksparseConv, BlocksparseConvTranspose
+from ._recover import recover
+from ._sparsify import sparsify
 
-__all__ = ["BlocksparseConv", "BlocksparseConvTranspose", "densify", "restore", "sparsify"]
+__all__ = [
+    "BlocksparseConv",
+    "BlocksparseConvTranspose",
+    "BlocksparseLinear",
+    "densify",
+    "recover",
+    "restore",
+    "sparsify",
+]

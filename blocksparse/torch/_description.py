@@ -26,6 +26,11 @@ class Description(NamedTuple):
     groups: int | None  # of a weight in PyTorch's shape; None for the core's flat filter
     options: Mapping[str, Any]  # of `Spec.for_any_size`
     cudnn_rule: CudnnRule | None = None
+    is_linear: bool = False  # the weight has no axes for taps, and results have their channels last
+
+    @property
+    def kernel_size(self) -> tuple[int, ...]:
+        return () if self.is_linear else self.window.filter_size
 
     def spec_on(self, kernel_map: ChannelMap) -> Spec:
         return Spec.for_any_size(kernel_map, self.window, "channels_first", cudnn_rule=self.cudnn_rule, **self.options)
@@ -33,7 +38,7 @@ class Description(NamedTuple):
     def write(self) -> str:
         rule = self.cudnn_rule and astuple(self.cudnn_rule)
         head = json.dumps([astuple(self.window), dict(self.options), rule], sort_keys=True, default=int)
-        words = _saved_maps.words_of(self.kernel_map, self.window.filter_size, self.groups or 0).astype("<i4")
+        words = _saved_maps.words_of(self.kernel_map, self.kernel_size, self.groups or 0).astype("<i4")
         body = zlib.compress(head.encode() + b"\n" + words.tobytes())
         return f"{_VERSION}:{base64.b64encode(body).decode()}"
 
@@ -48,6 +53,7 @@ class Description(NamedTuple):
         try:
             head, _, words = zlib.decompress(base64.b64decode(body)).partition(b"\n")
             (window, options, rule), saved = json.loads(head), _saved_maps.read_words(np.frombuffer(words, "<i4"))
-            return cls(saved.channel_map, Window(*window), saved.groups or None, options, rule and CudnnRule(*rule))
+            rule, is_linear = rule and CudnnRule(*rule), not saved.kernel_size
+            return cls(saved.channel_map, Window(*window), saved.groups or None, options, rule, is_linear)
         except (ValueError, TypeError, IndexError, zlib.error) as problem:
             raise ValueError(f"a traced block-sparse convolution is damaged; trace it again: {problem}") from problem

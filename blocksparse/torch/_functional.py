@@ -40,7 +40,7 @@ def conv(
     images: Tensor, weight: Tensor, bias: Tensor | None, sides: Sequence[int], padding_mode: str, description: str
 ) -> Tensor:
     """`sides` is the padding as `torch.nn.functional.pad` lists it. Padding with zeros is in the description."""
-    batch, weight = _batch_and_weight(images, weight, len(sides) // 2)
+    batch, weight = batch_and_weight(images, weight, len(sides) // 2)
     if padding_mode != "zeros":
         # PyTorch's padding moves the channels first: on a GPU always, which we undo, and on the CPU in some cases,
         # on which a model's `view` may rely.
@@ -65,13 +65,27 @@ def conv_transpose(
     description: str,
 ) -> Tensor:
     """Unless `size` gives it, an axis of the result has `stride * length + growth` positions."""
-    batch, weight = _batch_and_weight(images, weight, len(stride))
-    grown = [step * length + extra for step, length, extra in zip(stride, batch.shape[2:], growth, strict=True)]
-    size = grown if size is None else list(size)[-len(stride) :]
+    batch, weight = batch_and_weight(images, weight, len(stride))
+    size = grown_size(batch, stride, growth) if size is None else list(size)[-len(stride) :]
     if any(length < 1 for length in size):
         raise ValueError(f"an input of shape {tuple(images.shape)} gives an output of size {size}, which is empty")
     result = _ops.convolve(description, batch, weight, bias, size)
     return result if images.dim() == batch.dim() else result.squeeze(0)
+
+
+def grown_size(batch: Tensor, stride: Sequence[int], growth: Sequence[int]) -> list[int]:
+    return [step * length + extra for step, length, extra in zip(stride, batch.shape[2:], growth, strict=True)]
+
+
+@_op("(Tensor features, Tensor weight, Tensor? bias, str description) -> Tensor")
+def linear(features: Tensor, weight: Tensor, bias: Tensor | None, description: str) -> Tensor:
+    sequences, weight = batch_and_weight(as_sequences(features), weight, 1)
+    return _ops.convolve(description, sequences, weight, bias).mT.reshape(*features.shape[:-1], len(weight))
+
+
+def as_sequences(features: Tensor) -> Tensor:
+    """(batch, features, positions), with the features last in memory."""
+    return (features.flatten(1, -2) if features.dim() > 2 else features.reshape(-1, 1, features.shape[-1])).mT
 
 
 @_op("(Tensor weight, str description) -> Tensor")
@@ -85,7 +99,7 @@ def outside(device: torch.device, description: str) -> Tensor:
     return torch.ops.blocksparse.outside.default(torch.empty(0, device=device), description)
 
 
-def _batch_and_weight(images: Tensor, weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+def batch_and_weight(images: Tensor, weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """The images with a batch axis, and both in the dtypes that autocast asks for."""
     if images.dim() not in (rank + 1, rank + 2):
         raise ValueError(

@@ -124,7 +124,7 @@ class _Base(ZerosOutside):
 
     def _describe(self) -> None:
         options = {"algorithm": read_algorithm(self.algorithm)}
-        runner = runner_of(Description(self._kernel_map(), self._window(), self.groups, options))
+        runner = runner_of(Description(self._kernel_map(), self._window(), self.groups, options, None, not self._rank))
         self._weight_shape = runner.stock_layout().shape
         self._use(runner)
 

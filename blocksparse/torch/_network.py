@@ -1,8 +1,6 @@
-"""A PyTorch model as calibration sees it: the nodes of its `torch.fx` graph, or one step if it cannot be traced."""
+"""Runs the nodes of a PyTorch model for calibration, or the whole model as one step if its trace does not hold."""
 
-import inspect
 import itertools
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -13,39 +11,13 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from ..pruning import Kernel
-from ..pruning._network import INPUT, Convolution, Hook, Network, Step, Tail
-from ..pruning._observations import Patches
-from ..pruning._outputs import Outputs
+from ..graph import Convolution, Graph, Node, Opaque
+from ..pruning._network import INPUT, Hook, Layer, Network
 from ..pruning._samples import Array
-from ..pruning._structures import floats_in, tensors_in
+from ..pruning._structures import tensors_in
+from ._reader import as_array
+from ._running import OneInput, as_tensor
 from ._state import keeping_state
-
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_ADDS = (operator.add, operator.iadd, torch.add, "add", "add_")
-
-
-class OneInput(nn.Module):
-    """Calls a model with one tensor, and leaves its other arguments to their defaults."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-        first = next(iter(inspect.signature(model.forward).parameters.values()), None)
-        self.input_name = first.name if first else None
-        self._keyword = first.name if first and first.kind is first.KEYWORD_ONLY else None
-        weights = [own for own in model.parameters() if own.is_floating_point()]
-        like = next((own for own in weights if own.ndim > 1), weights[0] if weights else torch.empty(0))
-        self._like = like.new_empty(0)
-
-    def forward(self, images: Tensor) -> Any:
-        return self.model(**{self._keyword: images}) if self._keyword else self.model(images)
-
-    def tensor(self, array: Array) -> Tensor:
-        return as_tensor(array, self._like)
-
-    def outputs(self, batch: Array) -> Outputs:
-        return {path: as_array(own) for path, own in floats_in(self(self.tensor(batch))).items()}
 
 
 class _RecordingGradients(TorchFunctionMode):
@@ -61,22 +33,36 @@ class _RecordingGradients(TorchFunctionMode):
 
 
 class TorchNetwork(Network):
-    """Of a model within `evaluating`."""
+    """Of a model within `evaluating`. `traced` is the whole model's trace, if the graph was read from one."""
 
-    def __init__(self, model: nn.Module, kernels: Mapping[nn.Module, Kernel], sample: Array) -> None:
+    def __init__(self, model: nn.Module, graph: Graph, traced: fx.Graph | None, sample: Array) -> None:
         self._model = OneInput(model)
-        self._norms: dict[nn.Module, nn.Module] = {}
-        self._nodes: dict[nn.Module, list[fx.Node]] = {}
-        with keeping_state(model):
-            want = list(self._model.outputs(sample).values())
-        with keeping_state(model):
-            is_traced = self._trace()
-        with keeping_state(model):  # a second run shows a graph that draws random numbers, or remembers the first
-            is_traced = is_traced and self._gives(want, sample) and self._gives(want, sample)
-        if not is_traced:
-            self._nodes = {}
-            super().__init__([Step(self._run_whole, [INPUT], ["outputs"])], ["outputs"])
-        self.modules = {self._describe(module, kernel): module for module, kernel in kernels.items()}
+        if traced and len(inputs := traced.find_nodes(op="placeholder")) == 1:
+            self._interpreter = fx.Interpreter(model, garbage_collect_values=False, graph=traced)
+            start = Opaque(inputs=(INPUT,), outputs=tuple(inputs))
+            super().__init__(Graph([start, *graph.nodes], graph.outputs), graph.outputs)
+            with keeping_state(model):
+                want = list(self._model.outputs(sample).values())
+            with keeping_state(model):  # a second run shows a graph that draws random numbers, or remembers the first
+                if self._gives(want, sample) and self._gives(want, sample):
+                    return
+        super().__init__(Graph([Opaque(origin=model, inputs=(INPUT,), outputs=("outputs",))], ()), ["outputs"])
+
+    def apply(self, node: Node, *inputs: Any) -> Sequence[Any]:
+        if node.origin is None:
+            return inputs
+        if isinstance(node, Convolution):
+            return [node.origin(*inputs)]
+        if isinstance(node.origin, nn.Module):
+            return self._run_whole(*inputs)
+        # The dense and the pruned run may share a tensor, so neither may change it.
+        step = node.origin
+        if step.option("inplace", 9) or str(getattr(step.operation, "__name__", step.operation)).endswith("_"):
+            inputs = tuple(own.clone() if isinstance(own, Tensor) else own for own in inputs)
+        self._interpreter.env = dict(zip(node.inputs, inputs, strict=True))
+        result = self._interpreter.run_node(step.node)
+        self._interpreter.env = {}
+        return [result]
 
     def _run_whole(self, images: Tensor) -> list[Any]:
         """Each run starts from the same caches and random state, so two differ only by their hooks."""
@@ -87,24 +73,6 @@ class TorchNetwork(Network):
             outputs = tensors_in(self._model(images.clone()))
             return [{path: torch.as_tensor(own).clone() for path, own in outputs.items() if _is_numeric(own)}]
 
-    def _trace(self) -> bool:
-        try:
-            self._traced = fx.symbolic_trace(self._model)
-        except Exception:  # a user's forward can raise anything on a symbolic tensor
-            return False
-        self._interpreter = fx.Interpreter(self._traced, garbage_collect_values=False)
-        start, *nodes, end = self._traced.graph.nodes
-        self._key_of: Callable[[Any], Any] = lambda node: INPUT if node is start else node
-        for node in (node for node in nodes if node.op == "call_module"):
-            self._nodes.setdefault(self._traced.get_submodule(node.target), []).append(node)
-        steps = [
-            Step(partial(self._run, node), list(map(self._key_of, node.all_input_nodes)), [node]) for node in nodes
-        ]
-        outputs: list[fx.Node] = []
-        fx.map_arg(end.args, outputs.append)
-        super().__init__(steps, list(map(self._key_of, outputs)))
-        return True
-
     def _gives(self, want: list[Array], sample: Array) -> bool:
         """A graph misses what a model does by changing a tensor in place and ignoring the result."""
         try:
@@ -113,82 +81,45 @@ class TorchNetwork(Network):
         except Exception:  # the graph runs a user's code, on values that it may not expect
             return False
 
-    def _run(self, node: fx.Node, *inputs: Any) -> list[Any]:
-        # The dense and the pruned run may share a tensor, so neither may change it.
-        changes_input = getattr(self._operation(node, of_kind=False), "inplace", False) or node.kwargs.get("inplace")
-        if changes_input or str(getattr(node.target, "__name__", node.target)).endswith("_"):
-            inputs = tuple(own.clone() if isinstance(own, Tensor) else own for own in inputs)
-        self._interpreter.env = dict(zip(node.all_input_nodes, inputs, strict=True))
-        result = self._interpreter.run_node(node)
-        self._interpreter.env = {}
-        return [result]
-
-    def _operation(self, node: fx.Node | None, of_kind: bool = True) -> Any:
-        if node is None or node.op != "call_module":
-            return node and node.target
-        module = self._traced.get_submodule(node.target)
-        return type(module) if of_kind else module
-
-    def _describe(self, module: nn.Module, kernel: Kernel) -> Convolution:
-        padding = {"same": None, "valid": (0,) * len(module.stride)}.get(module.padding, module.padding)
-        tail, patches = self._tail(module), Patches(module.kernel_size, module.stride, module.dilation, padding)
-        return Convolution(kernel, patches, False, tail, module.bias is not None or module in self._norms)
-
-    def _tail(self, module: nn.Module) -> Tail:
-        def reader_of(node: fx.Node) -> Any:
-            """Past the modules that do nothing in evaluation."""
-            reader = next(iter(node.users)) if len(node.users) == 1 else None
-            return reader_of(reader) if self._operation(reader) in (nn.Identity, nn.Dropout) else (node, reader)
-
-        gains = np.ones(module.out_channels, np.float32)
-        if module not in self._nodes:
-            return Tail(gains)
-        node, reader = reader_of(self._nodes[module][0])
-        norm = self._operation(reader, of_kind=False)
-        if type(norm) in _NORMS and norm.running_mean is not None and len(self._nodes[norm]) == 1:
-            self._norms[module], (node, reader) = norm, reader_of(reader)
-            gains = (self.array(norm.weight) if norm.affine else 1) / np.sqrt(self.array(norm.running_var) + norm.eps)
-        if self._operation(reader) in _ADDS and len(reader.all_input_nodes) == 2 and not reader.kwargs:
-            return Tail(gains, self._key_of(next(own for own in reader.all_input_nodes if own is not node)))
-        return Tail(gains)
-
-    def assign(self, convolution: Convolution, weights: Array, offsets: Array) -> None:
-        module = self.modules[convolution]
-        module.weight.copy_(self._as_weight(module, weights))
+    def assign(self, convolution: Layer, weights: Array, offsets: Array) -> None:
+        module = convolution.node.origin
+        module.weight.data.copy_(self._as_weight(convolution, weights))
         if module.bias is not None:
-            module.bias += as_tensor(offsets, module.bias)
-        elif module in self._norms:
-            self._norms[module].running_mean -= as_tensor(offsets, self._norms[module].running_mean)
+            module.bias.data.add_(as_tensor(offsets, module.bias))
+        elif convolution.norm:
+            mean = convolution.norm.origin.norm_vectors()["mean"]
+            mean.data.sub_(as_tensor(offsets, mean))
 
     @contextmanager
-    def intercepting(self, hooks: Mapping[Convolution, Hook]) -> Iterator[None]:
-        def forward(own: Convolution, input: Tensor) -> Tensor:  # the stock name, which a caller may use
-            sums, bias = hooks[own](input), self.modules[own].bias
-            return sums if bias is None else sums + bias.to(sums.dtype).view(-1, *[1] * len(own.patches.size))
+    def intercepting(self, hooks: Mapping[Layer, Hook]) -> Iterator[None]:
+        def forward(own: Layer, input: Tensor) -> Tensor:  # the stock name, which a caller may use
+            sums, bias = hooks[own](input), own.node.origin.bias
+            return sums if bias is None else sums + own.along_channels(bias.to(sums.dtype))
 
         for own in hooks:
-            self.modules[own].forward = partial(forward, own)
+            own.node.origin.forward = partial(forward, own)
         try:
             yield
         finally:
             for own in hooks:
-                del self.modules[own].forward
+                del own.node.origin.forward
 
-    def hook(self, convolution: Convolution, weights: Array, added: Any = None) -> Hook:
-        module = self.modules[convolution]
-        weight = self._as_weight(module, weights)
+    def hook(self, convolution: Layer, weights: Array, added: Any = None) -> Hook:
+        module = convolution.node.origin
+        weight = self._as_weight(convolution, weights)
         term = as_tensor(added, weight) if isinstance(added, np.ndarray) else added
 
         def convolve(images: Tensor) -> Tensor:
             # Under autocast, the images and the sums have another type than the weight.
-            sums = module._conv_forward(images.to(weight.dtype), weight, None)
+            run = nn.functional.linear if isinstance(module, nn.Linear) else module._conv_forward
+            sums = run(images.to(weight.dtype), weight, None)
             return sums if term is None else sums + term.to(sums)
 
         return convolve
 
-    def _as_weight(self, module: nn.Module, weights: Array) -> Tensor:
-        by_tap = as_tensor(weights, module.weight).view(-1, module.in_channels, module.out_channels)
-        return by_tap.permute(2, 1, 0).reshape(module.weight.shape)
+    def _as_weight(self, convolution: Layer, weights: Array) -> Tensor:
+        like = convolution.node.origin.weight
+        return as_tensor(weights, like).view(-1, *convolution.kernel.channels).permute(2, 1, 0).reshape(like.shape)
 
     def tensor(self, array: Array) -> Tensor:
         return self._model.tensor(array)
@@ -224,13 +155,3 @@ def _within_range(array: Array, like: Tensor) -> Tensor:
 
 def _is_numeric(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) or np.asarray(tensor).dtype.kind in "biuf"
-
-
-def as_tensor(array: Array, like: Tensor) -> Tensor:
-    tensor = torch.tensor(np.asarray(array, order="C"), device=like.device)
-    return tensor.to(like.dtype) if tensor.is_floating_point() else tensor
-
-
-def as_array(tensor: Tensor) -> Array:
-    """A copy, since a model may write its next outputs into the same tensor."""
-    return np.asarray(torch.as_tensor(tensor).detach().to("cpu", torch.float32, copy=True))

@@ -37,9 +37,6 @@ def convolve(
 ) -> Tensor:
     """The forward pass, or with `image_size` the transposed one."""
     if not needs_derivatives(images, weight, bias):
-        if _is_unobserved(images, weight, bias):  # the dispatcher would cost a small layer as much as its kernel
-            tensors = _named(images, weight, bias=bias)
-            return runner_at(description).run("bprop" if image_size else "fprop", tensors, image_size, prepare=True)
         return infer(description, images, weight, Epilogue({"bias": bias}), image_size)
     if weight.dtype == torch.float32 and images.dtype in (torch.float16, torch.bfloat16):
         weight = weight.to(images.dtype)
@@ -49,8 +46,11 @@ def convolve(
 def infer(
     description: str, images: Tensor, weight: Tensor, epilogue: Epilogue, image_size: Sequence[int] = ()
 ) -> Tensor:
-    vectors = [epilogue.vectors.get(name) for name in VECTORS]
     numbers = ACTIVATION_NAMES.index(epilogue.activation), epilogue.negative_slope, epilogue.epsilon
+    tensors = _named(images, weight, residual=epilogue.residual, **epilogue.vectors)
+    if _is_unobserved(*tensors.values()):  # the dispatcher would cost a small layer as much as its kernel
+        return runner_at(description).run("bprop" if image_size else "fprop", tensors, image_size, numbers, True)
+    vectors = [epilogue.vectors.get(name) for name in VECTORS]
     return _infer(images, weight, epilogue.residual, vectors, image_size, *numbers, description)
 
 

@@ -73,7 +73,7 @@ class Runner:
         self.description, self.text, self.weight_layout = description, text, None
         kernel_map, window, groups = description[:3]
         if groups is not None:
-            self.weight_layout = WeightLayout(kernel_map, window.filter_size, groups)
+            self.weight_layout = WeightLayout(kernel_map, description.kernel_size, groups)
             kernel_map = self.weight_layout.disjoint_map
         self.spec, self.weight_count = description.spec_on(kernel_map), kernel_map.pair_count * window.taps
         self._core = CoreConvolution(self.spec)
@@ -154,6 +154,8 @@ class Runner:
         _, window, groups, *_ = self.description
         if groups is None or pass_name == "updat":
             return is_channels_last(tensors["source"])
+        if self.description.is_linear:
+            return True
         return stock_is_channels_last(tensors["source"], tensors["operand"], window, groups, pass_name == "bprop")
 
     def _remember(

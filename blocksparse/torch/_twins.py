@@ -5,6 +5,7 @@ A twin takes over all that its module has: parameters, hooks, parametrizations, 
 
 from collections import Counter
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,21 +17,44 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from ..lut import ChannelMap
 from ._copies import copy_with
+from ._linear import BlocksparseLinear
 from ._modules import BY_RANK, BlocksparseConv, BlocksparseConvTranspose
 
 # By rank, from 1.
 _PLAIN = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-STOCK = (*_PLAIN, *_TRANSPOSED)
-SPARSE = (BlocksparseConv, BlocksparseConvTranspose)
+CONVOLUTIONS = (*_PLAIN, *_TRANSPOSED)
+STOCK = (*CONVOLUTIONS, nn.Linear)
+SPARSE = (BlocksparseConv, BlocksparseConvTranspose, BlocksparseLinear)
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 # What only a block-sparse module has among its own attributes.
 _SPARSE_STATE = {
     *("algorithm", "_channel_map", "_description", "_growth", "_runner", "_strides", "_weight_shape"),
-    *("_has_outside", "_hooked_id", "_own_address", "_own_weight"),
+    *("_has_outside", "_hooked_id", "_own_address", "_own_weight", "_program"),
 }
+_NOT_OF_LINEAR = ("in_channels", "out_channels", "groups", "transposed")
+
+
+def as_convolution(module: nn.Module) -> Any:
+    """A convolution itself, and for a `Linear` module the attributes of one without image axes."""
+    if not isinstance(module, nn.Linear):
+        return module
+    channels = {"in_channels": module.in_features, "out_channels": module.out_features}
+    return SimpleNamespace(**channels, groups=1, transposed=False, kernel_size=(), padding_mode="zeros")
+
+
+def is_our_class(module: nn.Module) -> bool:
+    """As against a user's subclass of it, or one with a replaced method."""
+    kinds = *SPARSE, *BY_RANK[BlocksparseConv], *BY_RANK[BlocksparseConvTranspose]
+    return parametrize.type_before_parametrizations(module) in kinds and not _replaced_method(module)
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    """Forward ones, other than those that compute a weight."""
+    count = len(module._forward_hooks) + len(module._forward_pre_hooks) - len(_weight_hooks(module))
+    return count > 0 and not isinstance(module, parametrize.ParametrizationList)
 
 
 def tensors_of(module: nn.Module) -> list[Tensor]:
@@ -75,7 +99,7 @@ def difference(module: nn.Module) -> str | None:
 def obstacle(module: nn.Module, holders: Counter[int]) -> str | None:
     """Why a convolution must stay as it is. `holders` counts the modules that hold each tensor, by its id."""
     if isinstance(module, SPARSE):
-        return "already block-sparse"
+        return None if is_our_class(module) and is_plain(module) else "already block-sparse"
     if reason := difference(module):
         return reason
     weight = current_weight(module)
@@ -94,21 +118,21 @@ def obstacle(module: nn.Module, holders: Counter[int]) -> str | None:
         rank = len(_empty_twin(module, ChannelMap.depthwise(1), 1, "auto").kernel_size)
     except ValueError as problem:
         return str(problem)
-    rows, columns = (module.in_channels, module.out_channels)[:: 1 if module.transposed else -1]
-    if rank != weight.dim() - 2 or weight.shape != (rows, columns // module.groups, *module.kernel_size):
+    own = as_convolution(module)
+    rows, columns = (own.in_channels, own.out_channels)[:: 1 if own.transposed else -1]
+    if rank != weight.dim() - 2 or weight.shape != (rows, columns // own.groups, *own.kernel_size):
         return "its attributes do not describe its weight"
     return None
 
 
 def sparse_twin(module: nn.Module, channel_map: ChannelMap, algorithm: str) -> nn.Module:
     """Still without the module's state, which `with_twins` gives it."""
-    return _empty_twin(module, channel_map, module.groups, algorithm)
+    return _empty_twin(module, channel_map, as_convolution(module).groups, algorithm)
 
 
 def stock_twin(module: nn.Module, name: str) -> nn.Module:
     """Likewise. It settles the module's zeros first, since nothing will keep them afterwards."""
-    kind = parametrize.type_before_parametrizations(module)
-    if _replaced_method(module) or kind not in (*SPARSE, *BY_RANK[SPARSE[0]], *BY_RANK[SPARSE[1]]):
+    if not is_our_class(module):
         raise ValueError(
             f"module {name!r} is a subclass or has a replaced method; its weight and attributes suit a stock module"
         )
@@ -117,6 +141,8 @@ def stock_twin(module: nn.Module, name: str) -> nn.Module:
         _fix_weight(module, weight)
     elif module._has_outside:
         module._parameters["weight"].data = weight.data
+    if isinstance(module, nn.Linear):
+        return nn.Linear(module.in_features, module.out_features, device="meta")
     stock = (_TRANSPOSED if module.transposed else _PLAIN)[len(module.kernel_size) - 1]
     return stock(module.in_channels, module.out_channels, groups=module.groups, **_geometry(module))
 
@@ -140,7 +166,9 @@ def _fill(twin: nn.Module, state: dict[str, Any]) -> None:
         if getattr(twin, name, None) is None:
             setattr(twin, name, nn.Parameter(torch.empty(0)))
         parametrize.register_parametrization(twin, name, nn.Identity(), unsafe=True)
-    vars(twin).update(state)
+    vars(twin).update(
+        {name: state[name] for name in state if type(twin) is not nn.Linear or name not in _NOT_OF_LINEAR}
+    )
     if lists:
         if hook := vars(lists).get("mask_hook"):
             hook.remove()
@@ -151,6 +179,8 @@ def _fill(twin: nn.Module, state: dict[str, Any]) -> None:
 
 
 def _empty_twin(module: nn.Module, channel_map: ChannelMap, groups: int, algorithm: str) -> nn.Module:
+    if isinstance(module, nn.Linear):
+        return BlocksparseLinear(channel_map, bias=False, device="meta", algorithm=algorithm)
     kind = BlocksparseConvTranspose if module.transposed else BlocksparseConv
     return kind(channel_map, **_geometry(module), groups=groups, algorithm=algorithm)
 

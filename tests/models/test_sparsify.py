@@ -166,7 +166,7 @@ def test_each_skip_has_its_reason():
     class Scaled(stock.Conv2D):
         pass
 
-    sparse_already = layers.BlocksparseConv(ChannelMap.grouped(64, 64, 2), 1, name="sparse")
+    sparse_already = layers.BlocksparseConv(ChannelMap.grouped(64, 64, 4), 1, name="sparse")
     model = stack(
         (5, 5, 3),
         stock.Conv2D(16, 1, name="stem"),

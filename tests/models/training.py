@@ -88,7 +88,7 @@ def check_pruning_within(kind):
         warnings.filterwarnings("error", "GradualPruning")
         model.fit(IMAGES, IMAGES, 4, 2, verbose=0, callbacks=[GradualPruning(0.25, 4)])
     assert density(holder.inner) == 0.25
-    sparse = sparsify(model, block=4, thorough=True, verbose=False)
+    sparse = sparsify(model, block=4, verbose=False)
     assert (sparse if kind == "model" else sparse.layers[0]).inner.channel_map.density == 0.25
     assert_alike(sparse, model)
 

@@ -3,14 +3,14 @@
 from typing import Any
 
 import keras
-from keras.src.activations.activations import ReLU as ReluOperation
-from keras.src.ops import nn as operations
 
-_NAMES = ("relu", "relu6", "leaky_relu", "silu", "hard_silu", "gelu")
+from ...core._epilogue import ACTIVATION_NAMES, DEFAULT_SLOPE
+from .._private import ReluOperation, operations
+
 # `keras.ops.gelu` is left out: unlike the activation, it approximates unless told not to.
 _FUNCTIONS = {
-    **{getattr(keras.activations, name): name for name in _NAMES},
-    **{getattr(keras.ops, name): name for name in _NAMES if name != "gelu"},
+    **{getattr(keras.activations, name): name for name in ACTIVATION_NAMES[1:]},
+    **{getattr(keras.ops, name): name for name in ACTIVATION_NAMES[1:] if name != "gelu"},
 }
 _OPERATIONS = {
     operations.Relu: "relu",
@@ -20,21 +20,22 @@ _OPERATIONS = {
 }
 
 
-def fused_activation(step: Any, policy: keras.DTypePolicy) -> Any:
-    """The `activation` of our layer that computes the same as a layer, operation or function, or None."""
+def read_activation(step: Any) -> tuple[str, float] | None:
+    """The name and the slope of what a layer, an operation or a function computes."""
     kind = type(step)
     if kind is keras.layers.Activation:
-        is_plain = not isinstance(step.activation, keras.Layer) or step.activation.dtype_policy == policy
-        return fused_activation(step.activation, policy) if is_plain else None
+        is_plain = not isinstance(step.activation, keras.Layer) or step.activation.dtype_policy == step.dtype_policy
+        return read_activation(step.activation) if is_plain else None
     if kind in (keras.layers.LeakyReLU, operations.LeakyRelu):
-        return _leaky(step.negative_slope, policy)
+        return _leaky(step.negative_slope)
     if kind in (keras.layers.ReLU, ReluOperation) and step.threshold == 0:
         if step.max_value is None:
-            return _leaky(step.negative_slope, policy)
-        return "relu6" if (step.max_value, step.negative_slope) == (6, 0) else None
+            return _leaky(step.negative_slope)
+        return ("relu6", 0) if (step.max_value, step.negative_slope) == (6, 0) else None
     if kind is operations.Gelu:
-        return None if step.approximate else "gelu"
-    return _OPERATIONS.get(kind) or next((name for function, name in _FUNCTIONS.items() if step is function), None)
+        return None if step.approximate else ("gelu", 0)
+    name = _OPERATIONS.get(kind) or next((name for function, name in _FUNCTIONS.items() if step is function), None)
+    return (name, DEFAULT_SLOPE) if name else None
 
 
 def is_relu_layer(step: Any) -> bool:
@@ -43,7 +44,7 @@ def is_relu_layer(step: Any) -> bool:
     return type(step) is keras.layers.Activation and step.activation is keras.activations.relu
 
 
-def _leaky(slope: Any, policy: keras.DTypePolicy) -> Any:
+def _leaky(slope: Any) -> tuple[str, float] | None:
     if not isinstance(slope, int | float) or not 0 <= slope < float("inf"):
         return None
-    return keras.layers.LeakyReLU(slope, dtype=policy) if slope else "relu"
+    return "leaky_relu" if slope else "relu", slope

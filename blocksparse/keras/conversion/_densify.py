@@ -9,10 +9,10 @@ import numpy as np
 from keras import layers as stock
 from numpy.typing import NDArray
 
+from ...graph._nodes import reordered
 from ...lut import ChannelMap, Window
 from ..layers import BlocksparseConvTranspose
 from ._copies import copy_whole, layers_within
-from ._reordering import old_orders
 from ._stock import (
     DEPTHWISE,
     PLAIN,
@@ -22,9 +22,9 @@ from ._stock import (
     any_shape,
     assign_weights,
     common_arguments,
-    reordered_copy,
 )
-from ._structure import Graph, Node, Rewrite, named_arguments
+from ._structure import Node, Rewrite, Structure, named_arguments
+from ._writer import changed_copy
 
 _CROPPING = (stock.Cropping1D, stock.Cropping2D, stock.Cropping3D)
 
@@ -39,23 +39,37 @@ def densify(model: keras.Model) -> keras.Model:
     >>> tuple(densify(sparse).layers[0].kernel.shape)
     (3, 3, 32, 16)
     """
-    graph = Graph(model)
-    for holder in graph.nodes:
+    structure = Structure(model)
+    for holder in structure.nodes:
         for layer in layers_within(holder) if isinstance(holder, keras.Layer) else ():
-            if isinstance(layer, SPARSE) and (layer not in graph.nodes or type(layer) not in SPARSE):
+            if isinstance(layer, SPARSE) and (layer not in structure.nodes or type(layer) not in SPARSE):
                 raise ValueError(
                     f"layer {layer.name!r} cannot be replaced, since it is a subclass or lies inside a custom layer; "
                     "its dense_kernel() has the weights for a stock layer"
                 )
-    return with_stock_layers(graph, [layer for layer in graph.nodes if isinstance(layer, SPARSE)])
+    return with_stock_layers(structure, [layer for layer in structure.nodes if isinstance(layer, SPARSE)])
 
 
-def with_stock_layers(graph: Graph, ours: list[keras.Layer]) -> keras.Model:
-    names = Counter(layer.name for layer in layers_within(graph.model))
-    restored = {layer: reordered_copy(layer, orders) for layer, orders in old_orders(graph, ours).items()}
-    return graph.rebuild(
-        own for layer in ours for own in _rewrites(restored.get(layer, layer), graph.nodes[layer], names)
+def with_stock_layers(structure: Structure, ours: list[keras.Layer]) -> keras.Model:
+    names = Counter(layer.name for layer in layers_within(structure.model))
+    restored = _in_their_old_order(structure, ours)
+    return structure.rebuild(
+        own for layer in ours for own in _rewrites(restored.get(layer, layer), structure.nodes[layer], names)
     )
+
+
+def _in_their_old_order(structure: Structure, ours: list[keras.Layer]) -> dict[keras.Layer, keras.Layer]:
+    """Copies of the layers between which `sparsify` has moved channels."""
+    nodes = {layer: structure.nodes[layer][0] for layer in ours if len(structure.nodes[layer]) == 1}
+    readers = {id(node.input_tensors[0]): layer for layer, node in nodes.items() if not layer.lora_enabled}
+    reads = Counter(id(own) for calls in structure.nodes.values() for node in calls for own in node.input_tensors)
+    reads.update(id(own) for model in structure.models for own in model.outputs)
+    inputs, outputs = {}, {}
+    for layer in readers.values():
+        if layer._output_places and reads[key := id(nodes[layer].outputs[0])] == 1 and key in readers:
+            outputs[layer] = inputs[readers[key]] = np.array(layer._output_places)
+    maps = {own: reordered(own.channel_map, inputs.get(own), outputs.get(own)) for own in inputs | outputs}
+    return {own: changed_copy(own, None, outputs.get(own), channel_map=maps[own]) for own in maps}
 
 
 def convolution_name(name: str) -> str:

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import keras
-from keras.src.backend import compute_output_spec
 
+from .._private import compute_output_spec
 from ..layers._overrides import overridden
 from ._copies import layers_within
 from ._holders import attributes_of, leaves_of

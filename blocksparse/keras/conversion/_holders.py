@@ -47,6 +47,10 @@ def _converted(kind: type) -> Any:
     return kind if issubclass(kind, Converted) else _register(type(kind.__name__, (Converted, kind), members))
 
 
+def is_converted(layer: keras.Layer) -> bool:
+    return isinstance(layer, Converted)
+
+
 def attributes_of(holder: keras.Layer) -> Iterator[tuple[str, Any]]:
     """Those of its author, as against Keras's and the back end's own lists of its parts."""
     own = vars(holder) | vars(holder).get("_modules", {})

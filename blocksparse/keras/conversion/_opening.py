@@ -5,13 +5,13 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.models import Functional
 
 from ...lut.integers import is_sequence
+from .._private import Functional
 from ._copies import copy_whole, layers_within
 from ._hidden import is_linear
 from ._stock import PLAIN, any_shape, assign_weights
-from ._structure import Graph, Node, Rewrite, is_graph, nodes_in_order, runs_its_graph
+from ._structure import Node, Rewrite, Structure, is_graph, nodes_in_order, runs_its_graph
 
 _OWN_BEHAVIOUR = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics", "compute_mask")
 
@@ -44,15 +44,15 @@ def enclosed(model: keras.Model, copies: bool = True) -> keras.Model:
     return keras.Model(inputs, (copy_whole(model) if copies else model)(inputs))
 
 
-def inlined(graph: Graph, excluded: Collection[str]) -> keras.Model:
+def inlined(structure: Structure, excluded: Collection[str]) -> keras.Model:
     """Custom layers become nested Functional models, where those compute the same in training and inference."""
     while rewrites := [
         Rewrite.of(nodes[0], [twin])
-        for layer, nodes in graph.nodes.items()
+        for layer, nodes in structure.nodes.items()
         if len(nodes) == 1 and layer.name not in excluded and (twin := _traced(layer, nodes[0]))
     ]:
-        graph = Graph(graph.rebuild(rewrites))
-    return graph.model
+        structure = Structure(structure.rebuild(rewrites))
+    return structure.model
 
 
 def _traced(layer: Any, node: Node) -> keras.Model | None:
@@ -104,23 +104,23 @@ def _outline(model: keras.Model, training: bool | None) -> Iterator[Any]:
         yield follows_mode, type(operation), repr(settings), [repr(getattr(own, "shape", own)) for own in arguments]
 
 
-def dense_layers_on_images(graph: Graph) -> dict[keras.Layer, int]:
+def dense_layers_on_images(structure: Structure) -> dict[keras.Layer, int]:
     """With the number of image axes."""
     ranks = {
-        layer: {len(call.input_shape) - 2 for call in graph.calls(layer)}
-        for layer in graph.replaceable()
+        layer: {len(call.input_shape) - 2 for call in structure.calls(layer)}
+        for layer in structure.replaceable()
         if type(layer) is keras.layers.Dense and not layer.lora_enabled and layer.quantization_mode is None
     }
     return {layer: min(own) for layer, own in ranks.items() if len(own) == 1 and 1 <= min(own) <= len(PLAIN)}
 
 
-def with_pointwise_convolutions(graph: Graph, excluded: Collection[str]) -> Graph:
+def with_pointwise_convolutions(structure: Structure, excluded: Collection[str]) -> Structure:
     """In place of the `Dense` layers that run on images or sequences."""
     twins = {}
-    for layer, rank in dense_layers_on_images(graph).items():
+    for layer, rank in dense_layers_on_images(structure).items():
         # A convolution would drop a mask, and a constraint's axes would mean others.
         is_masked = any(
-            getattr(node.input_tensors[0], "_keras_mask", None) is not None for node in graph.nodes.get(layer, [])
+            getattr(node.input_tensors[0], "_keras_mask", None) is not None for node in structure.nodes.get(layer, [])
         )
         if layer.name in excluded or is_masked or layer.kernel_constraint is not None:
             continue
@@ -137,6 +137,6 @@ def with_pointwise_convolutions(graph: Graph, excluded: Collection[str]) -> Grap
         twin.build(any_shape(twin, layer.kernel.shape[0]))
         assign_weights(twin, layer.kernel.numpy().reshape(twin.kernel.shape), layer)
         twins[layer] = twin
-    rewrites = [Rewrite.of(node, [twin]) for layer, twin in twins.items() for node in graph.nodes.get(layer, [])]
-    hidden = {layer: [twin] for layer, twin in twins.items() if layer not in graph.nodes}
-    return Graph(graph.rebuild(rewrites, hidden), thorough=True) if twins else graph
+    rewrites = [Rewrite.of(node, [twin]) for layer, twin in twins.items() for node in structure.nodes.get(layer, [])]
+    hidden = {layer: [twin] for layer, twin in twins.items() if layer not in structure.nodes}
+    return Structure(structure.rebuild(rewrites, hidden), looks_inside=True) if twins else structure

@@ -1,7 +1,6 @@
-"""Keras's own convolution layers, seen alike: which to leave alone, their weights, and their block-sparse twins."""
+"""Keras's own convolution layers, seen alike: which to leave alone, and their weights."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import keras
@@ -9,12 +8,10 @@ import numpy as np
 from keras import layers as stock
 from numpy.typing import NDArray
 
-from ...lut import ChannelMap
-from ...lut.integers import Ints
 from ...pruning import Kernel
 from ..layers import BlocksparseConv, BlocksparseConvTranspose
-from ._copies import copy_whole, from_own_config, layers_within
-from ._structure import Graph
+from ._copies import layers_within
+from ._structure import Structure
 
 # By rank, from 1.
 PLAIN = (stock.Conv1D, stock.Conv2D, stock.Conv3D)
@@ -79,120 +76,6 @@ def in_layout_of(layer: keras.Layer, mask: NDArray[np.bool_]) -> NDArray[np.bool
     return (mask.T if is_transposed(layer) else mask).reshape(kernel_of(layer).shape[-2:])
 
 
-@dataclass
-class Epilogue:
-    """What a new layer does after its convolution, beyond what the old one did."""
-
-    batch_norm: keras.Layer | None = None
-    activation: Any = None
-
-
-@dataclass
-class Orders:
-    """The old channel at each place of a new layer's tensors. None leaves them as they are."""
-
-    inputs: Ints | None = None
-    outputs: Ints | None = None
-
-    def applied_to(self, channel_map: ChannelMap) -> ChannelMap:
-        """Each block lists the same channels in the same order, so the flat kernel stays as it is."""
-        counts = channel_map.in_channels, channel_map.out_channels
-        inputs, outputs = (
-            np.arange(count) if order is None else np.argsort(order)
-            for order, count in zip((self.inputs, self.outputs), counts, strict=True)
-        )
-        return ChannelMap([(inputs[list(ins)], outputs[list(outs)]) for ins, outs in channel_map.blocks], *counts)
-
-
-def sparse_twins(
-    layer: keras.Layer,
-    kernel: Kernel,
-    channel_map: ChannelMap,
-    padding: Any,
-    epilogue: Epilogue,
-    algorithm: str,
-    orders: Orders | None = None,
-) -> list[keras.Layer]:
-    """The layers that take a stock one's place: two for a separable one, and else one."""
-    kind = BlocksparseConvTranspose if is_transposed(layer) else BlocksparseConv
-    geometry, is_separable = _geometry(layer) | {"padding": padding or layer.padding}, isinstance(layer, SEPARABLE)
-    twin = kind(
-        orders.applied_to(channel_map) if orders else channel_map,
-        **({"kernel_size": (1,) * layer.rank} if is_separable else geometry),
-        activation=epilogue.activation or copy_whole(layer.activation),
-        activity_regularizer=layer.activity_regularizer,
-        batch_norm=copy_whole(epilogue.batch_norm),
-        algorithm=algorithm,
-        **common_arguments(layer, kind),
-    )
-    twin.build(any_shape(layer, channel_map.in_channels))
-    assign_weights(twin, _flat_kernel(layer, kernel, channel_map), layer)
-    if orders and orders.outputs is not None:
-        twin.__dict__["_output_places"] = np.argsort(orders.outputs).tolist()
-        for vector in twin.weights[1:]:
-            vector.assign(keras.ops.take(vector, orders.outputs))
-    return [_depthwise_half(layer, geometry | {"algorithm": algorithm}), twin] if is_separable else [twin]
-
-
-def _flat_kernel(layer: keras.Layer, kernel: Kernel, channel_map: ChannelMap) -> NDArray[Any]:
-    # A transposed layer keeps its weights in the order of the convolution that runs the other way.
-    pairs = channel_map.transposed().pair_channels()[::-1] if is_transposed(layer) else channel_map.pair_channels()
-    return kernel.filters_of(*pairs).ravel()
-
-
-def extended_copy(
-    layer: keras.Layer, padding: Any, epilogue: Epilogue, channel_map: ChannelMap | None = None
-) -> keras.Layer:
-    """Of a block-sparse layer, perhaps with fewer blocks."""
-    norm = copy_whole(epilogue.batch_norm or layer.batch_norm)
-    changes = {"padding": padding or layer.padding, "activation": epilogue.activation or copy_whole(layer.activation)}
-    changes["channel_map"] = (channel_map or layer.channel_map).to_config()
-    copy = from_own_config(layer, batch_norm=norm, **changes)
-    copy.build(any_shape(layer, layer.channel_map.in_channels))
-    for weight, copied in zip(layer.weights, copy.weights, strict=False):  # a batch norm's come last
-        if channel_map is not None and weight is kernel_of(layer):
-            copy._assign_kernel(_flat_kernel(layer, read_kernel(layer), copy.channel_map))
-        else:
-            copied.assign(weight.numpy())
-        copied.trainable = weight.trainable
-    return copy
-
-
-def reordered_copy(layer: keras.Layer, orders: Orders) -> keras.Layer:
-    """Of a block-sparse layer that is not transposed."""
-    changes = {"batch_norm": copy_whole(layer.batch_norm), "activation": copy_whole(layer.activation)}
-    copy = from_own_config(layer, channel_map=orders.applied_to(layer.channel_map).to_config(), **changes)
-    copy.build(any_shape(layer, layer.channel_map.in_channels))
-    for weight, copied in zip(layer.weights, copy.weights, strict=True):
-        is_moved = orders.outputs is not None and weight is not layer.kernel
-        copied.assign(keras.ops.take(weight, orders.outputs) if is_moved else keras.ops.copy(weight))
-        copied.trainable = weight.trainable
-    return copy
-
-
-def _geometry(layer: keras.Layer) -> dict[str, Any]:
-    sizes = {name: tuple(getattr(layer, name)) for name in ("kernel_size", "strides", "dilation_rate")}
-    return sizes | {"output_padding": layer.output_padding} if is_transposed(layer) else sizes
-
-
-def _depthwise_half(layer: keras.Layer, geometry: dict[str, Any]) -> keras.Layer:
-    *_, channels, multiplier = layer.depthwise_kernel.shape
-    half = BlocksparseConv(
-        ChannelMap.depthwise(channels, multiplier),
-        **geometry,
-        data_format=layer.data_format,
-        use_bias=False,
-        kernel_regularizer=layer.depthwise_regularizer,
-        trainable=layer.trainable,
-        dtype=layer.dtype_policy,
-        name=f"{layer.name}_depthwise",
-    )
-    half.build(any_shape(layer, channels))
-    half._assign_kernel(layer.depthwise_kernel.numpy().reshape(-1, channels * multiplier).T.ravel())
-    half.kernel.trainable = layer.depthwise_kernel.trainable
-    return half
-
-
 def any_shape(layer: keras.Layer, channels: int) -> tuple[int | None, ...]:
     image = [None] * layer.rank
     return (None, *image, channels) if layer.data_format == "channels_last" else (None, channels, *image)
@@ -209,10 +92,10 @@ def read_exclusions(model: keras.Model, exclude: Any) -> set[keras.Layer]:
     return excluded
 
 
-def find_convolutions(graph: Graph, excluded: set[keras.Layer]) -> dict[keras.Layer, str | None]:
+def find_convolutions(structure: Structure, excluded: Collection[keras.Layer]) -> dict[keras.Layer, str | None]:
     """Every convolution layer in the model, with the reason to leave it alone if there is one."""
-    every = [part for layer in graph.nodes if isinstance(layer, keras.Layer) for part in layers_within(layer)]
-    replaceable = set(graph.replaceable())
+    every = [part for layer in structure.nodes if isinstance(layer, keras.Layer) for part in layers_within(layer)]
+    replaceable = set(structure.replaceable())
 
     def obstacle(layer: keras.Layer) -> str | None:
         if isinstance(layer, SPARSE):

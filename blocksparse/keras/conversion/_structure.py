@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
-from keras.src.models import Functional
 
+from .._private import Functional
 from ._copies import copy_state, copy_whole, copy_without_state, distributed_like, layers_within
 from ._hidden import Call, calls_within, is_linear, replaceable_parts
 from ._holders import replace_parts
@@ -59,10 +59,10 @@ def unwrapped(layer: Any) -> Any:
     return layer.layer if type(layer) is keras.layers.TimeDistributed else layer
 
 
-class Graph:
-    """A model and those nested in it. If it is `thorough`, it also looks into custom layers."""
+class Structure:
+    """A model and those nested in it. If it `looks_inside`, also the layers that custom layers hold."""
 
-    def __init__(self, model: Any, thorough: bool = False) -> None:
+    def __init__(self, model: Any, looks_inside: bool = False) -> None:
         if not isinstance(model, keras.Model):
             raise TypeError(f"model must be a keras.Model, got {type(model).__name__}")
         if isinstance(model, keras.Sequential) and model._functional is None:
@@ -76,16 +76,13 @@ class Graph:
         self.held: set[keras.Layer] = set()  # those that a subclass's methods may call
         self.model = model
         self.nodes: dict[Any, list[Node]] = {}  # of each layer or operation, unwrapped, from the inputs on
-        # These three go by a tensor's id. A reader of None is the caller of a model.
-        self._readers: dict[int, list[Node | None]] = {}
-        self._writers: dict[int, Node] = {}
-        self._inputs: dict[int, frozenset[int]] = {}
+        self.models: list[keras.Model] = []  # whose graphs those are
         self._visit(model)
         self.held |= {part for own in self.held - self.nodes.keys() for part in layers_within(own)}
         self._hidden: list[keras.Layer] = []  # those in custom layers that can be replaced
         self.untraceable: dict[keras.Layer, Exception] = {}  # custom layers
         self._hidden_calls: dict[keras.Layer, list[Call]] = {}
-        for layer, nodes in list(self.nodes.items()) if thorough else ():
+        for layer, nodes in list(self.nodes.items()) if looks_inside else ():
             if isinstance(layer, keras.Layer) and not is_graph(layer) and layer._layers and nodes[0].operation is layer:
                 self._look_into(layer, nodes)
 
@@ -125,38 +122,13 @@ class Graph:
 
     def _visit(self, model: keras.Model) -> None:
         self.held.update(held_layers(model) if _is_subclass(model) else ())
-        for tensor in _functional(model).outputs:
-            self._readers.setdefault(id(tensor), []).append(None)
+        self.models.append(model)
         for node in nodes_in_order(model):
-            inputs = frozenset().union(*map(self.inputs_of, node.input_tensors))
-            for tensor in node.input_tensors:
-                self._readers.setdefault(id(tensor), []).append(node)
-            for tensor in node.outputs:
-                self._writers[id(tensor)], self._inputs[id(tensor)] = node, inputs or frozenset([id(tensor)])
             layer = unwrapped(node.operation)
             is_new = layer not in self.nodes
             self.nodes.setdefault(layer, []).append(node)
             if is_new and is_graph(layer):
                 self._visit(layer)
-
-    def source(self, tensor: keras.KerasTensor) -> Node | None:
-        return self._writers.get(id(tensor))
-
-    def sole_reader(self, tensor: keras.KerasTensor) -> Node | None:
-        readers = self._readers.get(id(tensor), [])
-        return readers[0] if len(readers) == 1 else None
-
-    def private_source(self, tensor: keras.KerasTensor) -> Node | None:
-        """The node that makes a tensor, if only one node reads it."""
-        return self.source(tensor) if self.sole_reader(tensor) else None
-
-    def is_output(self, tensor: keras.KerasTensor) -> bool:
-        """Of the outermost model."""
-        return any(tensor is output for output in self.model.outputs)
-
-    def inputs_of(self, tensor: keras.KerasTensor) -> frozenset[int]:
-        """The ids of those inputs of its own model that a tensor depends on."""
-        return self._inputs.get(id(tensor), frozenset([id(tensor)]))
 
     def rebuild(
         self, rewrites: Iterable[Rewrite], hidden: Mapping[keras.Layer, Sequence[keras.Layer]] | None = None
@@ -195,11 +167,12 @@ def _outer_layers(model: keras.Model) -> Iterator[Any]:
 
 def nodes_in_order(model: keras.Model) -> list[Node]:
     """Each comes after those that it reads from."""
-    by_depth = _functional(model)._nodes_by_depth
+    by_depth = wired(model)._nodes_by_depth
     return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
 
 
-def _functional(model: keras.Model) -> Any:
+def wired(model: keras.Model) -> Any:
+    """The Functional model that holds its graph."""
     return model._functional if isinstance(model, keras.Sequential) else model
 
 
@@ -285,7 +258,7 @@ class _Rebuilding:
         return [*before, self._wrapped(wrapper, last, wrapper.name)]
 
     def _copy_model(self, model: keras.Model) -> keras.Model:
-        graph = _functional(model)
+        graph = wired(model)
         inputs = keras.tree.map_structure(lambda x: copy_without_state(x._keras_history.operation).output, graph.input)
         # A rewrite runs where its chain ended, since only there is its residual sure to exist.
         nodes = [node for node in nodes_in_order(model) if not node.is_input]

@@ -13,7 +13,7 @@ from ...pruning import GradualMasks, Pruning, Schedule
 from ..backends import op_class
 from ..conversion._opening import enclosed
 from ..conversion._stock import SPARSE, find_convolutions, in_layout_of, kernel_of, read_exclusions, read_kernel
-from ..conversion._structure import Graph
+from ..conversion._structure import Structure
 from ._best_epochs import Judges
 from ._hooks import LastWord, optimizer_state_of
 
@@ -239,11 +239,11 @@ class GradualPruning(LastWord):
 def _layers_to_prune(model: keras.Model, exclude: Any) -> list[keras.Layer]:
     # Nothing is rebuilt, so the graph alone will do, whatever a subclass adds to it.
     if isinstance(model, keras.Function | keras.Sequential):
-        graph = Graph(keras.Model(model.inputs, model.outputs, name=model.name), thorough=True)
+        structure = Structure(keras.Model(model.inputs, model.outputs, name=model.name), looks_inside=True)
     else:
-        graph = Graph(enclosed(model, copies=False), thorough=True)
+        structure = Structure(enclosed(model, copies=False), looks_inside=True)
     excluded = read_exclusions(model, exclude)
-    found = find_convolutions(graph, excluded)
+    found = find_convolutions(structure, excluded)
     trainable = [layer for layer in found if layer not in excluded and kernel_of(layer).trainable]
     for layer in trainable:
         if isinstance(layer, SPARSE) and layer.channel_map.density == 1:

@@ -1,23 +1,17 @@
-"""Teaches a pruned model to give its dense original's outputs."""
+"""`recover` for Keras models."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
-from ...lut.integers import integer
-from ...pruning._measurements import compared_outputs
-from ...pruning._outputs import Outputs, change_of, counted
-from ...pruning._samples import Array, in_batches
-from ...pruning._state import keeping_random_state
+from ...pruning import _recovery
+from ...pruning._outputs import Outputs
+from ...pruning._samples import Array
 from ...pruning._structures import Path
-from ...pruning._training_data import TrainingData
-from ..conversion._calibration import Floats, input_of, keeping_state, predictor
+from ..conversion._running import Floats, input_of, keeping_state, predictor
 
 
-@keeping_random_state()
 def recover(
     sparse: keras.Model,
     dense: keras.Model,
@@ -45,71 +39,37 @@ def recover(
     """
     if not (isinstance(sparse, keras.Model) and isinstance(dense, keras.Model)) or sparse is dense:
         raise TypeError("sparse and dense must be two keras.Model objects")
-    epochs, batch_size = integer("epochs", epochs, 1), integer("batch_size", batch_size, 1)
-    if shared := set(map(id, sparse.trainable_weights)) & set(map(id, dense.weights)):
-        raise ValueError(f"sparse and dense share {len(shared)} weights, which training would change: freeze those")
-    source = TrainingData(data, input_of(dense, "recover"), batch_size)
-    first = source.held_out[0]
-    for model in (model for model in (sparse, dense) if not model.built):
-        model(first)
-    if not sparse.trainable_weights:
-        raise ValueError("sparse has no trainable weights: set sparse.trainable = True")
-    predict_dense = predictor(dense)
-    paths = compared_outputs(predict_dense, first)
-    shapes = [[own.shape for own in predict(first).values()] for predict in (predictor(sparse), predict_dense)]
-    if shapes[0] != shapes[1]:
-        raise ValueError(f"sparse and dense must have the same outputs, got {shapes[0]} and {shapes[1]}")
-
-    def teach(batch: Array) -> Array:
-        return _targets(predict_dense(batch), paths, len(batch))
-
-    checks, rng = [(batch, teach(batch)) for batch in source.held_out], np.random.default_rng(0)
-    if source.is_array:
-        images = np.concatenate(list(source.batches()))
-        targets = np.concatenate([teach(batch) for batch in in_batches(images, batch_size)])
-        steps = math.ceil(len(images) / batch_size)
-
-        def lessons() -> Iterator[tuple[Array, Array]]:
-            return ((images[own], targets[own]) for own in in_batches(rng.permutation(len(images)), batch_size))
-    else:
-        steps = source.steps
-
-        def lessons() -> Iterator[tuple[Array, Array]]:
-            return ((batch, teach(batch)) for batch in source.batches())
-
-    student = _Rows(sparse, [path[0] for path in paths])  # its batch norms keep their statistics, as in inference
-    warmup = max(epochs * steps // 20, 1)  # steps are of the full size, however little is known of the gradients
-    rate = keras.optimizers.schedules.CosineDecay(0.0, epochs * steps, warmup_target=learning_rate, warmup_steps=warmup)
-    # Adam's steps would have to suit the weights' scale, which differs widely between models and between layers.
-    student.compile(keras.optimizers.Lamb(rate, beta_2=0.95), _squared_error)
-
-    def held_out_error() -> float:
-        with keeping_state(sparse):
-            changes = [change_of(student.predict_on_batch(batch), wanted) for batch, wanted in checks]
-        return float(np.square(np.concatenate([change[counts] for change, counts in changes])).mean(dtype=np.float64))
-
-    history = keras.callbacks.History()
-    history.history, history.epoch = {"loss": [], "val_loss": [held_out_error()]}, list(range(epochs))
-    best, least = sparse.get_weights(), history.history["val_loss"][0]
-    try:
-        for epoch in history.epoch:
-            student.reset_metrics()
-            with keeping_state(sparse):
-                for lesson in lessons():
-                    loss = student.train_on_batch(*lesson)
-            if (error := held_out_error()) < least:
-                best, least = sparse.get_weights(), error
-            history.history["loss"].append(float(loss))
-            history.history["val_loss"].append(error)
-            if verbose:
-                print(f"Epoch {epoch + 1} of {epochs}: error {float(loss):.4g}, and {error:.4g} on held-out samples")
-    finally:
-        sparse.set_weights(best)
-    if verbose and least == history.history["val_loss"][0]:
-        print(
-            "No epoch did better than the start, so the model is unchanged. Give more data, or a lower learning_rate."
-        )
+    student, wanted, history = _Student(sparse, dense), input_of(dense, "recover"), keras.callbacks.History()
+    found = _recovery.recover(student, predictor(dense), data, wanted, epochs, batch_size, learning_rate, verbose)
+    history.history, history.epoch = found
     return history
+
+
+class _Student(_recovery.Student):
+    def __init__(self, sparse: keras.Model, dense: keras.Model) -> None:
+        self._model, self._dense, self._predict = sparse, dense, predictor(sparse)
+
+    def predict(self, batch: Array) -> Outputs:
+        return self._predict(batch)
+
+    def get_weights(self) -> Any:
+        return self._model.get_weights()
+
+    def set_weights(self, weights: Any) -> None:
+        self._model.set_weights(weights)
+
+    def trainer(self, paths: Sequence[Path], rates: Sequence[float]) -> Callable[[Array, Array], float]:
+        _recovery.check_weights(self._model.trainable_weights, self._dense.weights)
+        rows, steps = _Rows(self._model, [path[0] for path in paths]), iter(rates)
+        rows.compile(keras.optimizers.Lamb(0.0, beta_2=_recovery.BETA_2), _squared_error)
+
+        def train(batch: Array, targets: Array) -> float:
+            rows.optimizer.learning_rate = next(steps, 0.0)
+            rows.reset_metrics()
+            with keeping_state(self._model):
+                return float(rows.train_on_batch(batch, targets))
+
+        return train
 
 
 class _Rows(Floats):
@@ -122,11 +82,6 @@ class _Rows(Floats):
     def call(self, images: Any) -> Any:
         outputs, batch = super().call(images), keras.ops.shape(images)[0]
         return keras.ops.concatenate([keras.ops.reshape(outputs[own], (batch, -1)) for own in self._places], axis=1)
-
-
-def _targets(outputs: Outputs, paths: Sequence[Path], batch: int) -> Array:
-    """A row for each sample, with NaN where a value is masked."""
-    return np.hstack([np.where(counted(outputs[own]), outputs[own], np.nan).reshape(batch, -1) for own in paths])
 
 
 def _squared_error(targets: Any, outputs: Any) -> Any:

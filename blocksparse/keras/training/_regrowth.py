@@ -12,10 +12,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from ...graph._cost import cost
 from ...lut import ChannelMap
 from ...lut.integers import integer
 from ...pruning import Schedule
-from ...pruning._cost import cost
 from ...pruning._regrowth import carried, grid_of, regrown
 from ..backends import op_class
 from ..conversion._copies import layers_within

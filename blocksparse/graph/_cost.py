@@ -1,11 +1,9 @@
 """When a sparser map is worth having, by an estimate of the time on the CPU."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from ..graph._kernel import Kernel
 from ..lut import ChannelMap
+from ._kernel import Kernel
 
 # A change pays if it leaves at most this share of a layer's cost.
 PAYS = 0.8
@@ -38,12 +36,14 @@ def pays(new: ChannelMap, old: ChannelMap) -> bool:
     return cost(new) <= PAYS * cost(old)
 
 
-def pays_as_one_call(kernel: Kernel, channel_map: ChannelMap, positions: int) -> bool:
-    """Whether a layer that is called on its own, with nothing fused, beats the stock one on so many positions.
+def pays_as_one_call(kernel: Kernel, channel_map: ChannelMap, positions: int | None) -> bool:
+    """Whether a layer that is called on its own, beats the stock one on so many positions.
 
     Pruning spares products, but not the moving of the images, which is most of a narrow layer's time. Nor does it
     spare much of the reading of the weights, since each call also checks them. On small images the call itself counts.
     """
+    if positions is None:
+        return True
     weights, images = kernel.dense_size // kernel.groups, _MOVE * positions * sum(kernel.channels)
     dense = images + weights * (positions + _MOVE)
     if kernel.groups > 1:
@@ -62,12 +62,3 @@ def _weights_checked(kernel: Kernel, channel_map: ChannelMap) -> int:
 def is_wide(kernel: Kernel) -> bool:
     """Whether it has enough inputs to gain from pruning."""
     return kernel.channels[0] >= _LEAST_INPUTS
-
-
-def lossless_map(kernel: Kernel, block: Sequence[int]) -> ChannelMap:
-    """The cheapest map that holds every weight but zeros."""
-    own, used = kernel.own_map(), kernel.nonzero_pairs()[None]
-    if not 0 < used.sum() <= PAYS * own.pair_count:
-        return own
-    best = min(ChannelMap.from_kernel(used, block), ChannelMap.from_kernel(used), key=cost)
-    return best if pays(best, own) else own

@@ -1,26 +1,18 @@
-"""The part of `sparsify` that turns samples into a choice of blocks and new weights."""
+"""Runs a Keras model on samples, and leaves no trace in it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 
-from ...core._layer_times import cycles_with, times_of
-from ...pruning import Choice, LayerReport, Report
-from ...pruning._calibration import MOST_SAMPLES, calibrate, share_of
-from ...pruning._cost import is_wide
+from ...pruning._calibration import MOST_SAMPLES
 from ...pruning._outputs import Outputs
-from ...pruning._samples import BATCH, Array, Input, read_samples
-from ...pruning._settings import Settings
+from ...pruning._samples import Array, Input, read_samples
 from ...pruning._state import keeping_attributes, keeping_random_state
 from ...pruning._structures import floats_in
 from ._copies import layers_within
-from ._network import KerasNetwork
-from ._stock import PLAIN, read_kernel
-from ._structure import Graph
 
 
 def samples_for(model: keras.Model, data: Any) -> Array:
@@ -63,7 +55,7 @@ def keeping_state(*models: keras.Model) -> Iterator[None]:
 
 
 @contextmanager
-def _keeping_variables(model: keras.Model) -> Iterator[None]:
+def keeping_variables(model: keras.Model) -> Iterator[None]:
     """Those that a layer may update even in inference."""
     saved = [(own, own.numpy().copy()) for own in model.non_trainable_variables]
     try:
@@ -111,39 +103,3 @@ class _Frozen(Floats):
         is_traced = keras.config.backend() == "jax"  # where the variables' values come from an enclosing scope
         with keras.StatelessScope([(own, own.value) for own in self.variables] if is_traced else None):
             return super().call(images)
-
-
-def calibrate_layers(
-    graph: Graph,
-    layers: Sequence[keras.Layer],
-    rows: dict[keras.Layer, LayerReport],
-    samples: Array,
-    density: float | Mapping[keras.Layer, float],
-    settings: Settings,
-    advance: Callable[[], Any],
-) -> tuple[dict[keras.Layer, Choice], dict[keras.Layer, str]]:
-    """The choices, and the reasons for the other layers. Changes the weights of `graph`'s model, and adds to `rows`."""
-    reasons = {layer: reason for layer in layers if (reason := _obstacle(layer))}
-    network = KerasNetwork(graph, [layer for layer in layers if layer not in reasons])
-    with keeping_state(graph.model), _keeping_variables(graph.model):
-        taken, refused = network.survey(list(network.layers), samples)
-        wanted: Any
-        if isinstance(density, Mapping):
-            wanted = {own: density[network.layers[own]] for own in taken}
-        else:
-            groups = map(network.layers.get, taken), rows
-            wanted = share_of(density, *(Report(tuple(rows[layer] for layer in own)).flops_before for own in groups))
-        results = calibrate(network, taken, samples, wanted, settings.block, settings.regroups, cycles_with, advance)
-    choices = {}
-    for own, result in results.items():
-        network.assign(own, result.weights, result.offsets)
-        choices[layer := network.layers[own]] = result.choice
-        before, after = times_of(own, result.choice.channel_map, BATCH)
-        rows[layer] = replace(rows[layer], error=result.error, seconds_before=before, seconds_after=after)
-    return choices, reasons | {network.layers[own]: reason for own, reason in refused.items()}
-
-
-def _obstacle(layer: keras.Layer) -> str | None:
-    if not isinstance(layer, PLAIN) or layer.groups > 1:
-        return "calibration takes only plain convolutions without groups"
-    return None if is_wide(kernel := read_kernel(layer)) else f"only {kernel.channels[0]} input channels"

@@ -1,4 +1,4 @@
-"""`sparsify(thorough=True)`: Dense layers, custom layers, subclassed models, and pruning further."""
+"""`sparsify` on Dense layers, custom layers, subclassed models and block-sparse layers."""
 
 import keras
 import numpy as np
@@ -125,15 +125,17 @@ def test_a_custom_layer_that_reads_an_inner_kernel():
         def call(self, x):
             return tf.nn.conv1d(self.inner(x) if self.also_calls else x, self.inner.kernel, 1, "SAME")
 
-    _, report = sparsify(stack((6, 32), Reader(False)), 0.25, 8, thorough=True, verbose=False, return_report=True)
+    _, report = sparsify(stack((6, 32), Reader(False)), 0.25, 8, verbose=False, return_report=True)
     assert report.layers[0].skipped == "inside a custom layer"
-    with pytest.raises(ValueError, match="needs its inner layers as they were, so name it in exclude"):
-        sparsify(stack((6, 32), Reader(True)), 0.25, 8, thorough=True, verbose=False)
+    dense = with_zeros(stack((6, 32), Reader(True), stock.Conv1D(32, 1)))
+    sparse, report = sparsify(dense, 0.25, 8, verbose=False, return_report=True)
+    assert [row.skipped for row in report.layers] == ["excluded", None]
+    assert_same_results(sparse, dense)
 
 
 def test_a_wrapper_that_holds_its_layers_kernel_is_left_alone():
     dense = stack((6, 32), stock.SpectralNormalization(stock.Conv1D(32, 1)))
-    sparse, report = sparsify(dense, 0.25, 8, thorough=True, verbose=False, return_report=True)
+    sparse, report = sparsify(dense, 0.25, 8, verbose=False, return_report=True)
     assert report.layers[0].skipped == "inside a custom layer"
     assert_same_results(sparse, dense)
 
@@ -143,16 +145,15 @@ def test_dense_layers_on_images(shape):
     head = stock.Dense(32, name="head")
     pooled = stock.Lambda(lambda x: keras.ops.mean(x, range(1, len(shape))))
     dense = with_zeros(stack(shape, stock.Dense(32, "gelu", name="mix"), pooled, head))
-    sparse = sparsify(dense, 0.25, 8, thorough=True, verbose=False)
+    sparse = sparsify(dense, 0.25, 8, verbose=False)
     assert [(own.name, own.channel_map.density) for own in sparse_layers(sparse)] == [("mix", 0.25)]
     assert_same_results(sparse, dense)
-    plain, report = sparsify(dense, 0.25, 8, verbose=False, return_report=True)
-    assert not sparse_layers(plain) and "such as 'mix': thorough=True converts them" in str(report)
+    assert not sparse_layers(sparsify(dense, 0.25, 8, exclude="mix", verbose=False))
 
 
 def test_a_dense_layer_that_passes_on_a_mask_stays():
     dense = stack((6, 32), stock.Masking(), stock.Dense(32), stock.Dense(32), stock.GlobalAveragePooling1D())
-    sparse, report = sparsify(dense, 0.25, 8, thorough=True, verbose=False, return_report=True)
+    sparse, report = sparsify(dense, 0.25, 8, verbose=False, return_report=True)
     assert "2 Dense layers" in str(report)
     assert_same_results(sparse, dense, IMAGES * (np.arange(6) < 4)[:, None])
 
@@ -160,12 +161,10 @@ def test_a_dense_layer_that_passes_on_a_mask_stays():
 @pytest.mark.parametrize("kind", [stock.Conv1D, stock.Conv1DTranspose])
 def test_a_sparse_model_is_pruned_further(kind):
     half = sparsify(stack((6, 32), kind(32, 3), stock.BatchNormalization(), stock.ReLU()), 0.5, 4, verbose=False)
-    quarter, report = sparsify(half, 0.25, 4, thorough=True, verbose=False, return_report=True)
+    quarter, report = sparsify(half, 0.25, 4, verbose=False, return_report=True)
     assert (quarter.layers[0].channel_map.density, report.flops_after * 2) == (0.25, report.flops_before)
     masked, kept = densify(half), np.asarray(quarter.layers[0].dense_kernel())
     assert np.square(kept).sum() > 0.5 * np.square(masked.layers[0].kernel).sum()
     masked.layers[0].kernel.assign(masked.layers[0].kernel * (kept != 0))
     assert_same_results(quarter, masked, data(half))
-    assert (
-        sparsify(quarter, 0.5, 4, thorough=True, verbose=False).layers[0].channel_map == quarter.layers[0].channel_map
-    )
+    assert sparsify(quarter, 0.5, 4, verbose=False).layers[0].channel_map == quarter.layers[0].channel_map
