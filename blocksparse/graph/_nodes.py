@@ -1,6 +1,6 @@
 """The kinds of node. Each keeps a handle to what it was read from, which only its own front end looks into."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ from ..lut import ChannelMap, Window
 from ..lut.integers import Ints
 from ._kernel import Kernel
 
-Tensor = Hashable  # any key that tells a tensor from the others in its graph
+Tensor = Any  # any key that tells a tensor from the others in its graph
 
 # The steps of activation(batch_norm(convolution(pad(x))) + residual) that a convolution can take in, in order.
 ROLES = ("padding", "batch norm", "add", "activation")

@@ -29,7 +29,7 @@ class Fused(nn.Module):
     _plain_class: Any
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        state = self.__getstate__()
+        state: Any = self.__getstate__()
         return _unpickle, (_VERSION, self._plain_class), {key: state[key] for key in state if key != "_program"}
 
     def __prepare_scriptable__(self) -> nn.Module:

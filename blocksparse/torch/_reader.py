@@ -14,6 +14,7 @@ from torch.nn import functional
 from ..core._c_api import VECTORS
 from ..graph import ROLES, Activation, Add, Affine, Convolution, Graph, Kernel, Node, Opaque, Padding
 from ..lut import ChannelMap, Window
+from ..pruning._samples import Array
 from ._twins import CONVOLUTIONS, SPARSE, as_convolution, current_weight, is_plain
 
 _NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
@@ -82,7 +83,7 @@ def read_convolution(
         window = Window(own.kernel_size, own.stride, own.dilation, own.padding)
     else:
         window = Window(own.kernel_size or (1,) * max(rank, 1))
-    room = (ROLES[own.transposed :] if own.kernel_size else ROLES[2:]) if is_open else ()
+    fields.setdefault("room", (ROLES[own.transposed :] if own.kernel_size else ROLES[2:]) if is_open else ())
     return Convolution(
         origin=module,
         name=name,
@@ -94,7 +95,7 @@ def read_convolution(
         has_bias=module.bias is not None,
         is_plain=is_open and not own.transposed and own.groups == 1,
         is_ours=is_ours,
-        **{"room": room} | fields,
+        **fields,
     )
 
 
@@ -162,6 +163,6 @@ def _read_kernel(module: nn.Module, name: str) -> Kernel:
     return Kernel(by_group.transpose(3, 1, 0, 2).reshape(weights.shape[2], -1, own.out_channels), own.groups, name)
 
 
-def as_array(tensor: Any) -> Any:
+def as_array(tensor: Any) -> Array:
     """A copy, since a model may write its next outputs into the same tensor."""
     return np.asarray(torch.as_tensor(tensor).detach().to("cpu", torch.float32, copy=True))
