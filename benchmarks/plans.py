@@ -11,19 +11,13 @@ class PlanCost(NamedTuple):
     name: str
     seconds: float
     size_bytes: int
-    target_seconds: float
-    target_bytes: int
-
-    @property
-    def met(self) -> bool:
-        return self.seconds <= self.target_seconds and self.size_bytes <= self.target_bytes
 
 
 def measure() -> list[PlanCost]:
     few, many = ChannelMap.grouped(128, 128, 4), ChannelMap.random(2048, 2048, block=(8, 8), density=0.25, seed=0)
     return [
-        PlanCost("4 blocks, 3x3x3 filter, 64x64x64 image", *_cost(few, (3, 3, 3), (64, 64, 64)), 0.05, 10**6),
-        PlanCost("16,384 blocks of 8x8, 3x3 filter, 512x512 image", *_cost(many, (3, 3), (512, 512)), 0.5, 16 * 10**6),
+        PlanCost("4 blocks, 3x3x3 filter, 64x64x64 image", *_cost(few, (3, 3, 3), (64, 64, 64))),
+        PlanCost("16,384 blocks of 8x8, 3x3 filter, 512x512 image", *_cost(many, (3, 3), (512, 512))),
     ]
 
 

@@ -8,7 +8,7 @@ from .contest import Entry, Outcome
 from .plans import PlanCost
 from .problem import PASS_COUNTS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _ROW = "{:<14} {:<8} {:>9} {:>8} {:>5}  {:<25} {:>9} {:>6}"
 HEADER = _ROW.format("layer", "pass", "ours, ms", "GFLOP/s", "peak", "best peer", "ms", "ratio")
@@ -57,11 +57,7 @@ def mean_line(pass_name: str, mean: dict[str, float], peak: float) -> str:
 
 
 def plan_line(cost: PlanCost) -> str:
-    return (
-        f"Plan of {cost.name}: {cost.seconds * 1e3:.1f} ms, {cost.size_bytes / 1e6:.3f} MB "
-        f"(target {cost.target_seconds * 1e3:.0f} ms, {cost.target_bytes / 1e6:.0f} MB: "
-        f"{'met' if cost.met else 'MISSED'})"
-    )
+    return f"Plan of {cost.name}: {cost.seconds * 1e3:.1f} ms, {cost.size_bytes / 1e6:.3f} MB"
 
 
 def document(setting: dict[str, Any], outcomes: Sequence[Outcome], plans: Sequence[PlanCost]) -> dict[str, Any]:

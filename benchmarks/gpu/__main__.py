@@ -89,7 +89,7 @@ def _run_case(case: Case, limit: ceilings.Ceilings, deadline: float, every_kerne
 def main(arguments: list[str]) -> int:
     options, layers = parse(arguments)
     results = run(options, layers, start_device(options))
-    sections = {"Targets": results.verdict_lines(), "Left out": results.skipped(), "Failed": results.failures()}
+    sections = {"Summary": results.summary_lines(), "Left out": results.skipped(), "Failed": results.failures()}
     for title, lines in sections.items():
         if lines:
             print(f"\n{title}:", *lines, sep="\n  ")

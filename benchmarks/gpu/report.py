@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from .faults import Fault, faults_in
-from .results import Entry, Outcome, Trial, fastest, kernel_of, verdicts
+from .results import Entry, Outcome, Trial, fastest, kernel_of, summaries
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _ROW = "{:<11} {:<8} {:<7} {:>8} {:>5} {:>6}  {:<8} {:>8} {:>6}  {}"
 HEADER = _ROW.format("layer", "dtype", "pass", "ours, us", "bytes", "matrix", "peer", "us", "ratio", "kernels")
@@ -60,10 +60,13 @@ class Report:
                 names_by_reason.setdefault(_brief(reason), []).append(name)
         return [f"{reason}: {_some(names)}" for reason, names in names_by_reason.items()]
 
-    def verdict_lines(self) -> list[str]:
+    def summary_lines(self) -> list[str]:
         return [
-            f"{own.dtype} {own.pass_name}, {own.target}: {_show(own.measured, '.2f')} for {own.goal}, {own.verdict}"
-            for own in verdicts(self.outcomes, self.layer_count)
+            f"{own.dtype} {own.pass_name}: geometric mean of the ratios {_show(own.mean_ratio, '.2f')}, "
+            f"lowest {_show(own.lowest_ratio, '.2f')} ({own.worst_layer or '-'}); "
+            f"lowest bandwidth share with blocks up to 8x8 {_show(own.lowest_narrow_bandwidth_share, '.0%')}"
+            + ("" if own.is_complete else "; not everything was timed")
+            for own in summaries(self.outcomes, self.layer_count)
         ]
 
     def document(self) -> dict[str, Any]:
@@ -72,7 +75,7 @@ class Report:
             "setting": self.setting,
             "results": [asdict(outcome) | {"ratio": outcome.ratio} for outcome in self.outcomes],
             "forced_kernels": [asdict(trial) for trial in self.trials],
-            "verdicts": [asdict(verdict) for verdict in verdicts(self.outcomes, self.layer_count)],
+            "summaries": [asdict(summary) for summary in summaries(self.outcomes, self.layer_count)],
             "skipped": self.skipped(),
             "faults": [fault._asdict() for fault in self.faults()],
         }

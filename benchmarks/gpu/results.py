@@ -1,12 +1,10 @@
-"""What was measured, and what that means for the targets. Needs no framework."""
+"""What was measured, and its summary over the layers. Needs no framework."""
 
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from blocksparse.core import CudaTrial
-
-_MEAN_RATIO, _LEAST_RATIO, _NARROW_BANDWIDTH_SHARE = 2.0, 0.95, 0.7
 
 
 @dataclass
@@ -55,13 +53,16 @@ class Trial:
 
 
 @dataclass
-class Verdict:
+class Summary:
+    """One pass over all layers. A ratio is the best peer's time over ours, and a figure is None if nothing gave one."""
+
     dtype: str
     pass_name: str
-    target: str
-    goal: float
-    measured: float | None
-    verdict: str
+    mean_ratio: float | None  # geometric
+    lowest_ratio: float | None
+    worst_layer: str | None
+    lowest_narrow_bandwidth_share: float | None  # among the layers with blocks of up to 8x8
+    is_complete: bool  # whether every layer and every peer was timed
 
 
 def kernel_of(choice: str) -> str:
@@ -73,22 +74,13 @@ def fastest(entries: dict[str, Entry]) -> tuple[float, str] | None:
     return min(((entry.seconds, name) for name, entry in entries.items() if entry.seconds), default=None)
 
 
-def verdicts(outcomes: Sequence[Outcome], layer_count: int) -> Iterator[Verdict]:
-    """A target counts as met only if every layer and every peer that it depends on was timed."""
+def summaries(outcomes: Sequence[Outcome], layer_count: int) -> Iterator[Summary]:
     for dtype, pass_name in dict.fromkeys((outcome.dtype, outcome.pass_name) for outcome in outcomes):
         own = [outcome for outcome in outcomes if (outcome.dtype, outcome.pass_name) == (dtype, pass_name)]
-        ratios = [outcome.ratio for outcome in own if outcome.ratio]
+        ratios = [(outcome.ratio, outcome.layer) for outcome in own if outcome.ratio]
         shares = [outcome.bandwidth_share for outcome in own if outcome.is_narrow and outcome.bandwidth_share]
-        has_layers = sum(bool(outcome.ours.seconds) for outcome in own) == layer_count
-        has_peers = has_layers and all(peer.seconds for outcome in own for peer in outcome.peers.values())
-        mean = statistics.geometric_mean(ratios) if ratios else None
-        for target, goal, measured, is_complete in [
-            ("geometric mean of the ratios", _MEAN_RATIO, mean, has_peers),
-            ("lowest ratio", _LEAST_RATIO, min(ratios, default=None), has_peers),
-            ("lowest bandwidth share, blocks to 8x8", _NARROW_BANDWIDTH_SHARE, min(shares, default=None), has_layers),
-        ]:
-            if measured is None:
-                word = "not measured"
-            else:
-                word = ("met" if measured >= goal else "MISSED") + ("" if is_complete else " on what was timed")
-            yield Verdict(dtype, pass_name, target, goal, measured, word)
+        entries = [entry for outcome in own for entry in (outcome.ours, *outcome.peers.values())]
+        is_complete = len(own) == layer_count and all(entry.seconds for entry in entries)
+        mean = statistics.geometric_mean(ratio for ratio, _ in ratios) if ratios else None
+        lowest, worst_layer = min(ratios) if ratios else (None, None)
+        yield Summary(dtype, pass_name, mean, lowest, worst_layer, min(shares, default=None), is_complete)

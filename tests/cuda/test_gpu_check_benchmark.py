@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -55,7 +56,7 @@ def test_every_contender_is_checked_and_timed(benchmark_run, capsys):
     moved, flops = 2 * (3 * 24 * 16 + 3 * 6 * 16 + 128 * 9), 2 * 3 * 6 * 128 * 9
     assert [forward["bandwidth_share"], step["bandwidth_share"] / 3] == pytest.approx([2 * moved / (2 * 4096)] * 2)
     assert [forward["matrix_share"], step["matrix_share"] / 3] == pytest.approx([2 * flops / (2 * 16**3)] * 2)
-    assert "bfloat16 step, geometric mean of the ratios: 1.00 for 2.0, MISSED\n" in capsys.readouterr().out
+    assert "bfloat16 step: geometric mean of the ratios 1.00, lowest 1.00 (" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.name)
@@ -103,7 +104,7 @@ def test_a_wrong_peer_is_left_out_and_listed(benchmark_run, monkeypatch):
     )
     status, document = benchmark_run("--layers", "grouped-s2", "--dtypes", "float16")
     assert status == 0 and "y has" in document["skipped"][0] and "peer grouped" in document["skipped"][0]
-    assert document["verdicts"][1]["verdict"] == "met on what was timed"
+    assert [own["is_complete"] for own in document["summaries"]] == [False, False]
 
 
 def test_what_the_time_does_not_allow_is_listed(benchmark_run, monkeypatch):
@@ -120,18 +121,19 @@ def test_what_the_time_does_not_allow_is_listed(benchmark_run, monkeypatch):
     assert line.startswith("out of time: dilated float16; grouped-s2 float16 forward, peer gathered")
 
 
-def test_the_verdicts():
-    def outcome(peer, share, is_narrow):
+def test_the_summary_gives_the_geometric_mean_and_the_worst_layer():
+    def outcome(name, peer, share):
         peers = {"slow": results.Entry(99.0), "fast": results.Entry(peer)}
-        return results.Outcome("", "float16", "step", results.Entry(1.0), peers, [], is_narrow, share)
+        return results.Outcome(name, "float16", "step", results.Entry(1.0), peers, [], name == "narrow", share)
 
-    def judged(*outcomes, layers=2):
-        return [(own.measured and round(own.measured, 2), own.verdict) for own in results.verdicts(outcomes, layers)]
+    def figures(*outcomes, layers=2):
+        (summary,) = results.summaries(outcomes, layers)
+        return astuple(summary)[2:]
 
-    narrow, wide = outcome(8.0, 0.75, True), outcome(0.8, 0.1, False)
-    assert judged(narrow, wide) == [(2.53, "met"), (0.8, "MISSED"), (0.75, "met")]
-    assert judged(wide, layers=1)[2] == (None, "not measured")
-    assert {verdict for _, verdict in judged(narrow)} == {"met on what was timed"}
+    narrow, wide = outcome("narrow", 8.0, 0.75), outcome("wide", 0.5, 0.1)
+    assert figures(narrow, wide) == (pytest.approx(2), 0.5, "wide", 0.75, True)
+    assert figures(wide, layers=1) == (pytest.approx(0.5), 0.5, "wide", None, True)
+    assert figures(narrow) == (pytest.approx(8), 8, "narrow", 0.75, False)
 
 
 def test_the_least_bytes_leave_out_inputs_that_are_never_read():

@@ -17,7 +17,7 @@ _PAGE = Path(__file__).parents[2] / "docs" / "gpu-floors.md"
 _TABLE = re.compile(r"^\| Layer \| GFLOP \|.*\n(\|.*\n)*", re.MULTILINE)
 _HEAD = ["Layer", "GFLOP", "MB", "Floor, µs", "Set by", "Forward", "Input gradient", "Filter gradient"]
 _BATCH = 128
-_TARGET = 1.5  # times the floor
+_SEARCH_ABOVE = 1.5  # times the floor: counting is slow, so other kernels are tried only where there is much to gain
 _MOST_KINDS = 6
 
 
@@ -37,12 +37,12 @@ def main() -> int:
         for result in RESULTS["step"]:
             bounds.append(bound_of(layers[name], _BATCH, result, code))
             first = best = _show(name, bounds[-1])
-            if first.ratio > _TARGET:
+            if first.ratio > _SEARCH_ABOVE:
                 for bound in itertools.islice(bounds_of_other_kinds(layers[name], _BATCH, result, code), _MOST_KINDS):
                     bounds.append(_show(name, bound))
                     best = bound if bound.ratio < best.ratio else best
-            cell = f"{best.ratio:.2f}" if best.ratio <= _TARGET else f"**{best.ratio:.2f}**"
-            rows[-1].append(cell + (f" ({first.ratio:.2f})" if best is not first else "") + f", {best.busiest_unit}")
+            cell = f"{best.ratio:.2f}" + (f" ({first.ratio:.2f})" if best is not first else "")
+            rows[-1].append(f"{cell}, {best.busiest_unit}")
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
     print(table, end="")
     if not options.layers:
