@@ -1,25 +1,18 @@
 // Notices changes to a filter that lies scattered over a larger array, without reading the rest of that array.
 #include <algorithm>
-#include <atomic>
 #include <cstring>
 
 #include "blocksparse_scattered.h"
 #include "core/error.h"
-#include "cpu/common/parallel.h"
+#include "core/hashing.h"
 
 namespace blocksparse {
 namespace {
 
-// A fixed size, so that the number of threads does not change the hash.
 constexpr int64_t kPieceLines = 1024;
 // The processor cannot guess the next line, as it does in one run of memory.
 constexpr int64_t kLinesAhead = 24;
 constexpr int kChains = BS_LINE_BYTES / 16;
-
-uint64_t folded_product(uint64_t a, uint64_t b) {
-  const __uint128_t product = static_cast<__uint128_t>(a ^ 0x9e3779b97f4a7c15) * (b ^ 0xc2b2ae3d27d4eb4f);
-  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
-}
 
 uint64_t hash_piece(const bs_scattered& filter, int64_t piece) {
   const char* array = static_cast<const char*>(filter.array);
@@ -27,13 +20,13 @@ uint64_t hash_piece(const bs_scattered& filter, int64_t piece) {
     return std::min(int64_t{filter.lines[index]} * BS_LINE_BYTES, filter.array_bytes);
   };
   uint64_t chains[kChains];
-  for (int chain = 0; chain < kChains; ++chain) chains[chain] = folded_product(piece, chain);
+  for (int chain = 0; chain < kChains; ++chain) chains[chain] = mix(piece, chain);
   const auto absorb = [&](const char* line) {
 #pragma GCC unroll 4
     for (int chain = 0; chain < kChains; ++chain) {
       uint64_t words[2];
       std::memcpy(words, line + chain * sizeof words, sizeof words);
-      chains[chain] = folded_product(words[0], words[1] ^ chains[chain]);
+      chains[chain] = mix(words[0], words[1] ^ chains[chain]);
     }
   };
   const int64_t end = std::min((piece + 1) * kPieceLines, filter.line_count);
@@ -48,7 +41,7 @@ uint64_t hash_piece(const bs_scattered& filter, int64_t piece) {
       absorb(last);
     }
   }
-  return folded_product(folded_product(chains[0], chains[1]), folded_product(chains[2], chains[3]));
+  return mix(mix(chains[0], chains[1]), mix(chains[2], chains[3]));
 }
 
 }  // namespace
@@ -62,9 +55,6 @@ bs_status bs_hash_scattered(const bs_scattered* filter, const bs_threads* thread
     require(filter->array && filter->lines, "the array or its list of lines is null");
     require(filter->array_bytes >= 0 && filter->line_count >= 0, "a size is negative");
     const int64_t pieces = filter->line_count / kPieceLines + 1;
-    const int workers = std::clamp<int64_t>(pieces / 2, 1, threads->submit ? std::max(threads->count, 1) : 1);
-    std::atomic<uint64_t> sum{0};
-    cpu::run_tasks(threads, workers, pieces, [&](int, int64_t piece) { sum += hash_piece(*filter, piece); });
-    *hash = sum;
+    *hash = sum_of_hashes(*threads, pieces, [&](int64_t piece) { return hash_piece(*filter, piece); });
   });
 }

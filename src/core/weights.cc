@@ -1,7 +1,7 @@
 #include "core/weights.h"
 
 #include "core/arithmetic.h"
-#include "cpu/common/parallel.h"
+#include "core/hashing.h"
 
 namespace blocksparse {
 namespace {
@@ -90,12 +90,6 @@ Backend::Memory find_prepared(const bs_call& call, const Conversion& conversion,
   }
 }
 
-// Both halves of the 128-bit product, so that every bit of each factor reaches every bit of the result.
-uint64_t mix(uint64_t a, uint64_t b) {
-  const __uint128_t product = static_cast<__uint128_t>(a ^ 0x9e3779b97f4a7c15) * (b ^ 0xc2b2ae3d27d4eb4f);
-  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
-}
-
 // Four independent chains keep up with memory, where one would wait for each product.
 uint64_t hash_bytes(uint64_t seed, const char* bytes, size_t size) {
   constexpr int kChains = 4;
@@ -115,18 +109,14 @@ uint64_t hash_bytes(uint64_t seed, const char* bytes, size_t size) {
   return mix(mix(chains[0], chains[1]), mix(chains[2], chains[3]));
 }
 
-// In pieces of a fixed size, so that the number of threads does not change it.
 uint64_t hash_tensor(uint64_t seed, const bs_tensor& tensor, const bs_threads& threads) {
   constexpr int64_t kPieceBytes = 64 << 10;
   const int64_t bytes = bytes_of(tensor), pieces = bytes / kPieceBytes + 1;
-  const int workers = std::clamp<int64_t>(pieces / 2, 1, threads.submit ? std::max(threads.count, 1) : 1);
-  std::atomic<uint64_t> sum{0};
-  cpu::run_tasks(&threads, workers, pieces, [&](int, int64_t piece) {
+  return sum_of_hashes(threads, pieces, [&](int64_t piece) {
     const int64_t start = piece * kPieceBytes;
-    sum += hash_bytes(mix(seed, piece), static_cast<const char*>(tensor.data) + start,
+    return hash_bytes(mix(seed, piece), static_cast<const char*>(tensor.data) + start,
                       std::min(kPieceBytes, bytes - start));
   });
-  return sum;
 }
 
 }  // namespace
