@@ -21,8 +21,7 @@ def run(
 
     "cuda" runs through PyCUDA and is timed with events. On the CPU the time includes the call from Python.
     """
-    from ... import _reference
-    from ...core import CorePlan
+    from ...core import CorePlan, _reference
 
     if device not in ("cpu", "cuda") or dtype not in TOLERANCES:
         raise ValueError(
