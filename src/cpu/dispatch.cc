@@ -14,17 +14,17 @@ Offerer offer_direct, offer_winograd_1d, offer_indirect, offer_winograd_2d;
 namespace {
 
 struct Algorithm {
-  const char *name, *alias;
+  const char* name;
   bool is_plain_sum;  // of products, with no transform
   Offerer* offer;
 };
 
 // The first takes any call, so it stands in for a forced algorithm that cannot.
 constexpr Algorithm kAlgorithms[] = {
-    {"direct-packed", "planes", true, offer_direct},
-    {"winograd-1d", "winograd", false, offer_winograd_1d},
-    {"indirect", "in-place", true, offer_indirect},
-    {"winograd-2d", "patches", false, offer_winograd_2d},
+    {"direct-packed", true, offer_direct},
+    {"winograd-1d", false, offer_winograd_1d},
+    {"indirect", true, offer_indirect},
+    {"winograd-2d", false, offer_winograd_2d},
 };
 
 // A setting is a set of algorithms, with a bit for each.
@@ -45,8 +45,8 @@ Setting parse_setting(const char* origin, const char* name) {
   Setting setting = is(kPlainSums) ? plain_sums() : 0;
   std::string names = kPlainSums;
   for (const Algorithm& algorithm : kAlgorithms) {
-    if (is(algorithm.name) || is(algorithm.alias)) setting |= bit_of(algorithm);
-    names += join(", ", algorithm.name, " (", algorithm.alias, ")");
+    if (is(algorithm.name)) setting |= bit_of(algorithm);
+    names += join(", ", algorithm.name);
   }
   if (!setting) fail(BS_INVALID_ARGUMENT, origin, " is \"", name, "\", but the algorithms are: ", names);
   return setting;

@@ -9,7 +9,6 @@ from tests.core.algorithms import ALGORITHMS
 
 GROUPED = ChannelMap.grouped(64, 64, 2)
 DEPTHWISE = ChannelMap.depthwise(64)
-ALIASES = {"planes": "direct-packed", "winograd": "winograd-1d", "in-place": "indirect", "PATCHES": "winograd-2d"}
 
 
 def explained(channel_map, dtype="float32", channels_last=True):
@@ -17,9 +16,9 @@ def explained(channel_map, dtype="float32", channels_last=True):
     return plan.explain("fprop", batch=2, dtype=dtype, channels_last=channels_last)
 
 
-@pytest.mark.parametrize("algorithm", [*ALGORITHMS, *ALIASES], indirect=True)
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, "WINOGRAD-2D"], indirect=True)
 def test_a_name_forces_its_algorithm_and_direct_convolution_takes_what_that_cannot(algorithm):
-    assert ALGORITHMS[ALIASES.get(algorithm, algorithm)] in explained(GROUPED)
+    assert ALGORITHMS[algorithm.lower()] in explained(GROUPED)
     assert ALGORITHMS["direct-packed"] in explained(GROUPED, "float64")
 
 
@@ -32,5 +31,5 @@ def test_direct_is_the_fastest_but_for_winograd(algorithm):
 
 
 def test_an_unknown_name_is_refused_with_the_known_ones():
-    with pytest.raises(ValueError, match=r'"fft", but the algorithms are: direct, .*indirect \(in-place\)'):
+    with pytest.raises(ValueError, match=r'"fft", but the algorithms are: direct, .*indirect, '):
         force_cpu_algorithm("fft")
