@@ -47,11 +47,6 @@ class Geometry:
         )
 
     @property
-    def has_unread_padding(self) -> bool:
-        """Whether a stride stops short of all the padding behind some axis."""
-        return any(axis.overhang <= 0 < after for axis, (_, after) in zip(self.axes, self.padding, strict=True))
-
-    @property
     def filter_size(self) -> tuple[int, ...]:
         return tuple(axis.filter_size for axis in self.axes[-self.rank :])
 

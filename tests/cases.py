@@ -127,7 +127,7 @@ def random_epilogue(rng):
 def check_pass(core_plan, pass_name, rng, dtype="float32", batch=2, channels_last=True, fused=False, **options):
     """Runs a pass on random data into a poisoned result, holds it to the float64 answer, and returns it.
 
-    `fused` is an `Epilogue`, or true for a bias and `relu=True`. The filter gradient takes neither.
+    `fused` is an `Epilogue`, or true for a bias and a ReLU. The filter gradient takes neither.
     """
     term_error, is_winograd = options.pop("term_error", 0.0), options.pop("is_winograd", False)
     is_normwise = options.pop("is_normwise", False)
@@ -147,8 +147,6 @@ def check_pass(core_plan, pass_name, rng, dtype="float32", batch=2, channels_las
         parts = epilogue.draw(rng, result_shape, dtype)
         want, magnitude = apply_epilogue(want, magnitude, **parts)
         options |= {name: laid_out(part) if isinstance(part, np.ndarray) else part for name, part in parts.items()}
-        if epilogue is not fused:
-            options["relu"] = options.pop("activation") == "relu"
     if is_normwise:
         magnitude = np.full_like(magnitude, magnitude.max(initial=0))
 

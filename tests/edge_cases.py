@@ -83,7 +83,7 @@ def check_nan(make, channels_last, position, dtype="float32", in_channels=4):
     image[..., [1, *range(3, in_channels)]] = np.nan
     assert np.isfinite(plan.run("updat", laid_out(image), laid_out(gradient), channels_last=channels_last)).all()
     image[spot > 0] = np.nan
-    got = np.isnan(plan.run("fprop", laid_out(image), weights, relu=True, channels_last=channels_last))
+    got = np.isnan(plan.run("fprop", laid_out(image), weights, activation="relu", channels_last=channels_last))
     np.testing.assert_array_equal(got, laid_out(answer(plan.plan, "fprop", spot, np.ones_like(weights)) > 0))
 
 

@@ -9,6 +9,7 @@ array([3., 3.])
 'fma'
 """
 
+from ._bound_pass import BoundPass
 from ._c_api import UnavailableError
 from ._cpu import available_isas, current_isa, force_cpu_algorithm, force_isa
 from ._cuda import (
@@ -27,7 +28,7 @@ from ._cuda import (
 )
 from ._cudnn import CudnnReport, cudnn_version, last_cudnn_report
 from ._device_array import DeviceArray
-from ._plan import BoundPass, CorePlan, PreparedWeights
+from ._plan import CorePlan, PreparedWeights
 
 __all__ = [
     "H100",

@@ -4,13 +4,15 @@ import ctypes
 import math
 from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from ._c_api import DTYPES
+
 CPU, CUDA = 1, 2
 _CUDA_HOST, _CUDA_MANAGED = 3, 13
-_DTYPES = {(2, 16): "float16", (2, 32): "float32", (2, 64): "float64", (4, 16): "bfloat16"}  # by code and bits
+_TYPESTRS = {(2, 16): "f2", (2, 32): "f4", (2, 64): "f8", (4, 16): "V2"}  # by code and bits
 _READ_ONLY, _COPIED = 1, 2
 
 
@@ -36,20 +38,12 @@ _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetN
 _pointer_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
-class Borrowed(NamedTuple):
-    """Valid while `capsule` lives. It is never marked as consumed, so its own destructor returns the memory."""
+def borrow(name: str, array: Any) -> tuple[dict[str, Any], bool]:
+    """The array in the terms of `__cuda_array_interface__`, and whether it is on a GPU.
 
-    capsule: Any
-    address: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...] | None  # in elements
-    dtype: str
-    read_only: bool
-    on_gpu: bool
-
-
-def borrow(name: str, array: Any) -> Borrowed:
-    """On a GPU, the array's owner makes the default stream wait for its own work."""
+    The memory is valid while the entry "loan" lives. That capsule is never marked as consumed, so its own destructor
+    returns the memory. On a GPU, the array's owner makes the default stream wait for its own work.
+    """
     device_type = int(array.__dlpack_device__()[0])
     if device_type not in (CPU, _CUDA_HOST, CUDA, _CUDA_MANAGED):
         raise ValueError(f"{name} must be on the host or on a CUDA GPU, got DLPack device type {device_type}")
@@ -60,17 +54,19 @@ def borrow(name: str, array: Any) -> Borrowed:
     except TypeError:  # which the protocol prescribes for a library from before version 1
         capsule = array.__dlpack__(**options)
     tensor, flags = _open(capsule)
-    if tensor.lanes != 1 or (tensor.code, tensor.bits) not in _DTYPES:
+    if tensor.lanes != 1 or (tensor.code, tensor.bits) not in _TYPESTRS:
         given = getattr(array, "dtype", "another")
-        raise ValueError(f"the dtype of {name} must be one of {', '.join(_DTYPES.values())}, got {given}")
+        raise ValueError(f"the dtype of {name} must be one of {', '.join(DTYPES)}, got {given}")
     # Writing to a copy would be lost. JAX and TensorFlow set no flag, though their arrays are immutable.
     read_only = bool(flags & (_READ_ONLY | _COPIED)) or type(array).__module__.startswith(("jax", "tensorflow"))
-    shape, strides = (
-        tuple(tensor.shape[: tensor.ndim]),
-        tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
-    )
-    address = (tensor.data or 0) + tensor.byte_offset
-    return Borrowed(capsule, address, shape, strides, _DTYPES[tensor.code, tensor.bits], read_only, on_gpu)
+    interface = {
+        "shape": tensor.shape[: tensor.ndim],
+        "strides": [step * tensor.bits // 8 for step in tensor.strides[: tensor.ndim]] if tensor.strides else None,
+        "typestr": _TYPESTRS[tensor.code, tensor.bits],
+        "data": (memory_of(capsule)[0], read_only),
+        "loan": capsule,
+    }
+    return interface | options, on_gpu
 
 
 def lend(owner: Any, address: int, shape: tuple[int, ...], dtype: np.dtype[Any], device: int, max_version: Any) -> Any:

@@ -3,8 +3,7 @@
 import importlib
 import statistics
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -53,54 +52,31 @@ class Runner:
         self._device = device_ordinal(device)
         _primary_context(self._driver, self._device)
 
-    def run(
-        self,
-        pass_name: str,
-        source: Array,
-        operand: Array,
-        *,
-        bias: Array | None = None,
-        relu: bool = False,
-        channels_last: bool = True,
-        allow_tf32: bool = False,
-    ) -> Array:
-        """The arguments are those of `CorePlan.run`."""
-        options = {"relu": relu, "channels_last": channels_last, "allow_tf32": allow_tf32}
-        return self._repeat(0, pass_name, source, operand, bias, options).result
+    def run(self, pass_name: str, source: Array, operand: Array, **options: Any) -> Array:
+        """As `CorePlan.run`, with keywords such as `bias` and `activation`, but without `out` and `stream`."""
+        return self._repeat(0, pass_name, source=source, operand=operand, **options).result
 
-    def time(
-        self,
-        pass_name: str,
-        source: Array,
-        operand: Array,
-        *,
-        bias: Array | None = None,
-        relu: bool = False,
-        channels_last: bool = True,
-        allow_tf32: bool = False,
-        repeats: int = 20,
-    ) -> Timing:
+    def time(self, pass_name: str, source: Array, operand: Array, *, repeats: int = 20, **options: Any) -> Timing:
         """Times `repeats` calls after one that warms up. They share their arrays, so small ones stay in cache."""
-        options = {"relu": relu, "channels_last": channels_last, "allow_tf32": allow_tf32}
-        return self._repeat(integer("repeats", repeats, 1, 100_000), pass_name, source, operand, bias, options)
+        repeats = integer("repeats", repeats, 1, 100_000)
+        return self._repeat(repeats, pass_name, source=source, operand=operand, **options)
 
-    def _repeat(
-        self, repeats: int, pass_name: str, source: Array, operand: Array, bias: Array | None, options: dict[str, Any]
-    ) -> Timing:
-        source, operand = _dense("source", source), _dense("operand", operand)
-        bias = None if bias is None else _dense("bias", bias)
-        batch = len(source) if source.ndim else 1
-        result = np.empty(self._plan.shapes(pass_name, batch, options["channels_last"])[2], source.dtype)
-        with self._current(), ExitStack() as cleanup:
+    def _repeat(self, repeats: int, pass_name: str, **arguments: Any) -> Timing:
+        optional = (name for name in ("scale", "bias", "residual") if arguments.get(name) is not None)
+        arrays = {name: _dense(name, arguments[name]) for name in ("source", "operand", *optional)}
+        batch = len(source) if (source := arrays["source"]).ndim else 1
+        result = np.empty(self._plan.shapes(pass_name, batch, arguments.get("channels_last", True))[2], source.dtype)
+        with ExitStack() as cleanup:
+            context = _primary_context(self._driver, self._device)
+            context.push()
+            cleanup.callback(context.pop)
             out = _Buffer(self._driver, result, cleanup)
-            inputs = [
-                None if host is None else _Buffer(self._driver, host, cleanup) for host in (source, operand, bias)
-            ]
-            for buffer in filter(None, inputs):
-                buffer.upload()
+            for name, host in arrays.items():
+                arguments[name] = _Buffer(self._driver, host, cleanup)
+                arguments[name].upload()
             # It blocks on the default stream, so it follows the uploads.
             stream = self._driver.Stream()
-            launch = self._plan.bind(pass_name, *inputs[:2], bias=inputs[2], out=out, stream=stream.handle, **options)
+            launch = self._plan.bind(pass_name, out=out, stream=stream.handle, **arguments)
             cleanup.callback(stream.synchronize)
             cleanup.callback(launch.close)
             # Nothing waits between the repeats, so the GPU need not wait for Python either.
@@ -111,15 +87,6 @@ class Runner:
             stream.synchronize()
             out.download()
             return Timing(result, [end.time_since(start) / 1e3 for start, end in pairwise(events)])
-
-    @contextmanager
-    def _current(self) -> Iterator[None]:
-        context = _primary_context(self._driver, self._device)
-        context.push()
-        try:
-            yield
-        finally:
-            context.pop()
 
 
 class _Buffer:

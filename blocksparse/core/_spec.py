@@ -1,6 +1,5 @@
 """A convolution as every front end hands it to the core. src/tensorflow/ops.cc describes the fields."""
 
-import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -19,8 +18,8 @@ class Spec:
     explicit_paddings: tuple[int, ...]
     data_format: str
     route_tables: bytes
-    cudnn_prefer: str
-    workspace_byte_limit: int
+    cudnn_prefer: str = DEFAULT_PREFERENCE
+    workspace_byte_limit: int = DEFAULT_WORKSPACE_BYTE_LIMIT
     algorithm: str = "auto"
 
     @classmethod
@@ -55,12 +54,11 @@ class Spec:
         channel_map: ChannelMap,
         window: Window,
         data_format: str,
-        cudnn_prefer: str = DEFAULT_PREFERENCE,
-        workspace_byte_limit: int = DEFAULT_WORKSPACE_BYTE_LIMIT,
+        *,
         cudnn_rule: CudnnRule | None = None,
-        algorithm: str = "auto",
+        **options: Any,
     ) -> Self:
-        """Leaves the image tables to the core, which derives them for each size that it meets."""
+        """Leaves the image tables to the core, which derives them for each size. `options` are fields with defaults."""
         unused = 3 - window.rank
         pairs = () if window.padding == "same" else ((0, 0),) * unused + window.padding
         return cls(
@@ -72,10 +70,8 @@ class Spec:
             padding="EXPLICIT" if pairs else "SAME",
             explicit_paddings=tuple(side for pair in pairs for side in pair),
             data_format=data_format,
-            route_tables=route_bytes(channel_map, route(channel_map, math.prod(window.filter_size), cudnn_rule)),
-            cudnn_prefer=cudnn_prefer,
-            workspace_byte_limit=workspace_byte_limit,
-            algorithm=algorithm,
+            route_tables=route_bytes(channel_map, route(channel_map, window.taps, cudnn_rule)),
+            **options,
         )
 
     def attributes(self) -> dict[str, Any]:

@@ -39,9 +39,10 @@ def view_of(name: str, array: Any) -> View:
         view = View(array.ctypes.data, array.shape, array.dtype, not array.flags.writeable, on_gpu=False)
         strides = array.strides
     elif (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
-        view, strides = _device_view(name, interface), interface.get("strides")
+        view, strides = _described_view(name, interface, on_gpu=True), interface.get("strides")
     elif hasattr(array, "__dlpack__"):
-        view, strides = _borrowed_view(_dlpack.borrow(name, array))
+        interface, on_gpu = _dlpack.borrow(name, array)
+        view, strides = _described_view(name, interface, on_gpu), interface["strides"]
     else:
         raise TypeError(
             f"{name} must be a NumPy array or have __cuda_array_interface__ or __dlpack__, got {type(array).__name__}"
@@ -58,14 +59,7 @@ def stream_handle(name: str, stream: Any) -> int:
     return 0 if handle == LEGACY_STREAM else handle
 
 
-def _borrowed_view(array: _dlpack.Borrowed) -> tuple[View, Any]:
-    dtype = _dtype({"typestr": "<V2" if array.dtype == "bfloat16" else array.dtype})
-    address, stream = array.address if math.prod(array.shape) else 0, 0 if array.on_gpu else None
-    strides = array.strides and tuple(stride * dtype.itemsize for stride in array.strides)
-    return View(address, array.shape, dtype, array.read_only, array.on_gpu, stream, array.capsule), strides
-
-
-def _device_view(name: str, interface: Mapping[str, Any]) -> View:
+def _described_view(name: str, interface: Mapping[str, Any], on_gpu: bool) -> View:
     if missing := [key for key in ("shape", "typestr", "data") if key not in interface]:
         raise ValueError(f"the __cuda_array_interface__ of {name} lacks {missing[0]!r}")
     if interface.get("mask") is not None:
@@ -80,7 +74,7 @@ def _device_view(name: str, interface: Mapping[str, Any]) -> View:
     address = int(address or 0) if math.prod(shape) else 0
     if math.prod(shape) and not address:
         raise ValueError(f"{name} has shape {shape} but a null pointer")
-    return View(address, shape, _dtype(interface), bool(read_only), True, stream)
+    return View(address, shape, _dtype(interface), bool(read_only), on_gpu, stream, interface.get("loan"))
 
 
 def _dtype(interface: Mapping[str, Any]) -> np.dtype[Any]:

@@ -11,6 +11,7 @@ from blocksparse.lut import ChannelMap, CudnnRule, Plan, Window
 from tests.cases import PASSES, make_plan, random_geometry, random_plan
 from tests.derived import derived_image_tables
 from tests.guarded import guarded
+from tests.oracle import answer
 from tests.tables import SENT_TABLES, accepted_mutants, with_tables
 
 PLAN = make_plan(ChannelMap.banded(12, 10, 4), (3, 2), (19, 30), strides=(2, 1))
@@ -58,7 +59,8 @@ def test_any_word_out_of_range_is_refused(name, value):
 
 @pytest.mark.parametrize("part", ["channel_bytes", "image_bytes"])
 def test_bytes_cut_anywhere_are_refused(part):
-    for length in range(len(getattr(PLAN, part))):
+    # With no image tables at all, the core derives them.
+    for length in range(part == "image_bytes", len(getattr(PLAN, part))):
         plan = copy.copy(PLAN)
         setattr(plan, part, getattr(PLAN, part)[:length])
         with pytest.raises(ValueError, match="damaged plan"):
@@ -99,3 +101,15 @@ def test_no_flipped_bit_goes_unnoticed(part):
             CorePlan(plan)
             accepted.add(byte)
     assert sound and accepted <= {12, 13, 14, 15}
+
+
+def test_a_pass_that_is_bound_on_the_host_follows_its_arrays():
+    plan, rng = make_plan([([0, 1], [0, 2])], (3,), (7,)), np.random.default_rng(0)
+    images, weights, _ = map(rng.standard_normal, CorePlan(plan).shapes("fprop", 2))
+    forward = CorePlan(plan).bind("fprop", images, weights, activation="relu")
+    for _ in range(2):
+        images[:] = rng.standard_normal(images.shape)
+        np.testing.assert_allclose(forward(), np.maximum(answer(plan, "fprop", images, weights), 0), atol=1e-12)
+    forward.close()
+    with pytest.raises(ValueError, match="closed"):
+        forward()

@@ -81,11 +81,11 @@ class GpuPlan(CorePlan):
         call.cuda, call.scratch, call.scratch_bytes = self.context, scratch.address if scratch.size else 0, scratch.size
         core().bs_run(self.handle, call)
 
-    def run(self, pass_name, source, operand, *, relu=False, channels_last=True, out=None, prepared=None, **epilogue):
+    def run(self, pass_name, source, operand, *, channels_last=True, out=None, prepared=None, **epilogue):
         """`epilogue` takes the keywords of `CorePlan.run`, and also a batch norm's vectors and `epsilon`."""
         call = self.call(pass_name, source.dtype, channels_last, len(source))
         call.set_tensor("operand", operand.dtype, operand.shape)
-        call.activation = ACTIVATIONS.index(epilogue.pop("activation", "relu" if relu else None))
+        call.activation = ACTIVATIONS.index(epilogue.pop("activation", None))
         call.slope, call.epsilon = epilogue.pop("negative_slope", 0.2), epilogue.pop("epsilon", 0)
         call.prepared = prepared and prepared.handle
         parts = {

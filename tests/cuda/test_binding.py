@@ -146,8 +146,8 @@ def test_a_bad_call_on_the_host_is_refused():
             plan.run("fprop", both[:2], WEIGHTS, **options)
     with pytest.raises(TypeError, match=r"operand must be a NumPy array or .* got list"):
         plan.run("fprop", IMAGES, WEIGHTS.tolist())
-    with pytest.raises(ValueError, match="bind is for arrays on a GPU"):
-        plan.bind("fprop", IMAGES, WEIGHTS)
+    with pytest.raises(ValueError, match="stream is for arrays on a GPU"):
+        plan.bind("fprop", IMAGES, WEIGHTS, stream=2)
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,7 @@ def test_a_nan_reaches_no_other_sample_and_nothing_from_an_input_in_no_block(cha
     image, weights = (np.ones(shape, np.float32) for shape in plan.shapes("fprop", 3)[:2])
     image[..., 23] = image[1, 2, 2, 5] = np.nan
     image = image if channels_last else np.moveaxis(image, -1, 1).copy()
-    outputs = plan.run("fprop", image, weights, relu=True, channels_last=channels_last)
+    outputs = plan.run("fprop", image, weights, activation="relu", channels_last=channels_last)
     assert np.isnan(outputs).any(axis=(1, 2, 3)).tolist() == [False, True, False]
     assert last_cudnn_report().calls == 2
 

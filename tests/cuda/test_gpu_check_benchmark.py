@@ -83,7 +83,7 @@ def test_every_forced_kernel_is_tried_or_listed(benchmark_run, shim):
 
 def test_a_kernel_that_writes_nothing_fails_the_run_and_the_rest_goes_on(benchmark_run, monkeypatch):
     call = core.BoundPass.__call__
-    monkeypatch.setattr(core.BoundPass, "__call__", lambda self: self._arguments.call.pass_ == 2 or call(self))
+    monkeypatch.setattr(core.BoundPass, "__call__", lambda self: self._call.pass_ == 2 or call(self))
     status, document = benchmark_run("--layers", "dilated", "scattered", "--dtypes", "float16")
     assert status == 1
     assert [own["layer"] for own in document["faults"]] == ["dilated float16 step", "scattered float16 step"]

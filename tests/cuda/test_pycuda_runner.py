@@ -46,10 +46,16 @@ class TestOnAnyDriver:
     def test_a_view_that_is_channels_first_with_bias_and_relu(self):
         (images, weights), bias = inputs("fprop"), np.arange(8, dtype=np.float32)
         result = Runner(PLAN).run(
-            "fprop", np.moveaxis(images, -1, 1), weights, bias=bias, relu=True, channels_last=False
+            "fprop", np.moveaxis(images, -1, 1), weights, bias=bias, activation="relu", channels_last=False
         )
         wanted = np.maximum(answer(PLAN, "fprop", images, weights) + bias, 0)
         np.testing.assert_array_equal(np.moveaxis(result, 1, -1), wanted)
+
+    def test_a_scale_and_a_residual_are_copied_to_the_gpu_too(self):
+        sums, scale = answer(PLAN, "fprop", *inputs("fprop")), np.arange(8, dtype=np.float32)
+        residual = np.random.default_rng(1).integers(-9, 9, sums.shape).astype(np.float32)
+        result = Runner(PLAN).run("fprop", *inputs("fprop"), scale=scale, residual=residual, activation="relu6")
+        np.testing.assert_array_equal(result, np.clip(scale * sums + residual, 0, 6))
 
     def test_the_inspector_runs_a_plan(self):
         rows = inspector.run(PLAN, "cuda", batch=2, dtype="float16", repeats=2)

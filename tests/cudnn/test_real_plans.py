@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from blocksparse.core import CorePlan, cudnn_version
+from blocksparse.core import H100, CorePlan, cudnn_version, last_cudnn_report
+from blocksparse.core._c_api import CudaDescription, core
+from blocksparse.core._cudnn import context_with
 from blocksparse.lut import ChannelMap
 from tests.cases import DTYPES, PASSES, make_plan
 from tests.cuda.test_cudnn_values import LAYERS
@@ -12,7 +14,7 @@ from tests.cuda.test_cudnn_values import LAYERS
 pytestmark = [pytest.mark.real_cudnn, pytest.mark.parametrize("pass_name", PASSES)]
 each_layout = pytest.mark.parametrize("channels_last", [True, False], ids=["last", "first"])
 
-H100 = (Path(__file__).parent / "h100.json").read_text()
+PROPERTIES = (Path(__file__).parent / "h100.json").read_bytes()
 LIMIT = 512 * 2**20
 DENSE, GROUPED = ChannelMap.grouped(384, 384, 1), ChannelMap.grouped(1024, 512, 2)
 MIXED = ChannelMap([(range(0, 1024, 2), range(256)), (range(384), range(128, 512)), (range(8), range(500, 520))])
@@ -20,9 +22,14 @@ SIZES = {1: (200,), 2: (28, 28), 3: (8, 14, 14)}
 
 
 def explain(plan, pass_name, dtype="float16", channels_last=True, batch=16, limit=LIMIT, **options):
+    """Nothing is timed, so "autotune" shows the first of its candidates."""
     assert cudnn_version() >= 90800
-    options |= {"channels_last": channels_last, "workspace_byte_limit": limit}
-    report = CorePlan(plan).explain_cudnn(pass_name, batch=batch, dtype=dtype, properties=H100, **options)
+    core_plan = CorePlan(plan)
+    call = core_plan._describe(pass_name, dtype, channels_last, batch)
+    defaults = {"allow_tf32": False, "cudnn_prefer": "fastest", "deterministic": False}
+    call.cuda = context_with(workspace_byte_limit=limit, **defaults | options)
+    core().bs_cudnn_explain(core_plan.handle, call, CudaDescription(*H100), PROPERTIES)
+    report = last_cudnn_report()
     assert report.workspace_bytes <= report.scratch_bytes <= limit
     return report
 

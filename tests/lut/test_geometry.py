@@ -47,15 +47,15 @@ def test_bad_geometry_is_named(make, message):
 
 
 @pytest.mark.parametrize(
-    ("padding", "output_size", "sides", "is_unread"),
+    ("padding", "output_size", "sides"),
     [
-        ((1, 1), None, (1, 1), True),
-        ((1, 0), None, (1, 0), False),
-        ((1, 1), 6, (1, 4), False),
-        ((1, 1), 3, (1, -1), False),
+        ((1, 1), None, (1, 1)),
+        ((1, 0), None, (1, 0)),
+        ((1, 1), 6, (1, 4)),
+        ((1, 1), 3, (1, -1)),
     ],
 )
-def test_a_geometry_keeps_the_padding_that_gives_its_size(padding, output_size, sides, is_unread):
+def test_a_geometry_keeps_the_padding_that_gives_its_size(padding, output_size, sides):
     geometry = Window(3, 2, padding=[padding]).on(8, output_size)
-    assert (geometry.padding, geometry.has_unread_padding) == (((0, 0), (0, 0), sides), is_unread)
+    assert geometry.padding == ((0, 0), (0, 0), sides)
     assert Window(3, 2, padding=[sides]).on(8) == geometry
