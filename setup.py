@@ -1,4 +1,4 @@
-"""Builds the native libraries through src/Makefile, and ties the wheel to the TensorFlow that they were built for."""
+"""Builds the native libraries through src/Makefile, and ties the extra `tensorflow` to their version of it."""
 
 import os
 import re
@@ -14,6 +14,11 @@ from setuptools.command.build_ext import build_ext
 sys.path.insert(0, str(Path(__file__).parent / "src"))
 from build_backend import TENSORFLOW, WANTS_TENSORFLOW
 
+# blocksparse/keras/_private.py uses private modules, which any minor release may change. With wrapt, a bare
+# `import blocksparse` is enough for Keras to open our layers.
+KERAS = ["keras>=3.12,<3.17", "wrapt"]
+BUILDS_TENSORFLOW = WANTS_TENSORFLOW and find_spec("tensorflow") is not None
+
 
 class BuildNative(build_ext):
     def run(self) -> None:
@@ -24,12 +29,7 @@ class BuildNative(build_ext):
             f"BUILD={os.path.relpath(self.build_temp)}",
             f"OUT={os.path.relpath(out)}",
         ]
-        if WANTS_TENSORFLOW and not find_spec("tensorflow"):
-            sys.exit(
-                "blocksparse is built against TensorFlow: install it first, or leave out --no-build-isolation, or set "
-                "BLOCKSPARSE_TENSORFLOW=0 to do without"
-            )
-        targets = ["core", *["tensorflow"] * WANTS_TENSORFLOW, *["jax"] * bool(find_spec("jaxlib"))]
+        targets = ["core", *["tensorflow"] * BUILDS_TENSORFLOW, *["jax"] * bool(find_spec("jaxlib"))]
         jobs = f"-j{len(os.sched_getaffinity(0))}"
         subprocess.run(["make", jobs, "-f", "src/Makefile", *targets, *settings], check=True)
 
@@ -54,7 +54,7 @@ def tensorflow_requirement() -> str:
             major, minor = installed.version.split(".")[:2]
             extra = "[and-cuda]" if name == "tensorflow" and builds_cuda_code() else ""
             return f"{name}{extra}=={major}.{minor}.*"
-    return TENSORFLOW  # for the source distribution, which builds nothing
+    return TENSORFLOW  # for the source distribution, and a build without the ops
 
 
 def packages(folder: str, name: str) -> list[str]:
@@ -68,12 +68,13 @@ setup(
     package_dir={"blocksparse.lut": "lut"},
     distclass=NativeDistribution,
     cmdclass={"build_ext": BuildNative},
-    install_requires=[
-        "numpy>=2",
-        "keras>=3.12",
-        "matplotlib",
-        "rich",
-        "wrapt",
-        *([tensorflow_requirement()] if WANTS_TENSORFLOW else []),
-    ],
+    install_requires=["numpy>=2", "ml_dtypes", "rich"],
+    extras_require={
+        "tensorflow": [tensorflow_requirement(), *KERAS],
+        "keras": KERAS,
+        "torch": ["torch>=2.11"],
+        "jax": ["jax>=0.10"],
+        "plot": ["matplotlib"],
+        "pycuda": ["pycuda>=2024.1"],
+    },
 )

@@ -10,6 +10,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._extras import naming_extras as _naming_extras
 from ._registration import register_once_keras_is_imported as _register
 
 if TYPE_CHECKING:
@@ -77,7 +78,8 @@ _register()
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f".{_MODULE_OF.get(name, name)}", __name__)
+    with _naming_extras():
+        module = importlib.import_module(f".{_MODULE_OF.get(name, name)}", __name__)
     return getattr(module, name) if name in _MODULE_OF else module
 
 

@@ -1,4 +1,8 @@
-"""setuptools, but an isolated build fetches only the frameworks that it is for."""
+"""setuptools, but an isolated build also fetches the frameworks whose headers it needs.
+
+A build cannot see which extras were asked for, so it compiles the glue for all of them. The frameworks go into pip's
+temporary environment, not the user's. BLOCKSPARSE_TENSORFLOW=0 spares the download and the time for TensorFlow's ops.
+"""
 
 import os
 from typing import Any

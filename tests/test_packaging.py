@@ -9,16 +9,12 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+
+from blocksparse import _extras
 
 ROOT = Path(__file__).parents[1]
-PRINT_REQUIREMENTS = """
-import runpy, sys, types
-def setup(install_requires, **_):
-    print(*install_requires)
-stand_in = types.SimpleNamespace(Distribution=object, build_ext=object, setup=setup)
-sys.modules.update(dict.fromkeys(["setuptools", "setuptools.command", "setuptools.command.build_ext"], stand_in))
-runpy.run_path("setup.py")
-"""
+WRITE_METADATA = "import sys, build_backend; build_backend.prepare_metadata_for_build_wheel(sys.argv[1])"
 
 
 def sources(root, pattern):
@@ -26,12 +22,29 @@ def sources(root, pattern):
     return {path.relative_to(root) for path in files}
 
 
+def copy_project(to):
+    for folder in ("blocksparse", "lut", "src"):
+        shutil.copytree(ROOT / folder, to / folder, symlinks=True, ignore=shutil.ignore_patterns("_native"))
+    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, to)
+
+
+def requirements(folder, **variables):
+    """From the metadata of a wheel: for each extra, and for "", all that it installs, by name."""
+    copy_project(folder)
+    variables = os.environ | {"NVCC": "", "MAKEFLAGS": "", "PYTHONPATH": str(folder / "src")} | variables
+    subprocess.run([sys.executable, "-c", WRITE_METADATA, folder], cwd=folder, env=variables, check=True)
+    wheel = metadata.Distribution.at(next(folder.glob("*.dist-info")))
+    listed = list(map(Requirement, wheel.requires))
+    return {
+        extra: {own.name: own for own in listed if not own.marker or own.marker.evaluate({"extra": extra})}
+        for extra in ["", *wheel.metadata.get_all("Provides-Extra")]
+    }
+
+
 @pytest.mark.parametrize("has_links", [True, False], ids=["clone", "zip file"])
 def test_the_sdist_holds_every_source_and_builds_every_module(tmp_path, has_links):
-    for folder in ("blocksparse", "lut", "src"):
-        shutil.copytree(ROOT / folder, tmp_path / folder, symlinks=True, ignore=shutil.ignore_patterns("_native"))
-    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, tmp_path)
+    copy_project(tmp_path)
     if not has_links:
         (tmp_path / "blocksparse/lut").unlink()
         (tmp_path / "blocksparse/lut").write_text("../lut")
@@ -47,17 +60,28 @@ def test_the_sdist_holds_every_source_and_builds_every_module(tmp_path, has_link
     assert sources(unpacked / "built/blocksparse", "*") == modules | {Path("py.typed")}
 
 
+def test_only_their_own_extras_bring_the_frameworks(tmp_path):
+    extras = requirements(tmp_path)
+    assert set(extras[""]) == {"numpy", "ml_dtypes", "rich"}
+    added = {extra: {name.removesuffix("-cpu") for name in own.keys() - extras[""]} for extra, own in extras.items()}
+    assert added["tensorflow"] == {"tensorflow", "keras", "wrapt"} and added["keras"] == {"keras", "wrapt"}
+    assert [added[extra] for extra in ("torch", "jax", "plot")] == [{"torch"}, {"jax"}, {"matplotlib"}]
+    assert set(_extras._EXTRA_OF.values()) <= set(extras)
+    major, minor, *_ = metadata.version("keras").split(".")
+    for extra in ("tensorflow", "keras"):
+        versions = extras[extra]["keras"].specifier
+        assert f"{major}.{minor}.9" in versions and "3.12.0" in versions and "3.17.0" not in versions
+
+
 @pytest.mark.skipif(not list(metadata.distributions(name="tensorflow")), reason="tensorflow-cpu has no such extra")
-@pytest.mark.parametrize(
-    ("release", "requirement"), [(13, "tensorflow[and-cuda]=="), (11, "tensorflow=="), (None, "tensorflow==")]
-)
-def test_only_a_build_with_cuda_code_requires_cudnn(tmp_path, release, requirement):
+@pytest.mark.parametrize(("release", "extras"), [(13, {"and-cuda"}), (11, set()), (None, set())])
+def test_only_a_build_with_cuda_code_requires_cudnn(tmp_path, release, extras):
     nvcc = tmp_path / "nvcc"
     nvcc.write_text(f"#!/bin/sh\ncase $1 in --version) echo release {release}.0;; --list-gpu-code) echo sm_90;; esac\n")
     nvcc.chmod(0o755)
-    variables = {"NVCC": str(nvcc) if release else "", "CUDA_ARCHS": "90", "MAKEFLAGS": ""}
-    command = [sys.executable, "-c", PRINT_REQUIREMENTS]
-    assert requirement in subprocess.check_output(command, cwd=ROOT, env=os.environ | variables, text=True)
+    required = requirements(tmp_path, NVCC=str(nvcc) if release else "", CUDA_ARCHS="90")["tensorflow"]["tensorflow"]
+    assert required.extras == extras
+    assert str(required.specifier) == f"=={metadata.version('tensorflow').rsplit('.', 1)[0]}.*"
 
 
 def device_code(folder, gpus, supported="75 80 86 89 90 100 110 103 120", **variables):

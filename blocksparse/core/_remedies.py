@@ -4,7 +4,6 @@ import json
 import shlex
 import sys
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
@@ -15,8 +14,8 @@ def rebuild_command() -> str:
         return shlex.join(["make", "-C", str(_ROOT), "-f", "src/Makefile", f"PYTHON={sys.executable}"])
     # An isolated build would take the newest TensorFlow, and pip's cache would hand back the wheel that is here.
     options = "--force-reinstall", "--no-deps", "--no-cache-dir", "--no-build-isolation"
-    source, setting = _source(), "" if find_spec("tensorflow") else "BLOCKSPARSE_TENSORFLOW=0 "
-    command = f"{_pip_install('setuptools>=77')} && {setting}{_pip_install(*options, source or '.')}"
+    source = _source()
+    command = f"{_pip_install('setuptools>=77')} && {_pip_install(*options, source or '.')}"
     return command if source else f"{command}  # in blocksparse's source folder"
 
 

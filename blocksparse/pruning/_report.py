@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from .._extras import naming_extras
 from ..graph import Graph
 from ._measurements import Measurements
 
@@ -81,7 +82,8 @@ class Report:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Saves a picture of each layer's density, error and time, or without calibration its operations."""
-        from matplotlib.figure import Figure
+        with naming_extras():
+            from matplotlib.figure import Figure
 
         figure = Figure(figsize=(11, 1.2 + 0.18 * len(self.layers)), layout="constrained")
         density, error, costs = figure.subplots(1, 3, sharey=True)

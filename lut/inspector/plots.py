@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._extras import naming_extras
 from ..plan import Plan
 from .tables import IMAGE_PREFIX, read_columns, tile_counts, work_item
 
@@ -24,8 +25,9 @@ def plot(plan: Plan, views: tuple[str, ...] = VIEWS, pass_name: str = "fprop", t
     if not views or not set(views) <= set(VIEWS):
         raise ValueError(f"views must be among {', '.join(VIEWS)}, got {views!r}")
     item = work_item(plan, pass_name, tile=tile)
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
+    with naming_extras():
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=(5.4 * len(views), 5), dpi=130, layout="constrained")
     for view, axes in zip(views, figure.subplots(1, len(views), squeeze=False)[0], strict=True):

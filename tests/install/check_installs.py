@@ -59,7 +59,7 @@ class Environment:
 
     def change_tensorflow(self, requirement):
         self._borrowed.unlink()
-        self.install(requirement, "matplotlib")  # which was borrowed too
+        self.install(requirement, "keras<3.17")  # which was borrowed too
 
     def assert_works(self):
         assert re.search(r"^XLA, CPU +ok$", self.python("-m", "blocksparse"), re.MULTILINE)
@@ -103,10 +103,24 @@ def test_a_wheel_beside_tensorflow_and_then_tensorflow_cpu(environment, reposito
     environment.assert_works()
 
 
-def test_without_tensorflow(environment, repository, monkeypatch):
+def test_a_plain_build_serves_each_extra_and_installs_no_other(environment, repository):
+    environment._borrowed.unlink()
+    environment.python("-m", "pip", "wheel", "--no-deps", repository)
+    (wheel,) = environment.folder.glob("*.whl")
+    for extra in ("jax", "torch"):
+        environment.install(f"{wheel}[{extra}]")
+        environment.python("-c", f"import blocksparse.{extra}")
+        environment.python("-m", "blocksparse")
+    for name in ("tensorflow", "keras", "matplotlib", "wrapt"):
+        assert f"No module named '{name}'" in environment.python("-c", f"import {name}", status=1)
+    environment.install(f"{wheel}[tensorflow]")
+    environment.assert_works()
+
+
+def test_keras_on_jax_from_a_build_without_tensorflow(environment, repository, monkeypatch):
     monkeypatch.setitem(VARIABLES, "BLOCKSPARSE_TENSORFLOW", "0")
     environment._borrowed.unlink()
-    environment.install(f"{repository}[jax]")
+    environment.install(f"{repository}[jax,keras]")
     assert "No module named 'tensorflow'" in environment.python("-c", "import tensorflow", status=1)
     environment.python("-m", "blocksparse")
     monkeypatch.setitem(VARIABLES, "KERAS_BACKEND", "jax")

@@ -14,7 +14,7 @@ from ..interpreters import find_interpreter
 from . import ROOT, STAGED, STAGED_CUDNN_HEADERS, STAGED_RESNET50, staged_packages
 
 _PYCUDA = "pycuda==2026.1"
-_KERAS = "keras absl-py h5py namex optree rich markdown-it-py mdurl"
+_KERAS = "keras<3.17 absl-py h5py namex optree rich markdown-it-py mdurl"
 _CUDNN = "nvidia-cudnn-cu12==9.*"
 _IN_TENSORFLOW = "tensorflow/include/third_party/gpus/cudnn/include"
 
