@@ -79,6 +79,6 @@ def _prune(model: FrontEnd, advance: Callable[[], Any]) -> Graph:
             graph, running, layers, samples, density, block, settings.regroup, _layer_times, advance
         )
     for pool in [layers] if shared else [[own] for own in layers]:
-        if pool and (density := settings.density_of(pool[0].name)):
-            graph = choose_blocks(graph, pool, settings.pruning(density), advance, merges=settings.fuse)
+        if pool and (share := settings.density_of(pool[0].name)):
+            graph = choose_blocks(graph, pool, settings.pruning(share), advance, merges=settings.fuse)
     return graph

@@ -1,5 +1,6 @@
 """The two ways to give a graph's convolutions their blocks: by the weights alone, or by calibration."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -13,6 +14,8 @@ from ._calibration import calibrate
 from ._choice import Choice, Pruning
 from ._network import Layer, Network
 from ._samples import BATCH, Array
+
+_WORTH_MORE = "its operations are worth more than others'"
 
 
 class LayerTimes(Protocol):
@@ -57,12 +60,13 @@ def calibrate_blocks(
         results = calibrate(network, taken, samples, wanted, block, regroups, partial(cost, times.cycles), advance)
     reasons |= {own.node: reason for own, reason in refused.items()}
     changes = {own: own.left_alone(reason) for own, reason in reasons.items()}
-    for own, (choice, weights, offsets, error) in results.items():
+    for own, (weights, offsets, cut, error) in results.items():
+        choice = cut.choice(own.kernel, merges=True) if cut else Choice(own.kernel.own_map(), why_dense=_WORTH_MORE)
         network.assign(own, weights, offsets)
         before = cost(times.seconds, own, own.kernel.own_map())
         after = before if choice.why_dense else cost(times.seconds, own, choice.channel_map)
         kernel = Kernel(weights.reshape(own.kernel.taps, *own.kernel.channels), name=own.kernel.name)
-        figures = {"error": error, "seconds_before": before, "seconds_after": after}
+        figures = {"error": math.sqrt(max(error, 0)), "seconds_before": before, "seconds_after": after}
         changes[own.node] = _with_choice(replace(own.node, kernel=kernel, figures=figures), choice)
     return graph.replacing(changes)
 

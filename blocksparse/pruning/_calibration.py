@@ -9,16 +9,14 @@
 """
 
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..lut import ChannelMap
 from ._allocation import TRIAL_DENSITIES, Shape, candidates, options_of
-from ._choice import Choice
 from ._fitting import Effort, Fit, Regression
 from ._network import Hook, Layer, Network
 from ._observations import Observations
@@ -36,13 +34,6 @@ _EFFORT, _ROWS = Effort((0.3, 0.6, 1.2), 8), 40_000
 _COMPARED_SAMPLES = 64
 
 
-class Calibrated(NamedTuple):
-    choice: Choice
-    weights: Array  # ([tap][input], outputs)
-    offsets: Array  # to add to the sums
-    error: float  # of the layer's outputs, as a share of their standard deviation
-
-
 def calibrate(
     network: Network,
     convolutions: Sequence[Layer],
@@ -52,7 +43,7 @@ def calibrate(
     regroups: bool,
     cycles_with: Callable[[Layer, ChannelMap], float],
     advance: Callable[[], Any] = lambda: None,
-) -> dict[Layer, Calibrated]:
+) -> dict[Layer, Fit]:
     """`density` is the share of these convolutions' operations that stays, or each one's own.
 
     They have been surveyed, and come in the order of their calls. Without a `block`, each gets its own along with its
@@ -72,7 +63,7 @@ def calibrate(
             raise ValueError(f"layer {own.kernel.name!r} meets a NaN or an infinity on these samples")
         return found
 
-    def hook_of(own: Layer, fit: Fit | Calibrated) -> Hook:
+    def hook_of(own: Layer, fit: Fit) -> Hook:
         return network.hook(own, fit.weights, own.along_channels(fit.offsets))
 
     first = Shape(tuple(block or NARROW_BLOCK), regroups)
@@ -105,12 +96,12 @@ def calibrate(
 
     fits_done = itertools.count(1)
 
-    def fitted(wanted: Mapping[Layer, tuple[float, Shape]]) -> dict[Layer, Calibrated]:
-        results: dict[Layer, Calibrated] = {}
+    def fitted(wanted: Mapping[Layer, tuple[float, Shape]]) -> dict[Layer, Fit]:
+        results: dict[Layer, Fit] = {}
 
         def fit(own: Layer, seen: Observations) -> Hook:
             share, shape = wanted[own]
-            results[own] = _result_of(own, regression(own, seen).fit(share, *shape, _EFFORT), is_pruned=share < 1)
+            results[own] = regression(own, seen).fit(share, *shape, _EFFORT)
             if next(fits_done) % len(spreads) == 0:
                 advance()
             return hook_of(own, results[own])
@@ -123,12 +114,3 @@ def calibrate(
         return versions[0]
     hooks = [{own: hook_of(own, result) for own, result in version.items()} for version in versions]
     return versions[int(joint_errors(network, hooks, samples[:_COMPARED_SAMPLES]).argmin())]
-
-
-def _result_of(own: Layer, found: Fit, is_pruned: bool) -> Calibrated:
-    choice = Choice(own.kernel.own_map(), why_dense="its operations are worth more than others'")
-    if is_pruned:
-        energy = found.tiles.quick_sums(own.kernel.energy())
-        norm_kept = math.sqrt(energy[found.mask].sum() / energy.sum()) if energy.any() else 1.0
-        choice = Choice(found.tiles.channel_map(found.mask, merges=True), norm_kept, found.tiles.is_regrouped())
-    return Calibrated(choice, found.weights, found.offsets, math.sqrt(max(found.error, 0)))

@@ -38,6 +38,11 @@ class Cut(NamedTuple):
     def pairs(self) -> Mask:
         return self.tiles.pairs(self.mask)
 
+    def choice(self, kernel: Kernel, merges: bool) -> Choice:
+        energy = self.tiles.sums(kernel.energy())
+        norm_kept = math.sqrt(energy[self.mask].sum() / energy.sum()) if energy.any() else 1.0
+        return Choice(self.channel_map(merges), norm_kept, self.tiles.is_regrouped())
+
 
 # By each layer's place in a sequence of kernels.
 Cuts = dict[int, Cut]
@@ -73,23 +78,13 @@ class Pruning:
         """
         lossless = [lossless_map(kernel, self.block) for kernel in kernels]
         cuts, positions = self.plan(kernels, lossless, advance, positions=positions), positions or {}
-        return [
-            self._choice(kernel, lossless[layer], cuts.get(layer), merges, positions.get(kernel))
-            for layer, kernel in enumerate(kernels)
-        ]
-
-    def _choice(
-        self, kernel: Kernel, lossless: ChannelMap, cut: Cut | None, merges: bool, positions: int | None
-    ) -> Choice:
-        channel_map, own = lossless if cut is None else cut.channel_map(merges), kernel.own_map()
         too_dense = "too few blocks of zeros" if self._is_lossless else "no faster at this density and block size"
-        if reason := why_no_gain(kernel, channel_map, positions, too_dense):
-            return Choice(own, why_dense=reason)
-        if cut is None:
-            return Choice(channel_map)
-        energy = cut.tiles.sums(kernel.energy())
-        norm_kept = math.sqrt(energy[cut.mask].sum() / energy.sum()) if energy.any() else 1.0
-        return Choice(channel_map, norm_kept, regrouped=cut.tiles.is_regrouped())
+        choices = []
+        for layer, kernel in enumerate(kernels):
+            choice = cuts[layer].choice(kernel, merges) if layer in cuts else Choice(lossless[layer])
+            reason = why_no_gain(kernel, choice.channel_map, positions.get(kernel), too_dense)
+            choices.append(Choice(kernel.own_map(), why_dense=reason) if reason else choice)
+        return choices
 
     def plan(
         self,

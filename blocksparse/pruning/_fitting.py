@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ._choice import Cut
 from ._observations import Observations
 from ._pairing import pair_outputs
 from ._samples import Array
@@ -32,8 +33,7 @@ class Effort(NamedTuple):
 class Fit(NamedTuple):
     weights: Array  # ([tap][input], outputs), with zeros outside the blocks
     offsets: Array  # to add to the outputs
-    tiles: Tiles
-    mask: Mask  # of the tiles
+    cut: Cut | None  # None if the layer stays dense
     error: float  # the outputs' weighted mean square, over their variance
 
 
@@ -71,7 +71,8 @@ class Regression:
         variances = _dots(weights, self._gram @ weights - _RIDGE * weights)
         gains = np.sqrt(_ratios(self._seen.variances, variances)).clip(1, _MOST_GAIN)
         weights = weights * gains.astype(np.float32) / self._scales
-        return Fit(weights, self._seen.target_means - self._seen.input_means @ weights, tiles, mask, error)
+        offsets = self._seen.target_means - self._seen.input_means @ weights
+        return Fit(weights, offsets, Cut(tiles, mask) if density < 1 else None, error)
 
     def _choose(self, tiles: Tiles, density: float, effort: Effort) -> tuple[Mask, Array]:
         penalties = [penalty for penalty in effort.penalties for _ in range(effort.rounds)]
@@ -93,7 +94,7 @@ class Regression:
 
     def _strength(self, weights: Array, tiles: Tiles) -> Array:
         energy = np.square(weights).reshape(self._taps, *self._channels).sum(axis=0) * self._importance
-        return np.asarray(tiles.quick_sums(energy) / tiles.sizes())
+        return np.asarray(tiles.sums(energy) / tiles.sizes())
 
     def _spread(self, tiles: Tiles, mask: Mask) -> Mask:
         return np.tile(tiles.pairs(mask), (self._taps, 1))

@@ -37,12 +37,8 @@ class Layer:
 
     def __init__(self, graph: Graph, node: Convolution) -> None:
         assert node.kernel is not None
-        self.node, self.kernel, self.channels_last, after = (
-            node,
-            node.kernel,
-            node.channels_last,
-            followers(graph, node),
-        )
+        self.node, self.kernel, self.channels_last = node, node.kernel, node.channels_last
+        after = followers(graph, node)
         self.norm = norm if isinstance(norm := after.get("batch norm"), Affine) else None
         self.gains = self.norm.gains if self.norm else np.ones(self.kernel.channels[1], np.float32)
         self.residual, self.has_offsets = residual_of(node, after), node.has_bias or self.norm is not None

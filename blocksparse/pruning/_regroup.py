@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..lut.integers import Ints
-from ._tiles import Mask, Matrix, Tiles, strongest, sum_rows
+from ._tiles import Mask, Matrix, Tiles, strongest, sum_along
 
 _MOST_ROUNDS = 6
 
@@ -62,8 +62,8 @@ def _refine(energy: Matrix, tiles: Tiles, density: float) -> tuple[float, Tiles]
     """In turn: picks the tiles to keep, moves outputs to where most of them is kept, and then inputs."""
     share, mask = kept_share(energy, tiles, density)
     for _ in range(_MOST_ROUNDS):
-        outputs = _assign(sum_rows(energy, tiles.inputs).T @ mask, tiles.outputs)
-        inputs = _assign(sum_rows(energy.T, outputs).T @ mask.T, tiles.inputs)
+        outputs = _assign(sum_along(energy, tiles.inputs, 0).T @ mask, tiles.outputs)
+        inputs = _assign(sum_along(energy, outputs, 1) @ mask.T, tiles.inputs)
         new_share, mask = kept_share(energy, Tiles(inputs, outputs), density)
         if new_share < share + 1e-3:
             break
@@ -88,11 +88,7 @@ def _assign(gains: Matrix, current: Ints) -> Ints:
         assigned[free[is_taken]] = wishes[is_taken]
         room -= np.bincount(wishes[is_taken], minlength=len(room))
         free = free[~is_taken]
-    return (
-        assigned
-        if gains[np.arange(len(gains)), assigned].sum() > gains[np.arange(len(gains)), current].sum()
-        else current
-    )
+    return max(current, assigned, key=lambda tiles: gains[np.arange(len(gains)), tiles].sum())
 
 
 def _in_order_of_first_channel(tile_of_channel: Ints) -> Ints:

@@ -24,15 +24,7 @@ class Tiles(NamedTuple):
         return cls(*(np.arange(count) // size for count, size in zip(channels, block, strict=True)))
 
     def sums(self, matrix: Matrix) -> Matrix:
-        return sum_rows(sum_rows(matrix, self.inputs).T, self.outputs).T.astype(np.float64)
-
-    def quick_sums(self, matrix: Matrix) -> Matrix:
-        """The same in the matrix's own precision, and far quicker for narrow tiles."""
-        for axis, side in enumerate(self):
-            if (np.diff(side) != 1).any():
-                starts = np.flatnonzero(np.diff(np.sort(side), prepend=-1))
-                matrix = np.add.reduceat(matrix.take(np.argsort(side, kind="stable"), axis), starts, axis)
-        return matrix
+        return sum_along(sum_along(matrix, self.inputs, 0), self.outputs, 1).astype(np.float64)
 
     def is_regrouped(self) -> bool:
         return any((np.diff(side) < 0).any() for side in self)
@@ -63,9 +55,11 @@ def held_pairs(channel_map: ChannelMap) -> Mask:
     return pairs
 
 
-def sum_rows(matrix: Matrix, tile_of_row: Ints) -> Matrix:
-    order, ends = np.argsort(tile_of_row, kind="stable"), np.cumsum(np.bincount(tile_of_row))
-    return np.stack([matrix[rows].sum(axis=0) for rows in np.split(order, ends[:-1])])
+def sum_along(matrix: Matrix, tile_of_channel: Ints, axis: int) -> Matrix:
+    if (np.diff(tile_of_channel) == 1).all():
+        return matrix
+    starts = np.flatnonzero(np.diff(np.sort(tile_of_channel), prepend=-1))
+    return np.add.reduceat(matrix.take(np.argsort(tile_of_channel, kind="stable"), axis), starts, axis)
 
 
 def strongest(energies: Sequence[Matrix], weights: Sequence[Matrix], budget: float) -> list[Mask]:

@@ -59,7 +59,7 @@ def test_any_number_of_outputs_fills_whole_tiles(outputs, size, scale):
     strength = np.random.default_rng(0).random((5, outputs)) * scale
     tiles = Tiles(np.arange(5), pair_outputs(strength, size, 0.3))
     np.testing.assert_array_equal(np.sort(tiles.outputs), np.arange(outputs) // size)
-    np.testing.assert_allclose(tiles.quick_sums(strength), tiles.sums(strength))
+    np.testing.assert_allclose(tiles.sums(strength), strength @ (tiles.outputs[:, None] == np.unique(tiles.outputs)))
 
 
 @pytest.mark.parametrize("size", [2, 4, 16])
