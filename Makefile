@@ -53,7 +53,7 @@ bench: all $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.models && $(BIN)/python -m benchmarks.pytorch)
 
-# It uses no .venv, since a machine with a GPU may have no network (docs/gpu.md).
+# It uses no .venv, since a machine with a GPU may have no network (docs/guides/gpu.md).
 gpu-check:
 	$(PYTHON) -m tools.gpu_check $(ARGS)
 
@@ -154,7 +154,7 @@ test-large: all sanitized build/magic_test
 test-install: $(VENV)/has-test
 	$(BIN)/pytest -v --durations=0 tests/install/check_installs.py $(ARGS)
 
-# The front ends on the CPU, with the Python and the frameworks of the GPU machine that docs/gpu.md names. Takes 6 GB.
+# The front ends on the CPU, with the Python and the frameworks of the GPU machine (docs/guides/gpu.md). Takes 6 GB.
 GPU_VERSIONS := build/gpu-versions
 test-gpu-versions: $(GPU_VERSIONS)/has-packages
 	$(NATIVE) core jax NVCC= PYTHON=$(GPU_VERSIONS)/bin/python BUILD=$(GPU_VERSIONS)/native OUT=$(GPU_VERSIONS)/native

@@ -59,7 +59,7 @@ def network(width: int, seed: int) -> keras.Model:
 
 
 def shuffled_batches(data: tuple[Array, Array], seed: int) -> tf.data.Dataset:
-    """Without autotuning, whose thread can hold up the end of each epoch for up to a minute (docs/models.md)."""
+    """Without autotuning, whose thread can stall the end of each epoch for a minute (docs/reference/training.md)."""
     options, tensors = tf.data.Options(), [tf.constant(own) for own in data]
     options.autotune.enabled = False
     numbers = tf.data.Dataset.range(len(data[0])).shuffle(len(data[0]), seed).batch(BATCH)

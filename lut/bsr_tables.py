@@ -20,7 +20,7 @@ from .zorder import z_order
 EDGE = 8  # part of the format, like the width of a field
 
 # A wide, scattered map can need a block for nearly every pair. Its matrix is left out once a step would take more
-# entries than both of these allow, since a user of the CPU would pay for it too. docs/plan.md says what runs instead.
+# entries than both of these allow, since a user of the CPU would pay for it too (docs/internals/plan.md).
 _FREE_ENTRIES = 2**21
 _ENTRIES_PER_LISTED_CHANNEL = 8
 

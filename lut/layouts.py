@@ -1,4 +1,4 @@
-"""The row format of every table. src/core/tables.h mirrors it, and docs/plan.md explains it.
+"""The row format of every table. src/core/tables.h mirrors it, and docs/internals/plan.md explains it.
 
 Saved models hold these tables. A number is never reused and a row never changes: add a table instead. Number 7 is
 the checksum, which packing.py writes.

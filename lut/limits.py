@@ -1,4 +1,4 @@
-"""Size limits. src/core/tables.h holds those that the core needs; docs/limits.md gives the reasons."""
+"""Size limits. src/core/tables.h holds those that the core needs; docs/reference/limits.md gives the reasons."""
 
 MAX_INDEX = 2**31 - 1
 MAX_CHANNELS = 2**22

@@ -1,4 +1,4 @@
-"""Tables as 32-bit words, with every field checked on its way in. docs/plan.md describes the format."""
+"""Tables as 32-bit words, with every field checked on its way in. docs/internals/plan.md describes the format."""
 
 import zlib
 from collections.abc import Mapping

@@ -32,7 +32,7 @@ def channel_bytes(channel_map: ChannelMap) -> bytes:
 
 
 class Plan:
-    """The tables of one convolution, each an attribute and an entry of `tables`. See docs/plan.md.
+    """The tables of one convolution, each an attribute and an entry of `tables`. See docs/internals/plan.md.
 
     `routing` says which blocks go to cuDNN on a GPU, and why.
 

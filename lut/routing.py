@@ -15,7 +15,7 @@ from .packing import serialize
 
 @dataclass(frozen=True)
 class CudnnRule:
-    """The thresholds of `route`. The defaults are estimates, not measurements (docs/cudnn.md).
+    """The thresholds of `route`. The defaults are estimates, not measurements (docs/internals/cudnn.md).
 
     Args:
         min_channels: The least inputs, and the least outputs, of blocks that cuDNN can run in place.

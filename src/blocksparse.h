@@ -3,7 +3,7 @@
  *
  * Memory and threads belong to the caller. No function aborts or throws: each failure is a status, with its cause in
  * bs_last_error(). The API joins the parts of one build and is not stable between releases; the tables are
- * (docs/plan.md). */
+ * (docs/internals/plan.md). */
 #ifndef BLOCKSPARSE_H_
 #define BLOCKSPARSE_H_
 
@@ -78,7 +78,7 @@ BS_API const char* bs_cpu_available_isas(void); /* separated by spaces, best fir
 BS_API bs_status bs_cpu_isa(const char** name);
 BS_API bs_status bs_cpu_force_isa(const char* name); /* for the whole process; NULL restores the default */
 
-/* The default is the environment's BLOCKSPARSE_CPU_ALGORITHM, or else the fastest. docs/cpu.md lists the names. */
+/* The default is the environment's BLOCKSPARSE_CPU_ALGORITHM, or else the fastest. Names: docs/internals/cpu.md. */
 BS_API bs_status bs_cpu_force_algorithm(const char* name); /* for the whole process; NULL restores the default */
 
 #ifdef __cplusplus

@@ -94,7 +94,7 @@ typedef enum { BS_SCALE, BS_BIAS, BS_GAMMA, BS_BETA, BS_MEAN, BS_VARIANCE, BS_VE
 typedef enum { BS_CPU, BS_CUDA } bs_backend;
 
 /* BS_DIRECT rules out Winograd's and Fourier's transforms, whose rounding errors spread to neighbouring results.
- * BS_ANY_ALGORITHM does too where the geometry or the weights call for it (docs/cpu.md). */
+ * BS_ANY_ALGORITHM does too where the geometry or the weights call for it (docs/reference/numerics.md). */
 typedef enum { BS_ANY_ALGORITHM, BS_DIRECT } bs_algorithm;
 
 /*              source            operand           result

@@ -38,7 +38,7 @@ def force_cpu_algorithm(name: str | None) -> None:
     """Holds the whole process to one algorithm on the CPU, wherever that one can run; None restores the default.
 
     The default is the fastest of "direct-packed", "indirect", "winograd-1d" and "winograd-2d". "direct" is the same
-    without the last two, which mix the rounding errors of neighbouring positions. docs/cpu.md has the bounds.
+    without the last two, which mix the rounding errors of neighbouring positions (docs/reference/numerics.md).
 
     >>> force_cpu_algorithm("direct")
     >>> force_cpu_algorithm(None)

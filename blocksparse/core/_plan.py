@@ -144,7 +144,7 @@ class CorePlan:
         `allow_tf32` lets the tensor cores round float32 operands to 10 bits. `stream` is a handle, which must outlive
         the result of this method; the default is the first stream that an array names, or else the default stream.
         Where arrays name other streams, the pass waits for those and they for the pass, but the host for neither.
-        docs/cudnn.md explains `cudnn_prefer` and `workspace_byte_limit`; `deterministic` turns all timing off.
+        docs/internals/cudnn.md explains `cudnn_prefer` and `workspace_byte_limit`; `deterministic` turns timing off.
         """
         call = make_call(pass_name, channels_last, algorithm)
         call.activation, call.slope = _c_api.choice("activation", activation, _c_api.ACTIVATIONS), float(negative_slope)

@@ -1,4 +1,4 @@
-"""See, verify and run a plan: what `blocksparse-lut` does, for Python and notebooks. See docs/inspector.md.
+"""See, verify and run a plan: what `blocksparse-lut` does, for Python and notebooks. See docs/reference/inspector.md.
 
 >>> from blocksparse.lut import ChannelMap, Plan, Window
 >>> plan = Plan(ChannelMap.banded(8, 8, block=4), Window((3, 3), padding="same").on((12, 20)))

@@ -1,4 +1,4 @@
-// The rows of the planner's tables, as lut/layouts.py writes them and docs/plan.md explains them. Plain data, shared
+// The rows of the planner's tables, as lut/layouts.py writes them (docs/internals/plan.md). Plain data, shared
 // by every back end.
 #pragma once
 

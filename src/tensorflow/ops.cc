@@ -13,7 +13,7 @@
 //   padding            SAME, which is TensorFlow's rule, or EXPLICIT
 //   explicit_paddings  with EXPLICIT, (before, after) for each of three axes; negative padding crops
 //   route_tables       the blocks that go to cuDNN on a GPU, or empty for none
-//   cudnn_prefer, workspace_byte_limit    see docs/cudnn.md
+//   cudnn_prefer, workspace_byte_limit    see docs/internals/cudnn.md
 //   algorithm          auto, or direct for plain sums of products
 //   bias               a list of no or one vector, with an element for each channel of the result
 //   activation         applied last

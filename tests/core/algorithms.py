@@ -46,7 +46,7 @@ def acausal_padding(rng, window):
 
 
 def assert_accurate(plan, pass_name, rng, batch):
-    """On random data, as docs/cpu.md promises."""
+    """On random data, as docs/reference/numerics.md promises."""
     arrays = [rng.standard_normal(shape, np.float32) for shape in plan.shapes(pass_name, batch, True)[:2]]
     arrays[0] = np.maximum(arrays[0], 0)  # as after a ReLU
     want = answer(plan.plan, pass_name, *arrays)

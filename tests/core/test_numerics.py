@@ -1,4 +1,4 @@
-"""The promises under "Accuracy" in docs/cpu.md: whichever algorithm runs, the result is that of a convolution."""
+"""The promises in docs/reference/numerics.md: whichever algorithm runs, the result is that of a convolution."""
 
 import numpy as np
 import pytest

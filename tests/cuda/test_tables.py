@@ -45,7 +45,7 @@ def cases(alterations):
 
 
 def table_within(part, name):
-    """A writable view of a table in the bytes of a plan (docs/plan.md)."""
+    """A writable view of a table in the bytes of a plan (docs/internals/plan.md)."""
     words = np.frombuffer(part, np.uint32)
     entries = words[3 : 3 + 4 * words[2]].reshape(-1, 4)
     ((_, first, rows, columns),) = entries[entries[:, 0] == LAYOUTS[name].number]

@@ -1,4 +1,4 @@
-"""The BSR tables, read back as docs/plan.md describes them. tests/cuda/test_bsr.py has what the core makes of them."""
+"""The BSR tables, read back as docs/internals/plan.md describes them. tests/cuda/test_bsr.py tests the core's use."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""The tables, read back as docs/plan.md describes them."""
+"""The tables, read back as docs/internals/plan.md describes them."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in one command. docs/gpu.md describes it."""
+"""Everything that needs a GPU, in one command. docs/guides/gpu.md describes it."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Prints each layer's bounds, and fails at a bank conflict. A run of all layers rewrites docs/gpu-floors.md."""
+"""Prints each layer's bounds, and fails at a bank conflict. A full run rewrites docs/internals/gpu-floors.md."""
 
 import argparse
 import itertools
@@ -13,7 +13,7 @@ from blocksparse.core import _c_api
 from .bounds import BYTES_PER_SECOND, FLOPS_PER_SECOND, Bound, bound_of, bounds_of_other_kinds
 from .machine_code import MachineCode
 
-_PAGE = Path(__file__).parents[2] / "docs" / "gpu-floors.md"
+_PAGE = Path(__file__).parents[2] / "docs" / "internals" / "gpu-floors.md"
 _TABLE = re.compile(r"^\| Layer \| GFLOP \|.*\n(\|.*\n)*", re.MULTILINE)
 _HEAD = ["Layer", "GFLOP", "MB", "Floor, µs", "Set by", "Forward", "Input gradient", "Filter gradient"]
 _BATCH = 128

@@ -1,4 +1,4 @@
-"""A pruned ResNet-50, whole on the tuned CUDA kernels. docs/benchmarks.md has the method."""
+"""A pruned ResNet-50, whole on the tuned CUDA kernels. docs/reference/benchmarks.md has the method."""
 
 import sys
 from pathlib import Path

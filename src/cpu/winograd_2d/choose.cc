@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kMostTaps = 512;
 constexpr int64_t kMostPatches = 1024;  // in a band
-// Behind the bound on each element in docs/cpu.md. At half of this, 3x3 layers take about a tenth longer.
+// Behind each element's bound in docs/reference/numerics.md. At half of this, 3x3 layers take about a tenth longer.
 constexpr double kMostErrorGain = 400;
 // The transforms round too, so shorter sums earn no larger patch.
 constexpr double kLeastTerms = 48;

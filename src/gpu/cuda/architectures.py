@@ -1,6 +1,6 @@
 """Prints the GPU architectures to build for, oldest first: python architectures.py CUDA_ARCHS SUPPORTED
 
-Both are lists such as "80 90". SUPPORTED is what nvcc can build. docs/install.md describes CUDA_ARCHS.
+Both are lists such as "80 90". SUPPORTED is what nvcc can build. docs/guides/install.md describes CUDA_ARCHS.
 """
 
 import re

@@ -1,4 +1,4 @@
-# The CUDA code, where there is an nvcc. Included by src/Makefile. docs/install.md describes the settings.
+# The CUDA code, where there is an nvcc. Included by src/Makefile. docs/guides/install.md describes the settings.
 #   NVCC=               builds for the CPU alone
 #   CUDA_ARCHS="80 90"  or `all`. The default is this machine's GPUs
 

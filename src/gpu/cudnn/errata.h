@@ -1,4 +1,4 @@
-// cuDNN's engines that are known to give wrong results, or to fault. docs/cudnn.md lists them with their sources.
+// cuDNN's engines that are known to give wrong results, or to fault. docs/internals/cudnn.md gives the sources.
 #pragma once
 
 #include "gpu/cudnn/engines.h"
