@@ -12,7 +12,7 @@ class _StandIn:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        return getattr(importlib.import_module("blocksparse.layers"), cls.__name__).from_config(config)
+        return getattr(importlib.import_module("blocksparse.keras"), cls.__name__).from_config(config)
 
 
 def _register_stand_ins(keras: Any) -> None:

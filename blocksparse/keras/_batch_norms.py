@@ -2,7 +2,7 @@
 
 import keras
 
-from .conversion._copies import layers_within
+from ._private import layers_within
 
 
 def freeze_batch_norms(model: keras.Model, frozen: bool = True) -> list[keras.layers.BatchNormalization]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import keras
 
+from ._private import in_mode, layers_within
 from .backends import op_class
-from .conversion._copies import layers_within
 from .conversion._stock import SPARSE
 from .layers._overrides import overridden
 
@@ -28,13 +28,12 @@ def for_inference(model: keras.Model) -> Callable[[Any], Any]:
         raise ValueError(f"model {model.name!r} is not built: begin it with keras.Input, or call it once")
     values = [(weight, weight.numpy()) for weight in model.weights]
     layouts = {own: own._kernel_layout for own in layers_within(model) if isinstance(own, SPARSE) and own.built}
-    options = {"training": False} if model._call_has_training_arg else {}
 
     def infer(inputs: Any) -> Any:
         with keras.StatelessScope(values), ExitStack() as stack:
             for layer, layout in layouts.items():
                 if layer._kernel_layout is not layout:  # its blocks have moved since
                     stack.enter_context(overridden(layer, _op=layer._op_for(layout.channel_map), _kernel_layout=layout))
-            return model(inputs, **options)
+            return model(inputs, **in_mode(model, False))
 
     return op_class().compiled(infer)

@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..lut import Plan
+from ._private import Functional, inner_layers, nodes_in_order, wired
 from .conversion._structure import calls, is_graph
 from .layers import BlocksparseConvTranspose
 from .layers._base import BaseConv
 
 Reach = NDArray[np.bool_]  # the first block-sparse layer's inputs by a tensor's channels
+_UNREACHED: Reach = np.zeros((0, 0), bool)
 
 # Layers whose channel c depends on the channels c of their inputs alone.
 _CHANNELWISE = (
@@ -44,7 +46,7 @@ def _first_cause(problem: BaseException) -> str:
 
 def _sparse_layers(owner: Any, prefix: str) -> list[tuple[str, Any]]:
     found: list[tuple[str, Any]] = []
-    for layer in owner._flatten_layers(include_self=False, recursive=False):
+    for layer in inner_layers(owner):
         name = prefix + layer.name
         found += [(name, layer)] if isinstance(layer, BaseConv) else _sparse_layers(layer, f"{name}/")
     return found
@@ -78,22 +80,17 @@ class _Tracer:
         self.last: Reach | None = None
 
     def through_model(self, model: Any, inputs: list[Reach | None] | None) -> list[Reach | None]:
-        graph = model._functional if isinstance(model, keras.Sequential) else model
-        if not hasattr(graph, "_nodes_by_depth"):
+        graph = wired(model)
+        if not isinstance(graph, Functional):
             self.origins, self.last = -1, None  # a subclass hides how its layers connect
             return [None]
-        known = dict(zip(map(id, graph.inputs), inputs or [self._unreached()] * len(graph.inputs), strict=True))
-        for depth in sorted(graph._nodes_by_depth, reverse=True):
-            for node in (node for node in graph._nodes_by_depth[depth] if not node.is_input):
-                given = [known.get(id(tensor)) for tensor in node.input_tensors]
-                is_model = isinstance(node.operation, keras.Model)
-                results = self.through_model(node.operation, given) if is_model else [self._through(node, given)]
-                known.update(zip(map(id, node.outputs), results, strict=False))
+        known = dict(zip(map(id, graph.inputs), inputs or [_UNREACHED] * len(graph.inputs), strict=True))
+        for node in (node for node in nodes_in_order(model) if not node.is_input):
+            given = [known.get(id(tensor)) for tensor in node.input_tensors]
+            is_model = isinstance(node.operation, keras.Model)
+            results = self.through_model(node.operation, given) if is_model else [self._through(node, given)]
+            known.update(zip(map(id, node.outputs), results, strict=False))
         return [known.get(id(tensor)) for tensor in graph.outputs]
-
-    @staticmethod
-    def _unreached() -> Reach:
-        return np.zeros((0, 0), bool)
 
     def _through(self, node: Any, given: list[Reach | None]) -> Reach | None:
         layer = node.operation
@@ -107,11 +104,10 @@ class _Tracer:
                 if self.last is not None and (reach is None or reach.size):
                     self.last = self.last | reach if reach is not None and reach.shape == self.last.shape else None
             return self.last
-        reached = [reach for reach in given if reach is not None and reach.size]
-        if any(reach is None for reach in given):
+        if len(reaches := [reach for reach in given if reach is not None]) < len(given):
             return None
-        if not reached:
-            return self._unreached()
+        if not (reached := [reach for reach in reaches if reach.size]):
+            return _UNREACHED
         kind, shape = type(layer).__name__, node.outputs[0].shape
         first = getattr(layer, "data_format", "channels_last") == "channels_first"
         if kind.startswith("DepthwiseConv"):
@@ -125,12 +121,7 @@ class _Tracer:
             return np.repeat(reached[0].any(axis=1, keepdims=True), shape[-1], axis=1)
         if kind == "Concatenate" and layer.axis in (-1, len(shape) - 1) and is_last:
             blanks = [np.zeros((self.origins, tensor.shape[-1]), bool) for tensor in node.input_tensors]
-            return np.hstack(
-                [
-                    reach if reach is not None and reach.size else blank
-                    for reach, blank in zip(given, blanks, strict=True)
-                ]
-            )
+            return np.hstack([own if np.size(own) else blank for own, blank in zip(reaches, blanks, strict=True)])
         if kind.startswith(_CHANNELWISE) and len({reach.shape for reach in reached}) == 1:
             return np.array(np.logical_or.reduce(reached))
         return None

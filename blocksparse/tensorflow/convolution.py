@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record  # there is no public way to ask whether a tape is watching
 
 from ..core._spec import Spec
 from . import loans
+from ._private import is_watched
 from .epilogue import GRADIENTS_BY_OUTPUT, Epilogue
 from .library import raw_ops, warn_of_an_unused_gpu
 from .prepared import eager_input_holders
@@ -87,8 +87,8 @@ class Convolution(Spec):
         With `prepare`, the op keeps the weights packed for later calls, unless a tape is watching them.
         """
         weights = [kernel, *epilogue.vectors.values()]
-        prepare = prepare and not _is_watched(weights)
-        if epilogue.activation not in GRADIENTS_BY_OUTPUT and _is_watched([source, *weights, *epilogue.residuals]):
+        prepare = prepare and not is_watched(weights)
+        if epilogue.activation not in GRADIENTS_BY_OUTPUT and is_watched([source, *weights, *epilogue.residuals]):
             # Its gradient needs its input, which costs less to keep than to convolve again.
             linear = replace(epilogue, activation="linear")
             return epilogue.activate(self.fused(source, kernel, linear, image_size, prepare))
@@ -110,10 +110,6 @@ class Convolution(Spec):
         # An unknown size may depend on a tensor's values, which XLA must not meet unless the user asks for it.
         with nullcontext() if self.image_tables else tf.xla.experimental.jit_scope(compile_ops=False):
             return op(*inputs, **arguments, **self.attributes())
-
-
-def _is_watched(values: Sequence[Any]) -> bool:
-    return bool(record.should_record_backprop([value for value in values if isinstance(value, tf.Tensor)]))
 
 
 def _listed(bias: tf.Tensor | None) -> list[tf.Tensor]:

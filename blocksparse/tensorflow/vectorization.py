@@ -7,8 +7,8 @@ For those TensorFlow runs a loop, as it does for its own convolutions.
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.parallel_for import pfor  # there is no public way to register a rule
 
+from ._private import pfor
 from .convolution import OPS_WITH_A_FILTER, Convolution
 from .epilogue import Epilogue
 

@@ -59,14 +59,14 @@ def on_jax(x, kernel, cotangent, channel_map, size, stride, padding, dilation):
 def on_tensorflow(x, kernel, cotangent, channel_map, size, stride, padding, dilation):
     import tensorflow as tf
 
-    from blocksparse import tensorflow as _ops
     from blocksparse.core._spec import Spec
     from blocksparse.lut import Window
+    from blocksparse.tensorflow import Convolution, Epilogue
 
     spec = Spec.for_any_size(
         channel_map, Window(size, stride, dilation, [(padding, padding)] * len(size)), "channels_last"
     )
     x, kernel = tf.Variable(x), tf.Variable(kernel)
     with tf.GradientTape() as tape:
-        y = _ops.Convolution(**spec.attributes()).fused(x, kernel, _ops.Epilogue(), None, False)
+        y = Convolution(**spec.attributes()).fused(x, kernel, Epilogue(), None, False)
     return [own.numpy() for own in (y, *tape.gradient(y, [x, kernel], tf.cast(cotangent(y.shape), y.dtype)))]

@@ -19,8 +19,8 @@ if os.environ["KERAS_BACKEND"] == "torch":
 import keras  # noqa: E402
 
 from blocksparse import ChannelMap, GradualPruning, PruneAndRegrow, densify, for_inference, layers, sparsify  # noqa: E402
-from tests.models import other_blocks, training  # noqa: E402
-from tests.models.moves import check_compiled_against_eager  # noqa: E402
+from tests.keras import other_blocks, training  # noqa: E402
+from tests.keras.moves import check_compiled_against_eager  # noqa: E402
 
 
 def assert_same(model, wanted):

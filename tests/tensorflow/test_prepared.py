@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from blocksparse import BlocksparseConv, ChannelMap, layers
 from blocksparse.core._dlpack import memory_of
-from blocksparse.tensorflow.prepared import hashing_calls, live_count, packing_calls
+from tests.tensorflow.counts import hashing_calls, live_count, packing_calls
 from tests.tensorflow.oracle import assert_all_close, normal
 
 MAP = ChannelMap.grouped(16, 16, 2)

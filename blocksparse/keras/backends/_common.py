@@ -36,13 +36,14 @@ class LayerOp:
     ) -> None:
         self.kernel_map, self.window, self.is_transposed = kernel_map, window, is_transposed
         self.channels_last, self.cudnn_rule, self.options = data_format == "channels_last", cudnn_rule, options
-        self.start(data_format)
+        self.data_format = data_format
+        self.start()
 
     def move(self, kernel_map: ChannelMap, kernel: keras.Variable) -> None:
         """To a map of as many pairs. Traces that were made while it `follows_moves` get it, and no other may run on."""
         self.forget_traces()
         self.kernel_map = kernel_map
-        self.start("channels_last" if self.channels_last else "channels_first")
+        self.start()
         if self._slot:
             self._slot.fill(self.spec.channel_tables)
 
@@ -51,11 +52,10 @@ class LayerOp:
         self._slot = self._slot or Slot(glue, self.spec.channel_tables)
         return self._slot.token
 
-    def start(self, data_format: str) -> None:
-        raise NotImplementedError
-
-    def spec_for_any_size(self, data_format: str) -> Spec:
-        return Spec.for_any_size(self.kernel_map, self.window, data_format, cudnn_rule=self.cudnn_rule, **self.options)
+    def start(self) -> None:
+        """Describes the op for the current map."""
+        options = self.options | {"cudnn_rule": self.cudnn_rule}
+        self.spec = Spec.for_any_size(self.kernel_map, self.window, self.data_format, **options)
 
     def __call__(self, images: Any, kernel: Any, epilogue: Epilogue, size: Shape, prepare: bool) -> Any:
         """`size` is that of the image that the window slides over. `prepare` says that the weights may come again."""
@@ -75,8 +75,6 @@ class LayerOp:
         """Has those that do not follow moves traced again, where the framework can. Raises if one would be left."""
 
     # The rest is the same for every op. Only TensorFlow differs from these.
-
-    end_of_data: tuple[type[Exception], ...] = (StopIteration,)  # what a training step raises then
 
     @staticmethod
     def supports_jit() -> bool:

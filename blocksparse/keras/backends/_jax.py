@@ -19,9 +19,6 @@ from ._common import LayerOp, finish
 class Op(LayerOp):
     _has_fixed_traces = False
 
-    def start(self, data_format: str) -> None:
-        self.spec = self.spec_for_any_size(data_format)
-
     def __call__(self, images: Any, kernel: Any, epilogue: Epilogue, size: Any, prepare: bool) -> Any:
         """One custom call, unless JAX asks for a derivative, which then comes from the stock ops."""
         pass_name, image_size = ("bprop", size) if self.is_transposed else ("fprop", ())

@@ -6,20 +6,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ... import tensorflow as _ops
 from ...core._epilogue import Epilogue
 from ...lut import ChannelMap, Plan
+from ...tensorflow import HOST, Convolution, as_images, batch_norm
+from ...tensorflow import Epilogue as OpEpilogue
 from ...tensorflow.library import glue, has_a_gpu, has_an_unused_gpu
 from . import _tensorflow_traces
 from ._common import Function, LayerOp, Shape
 
 
 class Op(LayerOp):
-    end_of_data = (StopIteration, tf.errors.OutOfRangeError)  # by Keras's version
-
-    def start(self, data_format: str) -> None:
-        self.spec = self.spec_for_any_size(data_format)
-        self.any_size = _ops.Convolution(**self.spec.attributes())
+    def start(self) -> None:
+        super().start()
+        self.any_size = Convolution(**self.spec.attributes())
 
     def move(self, kernel_map: ChannelMap, kernel: Any) -> None:
         _tensorflow_traces.stop(self, kernel.value, self._slot.token if self._slot else None)
@@ -36,14 +35,14 @@ class Op(LayerOp):
                 _tensorflow_traces.note(self, images.graph)
             if None not in size:
                 plan = Plan(self.kernel_map, self.window.on(size), self.cudnn_rule)
-                convolution = _ops.Convolution.for_plan(plan, convolution.data_format, **self.options)
+                convolution = Convolution.for_plan(plan, convolution.data_format, **self.options)
         image_size = self._filled(size, images) if self.is_transposed else None
-        return convolution.fused(images, kernel, _ops.Epilogue(**vars(epilogue)), image_size, prepare)
+        return convolution.fused(images, kernel, OpEpilogue(**vars(epilogue)), image_size, prepare)
 
     def _filled(self, size: Shape, images: tf.Tensor) -> tf.Tensor:
         """The output's size as a tensor. Its known axes stay constants, which shape inference can read."""
         shape = tf.shape(images, tf.int64) if None in size else None
-        with tf.device(_ops.HOST):
+        with tf.device(HOST):
             if shape is None:
                 return tf.constant(size, tf.int64)
             given = tf.unstack(shape)[1 if self.channels_last else 2 :]
@@ -74,7 +73,7 @@ class Op(LayerOp):
 
     @staticmethod
     def as_images(name: str, value: Any, rank: int) -> Any:
-        tensor = _ops.as_images(name, value)
+        tensor = as_images(name, value)
         return tf.ensure_shape(tensor, [None] * rank) if tensor.shape.rank is None else tensor
 
     @staticmethod
@@ -89,9 +88,9 @@ class Op(LayerOp):
 
     @staticmethod
     def normalise(sums: Any, epilogue: Epilogue) -> tuple[Any, Any, Any]:
-        own = _ops.Epilogue(**vars(epilogue))
+        own = OpEpilogue(**vars(epilogue))
         if not has_a_gpu():
-            return _ops.batch_norm.train(sums, own)
+            return batch_norm.train(sums, own)
         outputs, mean, unbiased, *_ = tf.raw_ops.FusedBatchNormV3(
             x=sums, scale=own.vectors["gamma"], offset=own.vectors["beta"], mean=[], variance=[], epsilon=own.epsilon
         )

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from ..layers._live_objects import live_objects
+from .._private import live_objects
 
 # The ops whose blocks each graph holds.
 _ops_in: weakref.WeakKeyDictionary[tf.Graph, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()

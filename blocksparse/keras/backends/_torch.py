@@ -16,7 +16,7 @@ from ._common import LayerOp, finish
 class Op(LayerOp):
     can_follow_moves = False
 
-    def start(self, data_format: str) -> None:
+    def start(self) -> None:
         self._runner = runner_of(Description(self.kernel_map, self.window, None, self.options, self.cudnn_rule))
         self.spec = self._runner.spec
 

@@ -2,20 +2,15 @@
 
 import inspect
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import keras
 import numpy as np
 
+from .._private import authors_attributes, copy_trainable, layers_within, shallow_copy
 from ._holders import leaves_of
 
 _PLAIN_DATA = (type(None), bool, int, float, complex, str, bytes, np.ndarray, np.generic)
-
-
-def layers_within(layer: keras.Layer) -> list[keras.Layer]:
-    """The layer itself, and then all that it holds, however deep."""
-    return list(layer._flatten_layers())
 
 
 def copy_whole(value: Any) -> Any:
@@ -32,17 +27,17 @@ def copy_whole(value: Any) -> Any:
 def copy_without_state(layer: Any) -> Any:
     """A layer with no variables has nothing to keep apart, so it need not rely on its configuration."""
     if not isinstance(layer, keras.Layer):  # an operation, whose configuration may leave out arguments
-        return _shallow_copy(layer)
+        return shallow_copy(layer)
     if type(layer) is keras.layers.TimeDistributed:
         return distributed_like(layer, copy_without_state(layer.layer), layer.name)
     is_stateless = not layer.variables
-    if is_stateless and (not _is_stock(layer) or isinstance(layer, keras.layers.Lambda) or hasattr(layer, "adapt")):
-        return _shallow_copy(layer)
+    if is_stateless and (not is_stock(layer) or isinstance(layer, keras.layers.Lambda) or hasattr(layer, "adapt")):
+        return shallow_copy(layer)
     try:
         return from_own_config(layer)
     except Exception as problem:  # a user's get_config can raise anything
         if is_stateless:
-            return _shallow_copy(layer)
+            return shallow_copy(layer)
         raise ValueError(
             f"layer {layer.name!r} cannot be rebuilt from its configuration. It needs a get_config that gives all "
             f"its arguments. The cause: {problem}"
@@ -52,10 +47,10 @@ def copy_without_state(layer: Any) -> Any:
 def from_own_config(layer: Any, **changes: Any) -> Any:
     """A new layer like this one. Its custom objects are at hand, so they need not be registered for saving."""
     with keras.saving.custom_object_scope(_custom_objects(layer)):
-        if not _is_stock(layer):
+        if not is_stock(layer):
             return type(layer).from_config(layer.get_config() | changes)
         # A stock layer takes its functions as they are. A lambda has no configuration, and a name may mean another.
-        bare = _shallow_copy(layer)
+        bare = shallow_copy(layer)
         for name, value in vars(layer).items():
             if _is_function_argument(name, value):
                 vars(bare)[name] = keras.activations.linear if name.endswith("activation") else None
@@ -88,16 +83,17 @@ def copy_state(layer: keras.Layer, copy: keras.Layer) -> None:
         copied_part.load_own_variables(
             {key: value.numpy() if isinstance(value, keras.Variable) else value for key, value in store.items()}
         )
-        copied_part._trainable, copied_part.name = part.trainable, part.name  # a custom layer numbers its parts anew
+        copy_trainable(part, copied_part)
+        copied_part.name = part.name  # a custom layer numbers its parts anew
         for variable, copied_variable in zip(_loose_variables(part), _loose_variables(copied_part), strict=True):
             copied_variable.assign(variable.numpy())
-        if not _is_stock(part):
+        if not is_stock(part):
             vars(copied_part).update(_plain_attributes(part))
     for weight, copied_weight in zip(layer.weights, copy.weights, strict=True):
         copied_weight.trainable = weight.trainable
 
 
-def _is_stock(value: Any) -> bool:
+def is_stock(value: Any) -> bool:
     return str(_definition_of(value).__module__).startswith(("keras.", "blocksparse."))
 
 
@@ -114,16 +110,9 @@ def _is_function_argument(name: str, value: Any) -> bool:
 def _custom_objects(layer: keras.Layer) -> dict[str, Any]:
     """The classes and functions within a layer that are not Keras's, by the names that a configuration has for them."""
     values = [value for part in layers_within(layer) for value in (part, *vars(part).values())]
-    custom = {_definition_of(value) for value in values if callable(value) and not _is_stock(value)}
+    custom = {_definition_of(value) for value in values if callable(value) and not is_stock(value)}
     custom = {getattr(definition, "_original_class", definition) for definition in custom}
     return {keras.saving.get_registered_name(definition): definition for definition in custom}
-
-
-def _shallow_copy(layer: Any) -> Any:
-    """With calls of its own, so that its `output` is in the new model. `copy.copy` would go through saving."""
-    copy = object.__new__(type(layer))
-    vars(copy).update(vars(layer), _inbound_nodes=[], _outbound_nodes=[], _losses=[], _loss_ids=set())
-    return copy
 
 
 def _loose_variables(layer: keras.Layer) -> list[Any]:
@@ -134,11 +123,7 @@ def _loose_variables(layer: keras.Layer) -> list[Any]:
 
 def _plain_attributes(layer: keras.Layer) -> Iterator[tuple[str, Any]]:
     """A custom layer's configuration may miss some, or they may have been drawn at random or changed since."""
-    for name, value in vars(layer).items():
-        if name in attributes_of_keras(isinstance(layer, keras.Model)) or name.startswith(
-            "_self_"
-        ):  # TensorFlow's tracking
-            continue
+    for name, value in authors_attributes(layer).items():
         if (leaves := leaves_of(value)) and all(map(_is_plain_data, leaves)):
             yield name, value
 
@@ -148,12 +133,3 @@ def _is_plain_data(value: Any) -> bool:
         keras.ops.is_tensor(value) and not hasattr(value, "assign") and not getattr(value, "requires_grad", False)
     )
     return isinstance(value, _PLAIN_DATA) or is_constant
-
-
-@cache
-def attributes_of_keras(of_a_model: bool) -> frozenset[str]:
-    """A copy of a model is not compiled."""
-    bare = type("Bare", (keras.Model if of_a_model else keras.Layer,), {})(name="bare")
-    if of_a_model:
-        bare.compile(optimizer=None, jit_compile=False)
-    return frozenset(vars(bare))

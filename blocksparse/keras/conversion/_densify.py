@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from ...graph._nodes import reordered
 from ...lut import ChannelMap, Window
+from .._private import Node, layers_within
 from ..layers import BlocksparseConvTranspose
-from ._copies import copy_whole, layers_within
+from ._copies import copy_whole
 from ._stock import (
     DEPTHWISE,
     PLAIN,
@@ -23,7 +24,7 @@ from ._stock import (
     assign_weights,
     common_arguments,
 )
-from ._structure import Node, Rewrite, Structure, named_arguments
+from ._structure import Rewrite, Structure, named_arguments
 from ._writer import changed_copy
 
 _CROPPING = (stock.Cropping1D, stock.Cropping2D, stock.Cropping3D)

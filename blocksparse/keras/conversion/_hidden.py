@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import keras
 
-from .._private import compute_output_spec
+from .._private import attributes_of, compute_output_spec, inner_layers, layers_within
 from ..layers._overrides import overridden
-from ._copies import layers_within
-from ._holders import attributes_of, leaves_of
+from ._holders import leaves_of
 
 
 class Call(NamedTuple):
@@ -54,7 +53,7 @@ def calls_within(holder: keras.Layer, arguments: Any) -> dict[keras.Layer, list[
 
 def replaceable_parts(holder: keras.Layer) -> Iterator[keras.Layer]:
     """Those that it holds by attributes alone, and none of whose weights it holds as well."""
-    leaves = {id(leaf) for _, value in attributes_of(holder) for leaf in leaves_of(value)}
-    for part in holder._layers:
+    leaves = {id(leaf) for leaf in leaves_of(attributes_of(holder))}
+    for part in inner_layers(holder):
         if id(part) in leaves and not any(id(weight) in leaves for weight in part.weights):
             yield part

@@ -58,7 +58,9 @@ class KerasNetwork(Network):
 
         def convolve(images: Any) -> Any:
             cast = partial(ops.cast, dtype=images.dtype)
-            images = ops.pad(images, layer._compute_causal_padding()) if layer.padding == "causal" else images
+            if layer.padding == "causal":
+                sides = [(0, 0), (layer.dilation_rate[0] * (layer.kernel_size[0] - 1), 0)]
+                images = ops.pad(images, [*sides, (0, 0)] if layer.data_format == "channels_last" else [(0, 0), *sides])
             sums = ops.conv(images, cast(kernel), layer.strides, padding, layer.data_format, layer.dilation_rate)
             return sums if added is None else sums + cast(added)
 

@@ -7,11 +7,11 @@ import keras
 import numpy as np
 
 from ...lut.integers import is_sequence
-from .._private import Functional
-from ._copies import copy_whole, layers_within
+from .._private import Functional, Node, copy_trainable, in_mode, is_masked, layers_within, nodes_in_order
+from ._copies import copy_whole
 from ._hidden import is_linear
 from ._stock import PLAIN, any_shape, assign_weights
-from ._structure import Node, Rewrite, Structure, is_graph, nodes_in_order, runs_its_graph
+from ._structure import Rewrite, Structure, is_graph, runs_its_graph
 
 _OWN_BEHAVIOUR = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics", "compute_mask")
 
@@ -71,8 +71,7 @@ def _traced(layer: Any, node: Node) -> keras.Model | None:
         inputs = keras.Input(
             batch_shape=source.shape, dtype=layer.input_dtype if "float" in source.dtype else source.dtype
         )
-        mode = {"training": training} if layer._call_has_training_arg else {}
-        return keras.Model(inputs, copy.call(inputs, **mode), name=layer.name)
+        return keras.Model(inputs, copy.call(inputs, **in_mode(layer, training)), name=layer.name)
 
     try:
         twin = trace(None)
@@ -87,7 +86,7 @@ def _traced(layer: Any, node: Node) -> keras.Model | None:
         keras.tree.map_structure(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), got, want)
     except Exception:  # a user's call can raise anything, as TensorFlow's own ops do on Keras's symbolic tensors
         return None
-    twin._trainable = layer.trainable
+    copy_trainable(layer, twin)
     return twin if set(map(id, twin.variables)) == set(map(id, copy.variables)) else None
 
 
@@ -119,10 +118,8 @@ def with_pointwise_convolutions(structure: Structure, excluded: Collection[str])
     twins = {}
     for layer, rank in dense_layers_on_images(structure).items():
         # A convolution would drop a mask, and a constraint's axes would mean others.
-        is_masked = any(
-            getattr(node.input_tensors[0], "_keras_mask", None) is not None for node in structure.nodes.get(layer, [])
-        )
-        if layer.name in excluded or is_masked or layer.kernel_constraint is not None:
+        has_mask = any(is_masked(node.input_tensors[0]) for node in structure.nodes.get(layer, []))
+        if layer.name in excluded or has_mask or layer.kernel_constraint is not None:
             continue
         names = ["use_bias", "trainable", "name", "activity_regularizer", "bias_constraint"]
         names.extend(f"{weight}_{part}" for weight in ("kernel", "bias") for part in ("initializer", "regularizer"))

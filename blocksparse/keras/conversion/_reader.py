@@ -12,8 +12,8 @@ from ...graph import ROLES, Activation, Add, Affine, Convolution, Graph, Opaque,
 from ...graph import Node as GraphNode
 from ...lut import Window
 from ...pruning._network import INPUT
-from .._private import AddOperation
-from ._activations import is_relu_layer, read_activation
+from .._private import AddOperation, Node, nodes_in_order, producer_of, wired
+from ..layers._activations import is_relu_layer, read_activation
 from ._stock import (
     PLAIN,
     SEPARABLE,
@@ -25,7 +25,7 @@ from ._stock import (
     kernel_of,
     read_kernel,
 )
-from ._structure import Node, Structure, is_graph, named_arguments, nodes_in_order, wired
+from ._structure import Structure, is_graph, named_arguments
 
 _MIXING_ACTIVATIONS = ("softmax", "log_softmax", "glu", "sparsemax")
 
@@ -75,11 +75,8 @@ class Reader:
     def _add_model(self, model: keras.Model) -> None:
         self._waiting.remove(model)
         for node in (node for node in nodes_in_order(model) if not node.is_input):
-            inner, inputs, outputs = (
-                node.operation,
-                self._keys(model, node.input_tensors),
-                self._keys(model, node.outputs),
-            )
+            inner = node.operation
+            inputs, outputs = self._keys(model, node.input_tensors), self._keys(model, node.outputs)
             sources = [self._sources.get(key, frozenset([key])) for key in inputs]
             self._sources |= dict.fromkeys(outputs, frozenset().union(*sources))
             if is_graph(inner) and inner in self._waiting and len(self._structure.nodes[inner]) == 1:
@@ -154,11 +151,12 @@ class Reader:
         if type(step) is keras.layers.BatchNormalization and is_called_once:
             rank, variance = len(node.outputs[0].shape), _as_array(step.moving_variance)
             if (axis := step.axis % rank) in (1, rank - 1):
+                options["stays"] = stays or not self._folds
                 return Affine(
                     gains=(_as_array(step.gamma) if step.scale else 1) / np.sqrt(variance + step.epsilon),
                     channels_last=axis == rank - 1,
                     treats_channels_alike=_is_symmetric(step, "gamma", "beta"),
-                    **options | {"stays": stays or not self._folds},
+                    **options,
                 )
         elif type(step) in (keras.layers.Add, AddOperation) and _adds_alike(node, is_of_same_inputs):
             return Add(**options)
@@ -166,7 +164,7 @@ class Reader:
             sides = tuple(map(tuple, np.reshape(step.padding, (-1, 2)).tolist()))
             return Padding(sides=sides, channels_last=step.data_format == "channels_last", **options)
         elif found := read_activation(step):
-            before = node.input_tensors[0]._keras_history.operation
+            before = producer_of(node.input_tensors[0])
             if is_relu_layer(step) and is_called_once and type(before) is keras.layers.BatchNormalization:
                 options["stays"] = stays
             return Activation(function=found[0], slope=found[1], **options)

@@ -12,7 +12,8 @@ from ...pruning._outputs import Outputs
 from ...pruning._samples import Array, Input, read_samples
 from ...pruning._state import keeping_attributes, keeping_random_state
 from ...pruning._structures import floats_in
-from ._copies import layers_within
+from .._private import in_mode, layers_within
+from ._copies import is_stock
 
 
 def samples_for(model: keras.Model, data: Any) -> Array:
@@ -46,10 +47,9 @@ def _key_of(model: keras.Model) -> str | None:
 
 
 @contextmanager
-def keeping_state(*models: keras.Model) -> Iterator[None]:
+def keeping_state(model: keras.Model) -> Iterator[None]:
     """Puts back what custom layers keep on themselves as they run, and the global random generators."""
-    layers = (layer for model in models for layer in layers_within(model) if layer.built)
-    custom = [layer for layer in layers if not type(layer).__module__.startswith(("keras.", "blocksparse."))]
+    custom = [layer for layer in layers_within(model) if layer.built and not is_stock(layer)]
     with keeping_attributes(custom), keeping_random_state():
         yield
 
@@ -92,7 +92,7 @@ class Floats(keras.Model):
 
     def call(self, images: Any) -> Any:
         inputs = {key: images} if (key := _key_of(self.inner)) else images
-        outputs = self.inner(inputs, **{"training": False} if self.inner._call_has_training_arg else {})
+        outputs = self.inner(inputs, **in_mode(self.inner, False))
         return [keras.ops.cast(own, "float32") for own in floats_in(keras.tree.flatten(outputs)).values()]
 
 

@@ -15,9 +15,9 @@ from ...pruning._measurements import measure
 from ...pruning._network import Network
 from ...pruning._samples import Array
 from ...pruning._state import keeping_random_state
-from ._copies import layers_within
+from .._private import layers_within
 from ._densify import convolution_name, with_stock_layers
-from ._holders import is_converted
+from ._holders import Converted
 from ._network import KerasNetwork
 from ._opening import dense_layers_on_images, enclosed, inlined, is_subclassed, with_pointwise_convolutions
 from ._reader import Reader
@@ -114,8 +114,8 @@ class _KerasModel(_sparsify.FrontEnd):
     def write(self, graph: Graph) -> keras.Model:
         sparse = write(self._structure, graph, self._reader.tensors, self.settings.algorithm, self.settings.calibrates)
         replaced = {own.name for own in graph.convolutions if own.is_replaced} - {own.name for own in self._excluded}
-        for holder in filter(is_converted, Structure(sparse, looks_inside=True).untraceable):
-            if names := replaced & {layer.name for layer in layers_within(holder)}:
+        for holder in Structure(sparse, looks_inside=True).untraceable:
+            if isinstance(holder, Converted) and (names := replaced & {own.name for own in layers_within(holder)}):
                 raise _NeedsItsLayers(*names)
         return sparse.layers[-1] if is_subclassed(self._model) else sparse
 

@@ -9,8 +9,8 @@ from keras import layers as stock
 from numpy.typing import NDArray
 
 from ...pruning import Kernel
+from .._private import layers_within
 from ..layers import BlocksparseConv, BlocksparseConvTranspose
-from ._copies import layers_within
 from ._structure import Structure
 
 # By rank, from 1.

@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 import keras
 
-from .._private import Functional
-from ._copies import copy_state, copy_whole, copy_without_state, distributed_like, layers_within
+from .._private import Functional, Node, inner_layers, layers_within, made_like, nodes_in_order, producer_of, wired
+from ._copies import copy_state, copy_whole, copy_without_state, distributed_like
 from ._hidden import Call, calls_within, is_linear, replaceable_parts
-from ._holders import replace_parts
-from ._subclasses import copy_attributes, held_layers, made_like, refuse_saving_without_graph
-
-Node = Any  # Keras's record of one call of a layer or operation
+from ._holders import as_converted, replace_parts
+from ._subclasses import copy_attributes, held_layers, refuse_saving_without_graph
 
 
 class Rewrite(NamedTuple):
@@ -39,7 +37,7 @@ def named_arguments(node: Node) -> dict[str, Any]:
 def runs_its_graph(layer: Any) -> bool:
     """Whether a layer is a Functional or Sequential model, of a class that has no `call` of its own."""
     if isinstance(layer, keras.Sequential):
-        return type(layer).call is keras.Sequential.call and layer._functional is not None
+        return type(layer).call is keras.Sequential.call and wired(layer) is not None
     return isinstance(layer, Functional) and type(layer).call is Functional.call
 
 
@@ -65,7 +63,7 @@ class Structure:
     def __init__(self, model: Any, looks_inside: bool = False) -> None:
         if not isinstance(model, keras.Model):
             raise TypeError(f"model must be a keras.Model, got {type(model).__name__}")
-        if isinstance(model, keras.Sequential) and model._functional is None:
+        if isinstance(model, keras.Sequential) and wired(model) is None:
             raise ValueError(f"model {model.name!r} has no input shape yet: begin it with keras.Input, or call it once")
         if not runs_its_graph(model):
             raise ValueError(
@@ -83,7 +81,7 @@ class Structure:
         self.untraceable: dict[keras.Layer, Exception] = {}  # custom layers
         self._hidden_calls: dict[keras.Layer, list[Call]] = {}
         for layer, nodes in list(self.nodes.items()) if looks_inside else ():
-            if isinstance(layer, keras.Layer) and not is_graph(layer) and layer._layers and nodes[0].operation is layer:
+            if isinstance(layer, keras.Layer) and not is_graph(layer) and nodes[0].operation is layer:
                 self._look_into(layer, nodes)
 
     def _look_into(self, holder: keras.Layer, nodes: list[Node]) -> None:
@@ -165,17 +163,6 @@ def _outer_layers(model: keras.Model) -> Iterator[Any]:
         yield from _outer_layers(layer) if is_graph(layer) else [layer]
 
 
-def nodes_in_order(model: keras.Model) -> list[Node]:
-    """Each comes after those that it reads from."""
-    by_depth = wired(model)._nodes_by_depth
-    return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
-
-
-def wired(model: keras.Model) -> Any:
-    """The Functional model that holds its graph."""
-    return model._functional if isinstance(model, keras.Sequential) else model
-
-
 def _as_one(old: keras.Layer, layers: Sequence[keras.Layer]) -> keras.Layer:
     if len(layers) == 1:
         return layers[0]
@@ -191,6 +178,7 @@ class _Rebuilding:
         self._changed = {*self._hidden, *(unwrapped(node.operation) for node in self._rewrites)}
         self._copies: dict[Any, Any] = {}
         self._rewritten = {node.operation: node for node, own in self._rewrites.items() if len(own.nodes) == 1}
+        self._inner_holders: dict[int, keras.Layer] = {}  # several layers may hold the same one
         self._wrappers: dict[tuple[Any, Any], keras.Layer] = {}
 
     def run(self, model: keras.Model) -> keras.Model:
@@ -222,16 +210,20 @@ class _Rebuilding:
         return copy_whole(layer)
 
     def _replace_within(self, holder: keras.Layer, copy: keras.Layer) -> None:
-        parts = {}
-        for place, part in enumerate(holder._layers):
+        parts, copies = {}, inner_layers(copy)
+        for place, part in enumerate(inner_layers(holder)):
             if part in self._hidden:
                 parts[place] = self._hidden[part]
-            elif not self._changed.isdisjoint(layers_within(part)[1:]):
-                if not is_graph(part):
-                    self._replace_within(part, copy._layers[place])
-                parts[place] = self._copy(part) if is_graph(part) else copy._layers[place]
+            elif self._holds_changes(part) and is_graph(part):
+                parts[place] = self._copy(part)
+            elif self._holds_changes(part):
+                parts[place] = self._inner_holders.setdefault(id(vars(copies[place])), as_converted(copies[place]))
+                self._replace_within(part, parts[place])
         if parts:
             replace_parts(copy, parts)
+
+    def _holds_changes(self, layer: Any) -> bool:
+        return isinstance(layer, keras.Layer) and not self._changed.isdisjoint(layers_within(layer)[1:])
 
     def _copy(self, layer: Any) -> Any:
         if layer in self._rewritten:  # called by a further model, which a subclass holds
@@ -239,7 +231,8 @@ class _Rebuilding:
         if (inner := unwrapped(layer)) is not layer:
             return self._wrapped(layer, self._copy(inner), layer.name)
         if layer not in self._copies:
-            self._copies[layer] = self._copy_model(layer) if is_graph(layer) else copy_without_state(layer)
+            copy = self._copy_model(layer) if is_graph(layer) else copy_without_state(layer)
+            self._copies[layer] = as_converted(copy) if self._holds_changes(layer) and not is_graph(layer) else copy
         return self._copies[layer]
 
     def _wrapped(self, wrapper: keras.Layer, layer: keras.Layer, name: str) -> keras.Layer:
@@ -259,7 +252,7 @@ class _Rebuilding:
 
     def _copy_model(self, model: keras.Model) -> keras.Model:
         graph = wired(model)
-        inputs = keras.tree.map_structure(lambda x: copy_without_state(x._keras_history.operation).output, graph.input)
+        inputs = keras.tree.map_structure(lambda x: copy_without_state(producer_of(x)).output, graph.input)
         # A rewrite runs where its chain ended, since only there is its residual sure to exist.
         nodes = [node for node in nodes_in_order(model) if not node.is_input]
         nodes = [node for node in nodes if node not in self._rewrites or node is self._rewrites[node].nodes[-1]]
@@ -273,7 +266,6 @@ class _Rebuilding:
                 tensors.update(zip(map(id, node.outputs), keras.tree.flatten(self._call(node, tensors)), strict=False))
             outputs = keras.tree.map_structure(lambda tensor: tensors[id(tensor)], graph.output)
             copy = made_like(model, Functional, inputs, outputs)
-        copy._trainable = model.trainable  # the property would overwrite each layer's own
         return copy
 
     def _call(self, node: Node, tensors: dict[int, keras.KerasTensor]) -> Any:

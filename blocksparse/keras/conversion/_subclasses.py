@@ -1,37 +1,19 @@
 """Subclasses of Functional and Sequential models that leave `call` alone, such as a `Trainer(inputs, outputs)`."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, NoReturn
 
 import keras
 
-from ._copies import attributes_of_keras
-from ._holders import attributes_of, leaves_of
-
-_LEFT_BY_RUNS = ("history", "stop_", "_jax_state", "_eval_epoch_iterator", "_compile", "_loss_tracker")
-
-
-def own_attributes(model: keras.Model) -> dict[str, Any]:
-    """What the subclass adds to a graph."""
-    known = attributes_of_keras(True) | _attributes_of_graphs()
-    return {name: own for name, own in attributes_of(model) if name not in known and not name.startswith(_LEFT_BY_RUNS)}
+from .._private import authors_attributes, copy_own_weights
+from ._holders import leaves_of, map_leaves
 
 
 def held_layers(model: keras.Model) -> list[keras.Layer]:
     """Those that its attributes name. Its methods may call them, so each must keep its results."""
-    return [leaf for leaf in leaves_of(own_attributes(model)) if isinstance(leaf, keras.Layer)]
-
-
-def made_like(model: keras.Model, base: Any, *graph: Any) -> keras.Model:
-    """Of the same class, around other layers. Its own constructor may take anything, or build the old ones."""
-    kind: Any = type(model)
-    copy = kind.__new__(kind)
-    base.__init__(copy, *graph, name=model.name)
-    vars(copy)["_auto_config"] = model._auto_config
-    return copy
+    return [leaf for leaf in leaves_of(authors_attributes(model, is_graph=True)) if isinstance(leaf, keras.Layer)]
 
 
 def copy_attributes(model: keras.Model, copy: keras.Model, copy_layer: Callable[[keras.Layer], keras.Layer]) -> None:
@@ -39,12 +21,6 @@ def copy_attributes(model: keras.Model, copy: keras.Model, copy_layer: Callable[
     copies: dict[int, Any] = {}
 
     def copied(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: copied(own) for key, own in value.items()}
-        if isinstance(value, tuple):
-            return getattr(value, "_make", tuple)(map(copied, value))
-        if isinstance(value, list):
-            return list(map(copied, value))
         if value is model:
             return copy
         if inspect.ismethod(value) and isinstance(value.__self__, keras.Layer | keras.Metric):
@@ -58,11 +34,9 @@ def copy_attributes(model: keras.Model, copy: keras.Model, copy_layer: Callable[
             copies[id(value)] = copy_layer(value) if isinstance(value, keras.Layer) else _with_own_state(value, model)
         return copies[id(value)]
 
-    for name, value in own_attributes(model).items():
-        setattr(copy, name, copied(value))
-    for weight in (*model._trainable_variables, *model._non_trainable_variables):
-        if id(weight) not in copies:  # add_weight needs no attribute
-            copy._track_variable(copied(weight))
+    for name, value in authors_attributes(model, is_graph=True).items():
+        setattr(copy, name, map_leaves(copied, value))
+    copy_own_weights(model, copy, copied, copies)
 
 
 def refuse_saving_without_graph(copy: keras.Model) -> None:
@@ -96,10 +70,3 @@ def _with_own_state(value: Any, model: keras.Model) -> Any:
             f"the {type(value).__name__} of model {model.name!r} cannot be rebuilt from its configuration. It needs a "
             f"get_config that gives all its arguments. The cause: {problem}"
         ) from problem
-
-
-@cache
-def _attributes_of_graphs() -> frozenset[str]:
-    inputs, layer = keras.Input((1,), name="bare"), keras.layers.Identity(name="identity")
-    models = keras.Model(inputs, layer(inputs), name="bare"), keras.Sequential([inputs, layer], name="bare")
-    return frozenset(name for model in models for name in vars(model))

@@ -71,10 +71,8 @@ def _extended(own: Convolution) -> keras.Layer:
 def _twins(own: Convolution, algorithm: str) -> list[keras.Layer]:
     """The layers that take a stock one's place: two for a separable one, and else one."""
     layer, arguments = own.origin, {"activation": copy_whole(own.origin.activation)} | _taken_in(own)
-    kind, is_separable = (
-        BlocksparseConvTranspose if is_transposed(layer) else BlocksparseConv,
-        isinstance(layer, SEPARABLE),
-    )
+    kind = BlocksparseConvTranspose if is_transposed(layer) else BlocksparseConv
+    is_separable = isinstance(layer, SEPARABLE)
     names = "kernel_size", "strides", "dilation_rate", *["output_padding"] * is_transposed(layer)
     geometry = {name: getattr(layer, name) for name in names} | {"padding": arguments.pop("padding", layer.padding)}
     twin = kind(

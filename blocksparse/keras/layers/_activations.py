@@ -1,31 +1,65 @@
-"""Which of Keras's activations run inside the kernels."""
+"""Recognises the activations that run inside our kernels, however a model spells them."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 
-from ...core._epilogue import ACTIVATION_NAMES, Epilogue
+from ...core._epilogue import ACTIVATION_NAMES, DEFAULT_SLOPE, Epilogue
+from .._private import ReluOperation, operations
+
+# `keras.ops.gelu` is left out: unlike the activation, it approximates unless told not to.
+_FUNCTIONS = {
+    **{getattr(keras.activations, name): name for name in ACTIVATION_NAMES[1:]},
+    **{getattr(keras.ops, name): name for name in ACTIVATION_NAMES[1:] if name != "gelu"},
+}
+_OPERATIONS = {
+    operations.Relu: "relu",
+    operations.Relu6: "relu6",
+    operations.Silu: "silu",
+    operations.HardSilu: "hard_silu",
+}
 
 
 def fuse(epilogue: Epilogue, activation: Any, dtype: str) -> Epilogue | None:
     """The epilogue ending in the activation, or None if that has to run after the op."""
-    kind = type(activation)
-    if not isinstance(activation, keras.Layer):
-        name = next((name for name in ACTIVATION_NAMES if activation is getattr(keras.activations, name)), None)
-        return None if name is None else replace(epilogue, activation=name)
+    if activation is keras.activations.linear:
+        return epilogue
     # Calling the layer would also convert its input, or add a loss.
-    if activation.compute_dtype != dtype or activation.activity_regularizer is not None:
+    if isinstance(activation, keras.Layer) and (activation.compute_dtype != dtype or activation.activity_regularizer):
         return None
-    if kind is keras.layers.Activation:
+    if type(activation) is keras.layers.Activation:
         return fuse(epilogue, activation.activation, dtype)
-    is_relu = kind is keras.layers.ReLU and activation.threshold == 0
-    if is_relu and (activation.max_value, activation.negative_slope) == (6, 0):
-        return replace(epilogue, activation="relu6")
-    if kind is keras.layers.LeakyReLU or (is_relu and activation.max_value is None):
-        slope = float(activation.negative_slope)
-        if slope == 0:
-            return replace(epilogue, activation="relu")
-        return replace(epilogue, activation="leaky_relu", negative_slope=slope) if 0 < slope < math.inf else None
-    return None
+    found = read_activation(activation)
+    return replace(epilogue, activation=found[0], negative_slope=found[1] or DEFAULT_SLOPE) if found else None
+
+
+def read_activation(step: Any) -> tuple[str, float] | None:
+    """The name and the slope of what a layer, an operation or a function computes."""
+    kind = type(step)
+    if kind is keras.layers.Activation:
+        is_plain = not isinstance(step.activation, keras.Layer) or step.activation.dtype_policy == step.dtype_policy
+        return read_activation(step.activation) if is_plain else None
+    if kind in (keras.layers.LeakyReLU, operations.LeakyRelu):
+        return _leaky(step.negative_slope)
+    if kind in (keras.layers.ReLU, ReluOperation) and step.threshold == 0:
+        if step.max_value is None:
+            return _leaky(step.negative_slope)
+        return ("relu6", 0) if (step.max_value, step.negative_slope) == (6, 0) else None
+    if kind is operations.Gelu:
+        return None if step.approximate else ("gelu", 0)
+    name = _OPERATIONS.get(kind) or next((name for function, name in _FUNCTIONS.items() if step is function), None)
+    return (name, DEFAULT_SLOPE) if name else None
+
+
+def is_relu_layer(step: Any) -> bool:
+    if type(step) is keras.layers.ReLU:
+        return (step.max_value, step.negative_slope, step.threshold) == (None, 0, 0)
+    return type(step) is keras.layers.Activation and step.activation is keras.activations.relu
+
+
+def _leaky(slope: Any) -> tuple[str, float] | None:
+    if not isinstance(slope, int | float | np.floating) or not 0 <= slope < float("inf"):
+        return None
+    return "leaky_relu" if slope else "relu", float(slope)

@@ -1,21 +1,11 @@
 """The kernel as a Keras wrapper, such as `SpectralNormalization`, expects to find it."""
 
-import sys
 from typing import Any
 
 import keras
 from keras import ops
 
 from ._kernel_layout import KernelLayout
-
-
-def is_asked_by_its_wrapper(layer: keras.Layer) -> bool:
-    """For a property of the layer: whether its own wrapper reads it. Keras never tells a layer of its wrapper."""
-    asker = sys._getframe(2)
-    if asker.f_code.co_varnames[:1] != ("self",):
-        return False
-    owner = asker.f_locals.get("self")
-    return isinstance(owner, keras.layers.Wrapper) and getattr(owner, "layer", None) is layer
 
 
 class DenseView:

@@ -8,16 +8,11 @@ from keras import ops
 
 from ...lut import ChannelMap
 from ...lut.integers import integer
+from .._private import AutocastScope, running_layer, unlocked
 from ..backends import op_class
 from . import _fingerprint
-from ._dense_view import DenseView, is_asked_by_its_wrapper
+from ._dense_view import DenseView
 from ._kernel_layout import Blocks, KernelLayout
-
-# Keras has no public way to read a variable uncast, and has moved its private one.
-try:
-    from keras.src.backend.common.autocast_scope import AutocastScope
-except ImportError:
-    from keras.src.backend.common.variables import AutocastScope
 
 
 class FlatKernelLayer(keras.layers.Layer):
@@ -34,14 +29,14 @@ class FlatKernelLayer(keras.layers.Layer):
 
     @property
     def kernel(self) -> Any:
-        """The blocks' weights, flat, with any LoRA update added. A wrapper of this layer gets Keras's layout."""
+        """The flat weights, with any LoRA update added. Its wrapper's `build` and `call` get Keras's layout."""
         if "kernel" not in vars(self):
             raise AttributeError(f"layer {self.name!r} has no kernel yet: call it, or its build method, first")
-        if is_asked_by_its_wrapper(self):
+        if isinstance(asker := running_layer(), keras.layers.Wrapper) and asker.layer is self:
             if self.lora_enabled:
                 raise ValueError(f"layer {self.name!r} uses LoRA, so its wrapper cannot change its kernel")
             return DenseView(self._stored_kernel, self._kernel_layout)
-        return self._read_kernel() if self.lora_enabled else self._stored_kernel
+        return self._flat_kernel()
 
     @kernel.setter
     def kernel(self, value: Any) -> None:
@@ -61,7 +56,7 @@ class FlatKernelLayer(keras.layers.Layer):
         >>> layer.dense_kernel().numpy().tolist()
         [[[1.0, 0.0], [0.0, 1.0]]]
         """
-        return self._built_layout().to_dense(ops.convert_to_tensor(self.kernel))
+        return self._built_layout().to_dense(ops.convert_to_tensor(self._flat_kernel()))
 
     def set_dense_kernel(self, kernel: Any, drop: bool = False) -> None:
         """Takes the weights from a kernel in Keras's layout. Blocks that hold the same pair share it equally.
@@ -102,16 +97,13 @@ class FlatKernelLayer(keras.layers.Layer):
             raise ValueError(f"layer {self.name!r} uses LoRA already")
         options = {"dtype": "float64" if self.variable_dtype == "float64" else "float32"}
         options["regularizer"] = self.kernel_regularizer
-        self._tracker.unlock()  # Keras has no public way to add weights to a built layer
-        try:
+        with unlocked(self):
             self.lora_kernel_a = self.add_weight(
                 name="lora_kernel_a", shape=(*filter_and_inputs, rank), initializer=a_initializer, **options
             )
             self.lora_kernel_b = self.add_weight(
                 name="lora_kernel_b", shape=(rank, outputs), initializer=b_initializer, **options
             )
-        finally:
-            self._tracker.lock()
         self._stored_kernel.trainable = False
         self.lora_enabled, self.lora_rank, self.lora_alpha = True, rank, rank if lora_alpha is None else lora_alpha
 
@@ -170,6 +162,9 @@ class FlatKernelLayer(keras.layers.Layer):
     def _stored_kernel(self) -> Any:
         return vars(self).get("kernel")
 
+    def _flat_kernel(self) -> Any:
+        return self._read_kernel() if self.lora_enabled else self._stored_kernel
+
     def _read_kernel(self) -> Any:
         kernel = read_uncast(self._stored_kernel)
         if not self.lora_enabled:
@@ -180,12 +175,9 @@ class FlatKernelLayer(keras.layers.Layer):
     def _assign_kernel(self, flat: Any) -> None:
         """The caller vouches that it belongs to this layer's blocks."""
         self._stored_kernel.assign(ops.convert_to_tensor(flat, self._stored_kernel.dtype))
-        self._own_kernel()
+        self._stored_kernel.assign(op_class().in_own_memory(read_uncast(self._stored_kernel)))
         if self.lora_enabled:
             self.lora_kernel_b.assign(ops.zeros_like(self.lora_kernel_b))
-
-    def _own_kernel(self) -> None:
-        self._stored_kernel.assign(op_class().in_own_memory(read_uncast(self._stored_kernel)))
 
     def _saved_weights(self) -> list[keras.Variable]:
         """In the order of release 0.1.0, which is Keras's: also those that a subclass adds, but none of LoRA's."""

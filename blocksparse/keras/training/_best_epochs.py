@@ -1,21 +1,18 @@
 """Keeps `EarlyStopping` and `ModelCheckpoint` from judging a model that is not yet pruned to its target."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from keras.callbacks import Callback, EarlyStopping, ModelCheckpoint
 
-from ..layers._live_objects import live_objects
-
 
 class Judges:
-    """Those in the same `fit` as a callback. Keras tells no callback of the others, but gives all the same `params`."""
+    """Those among the callbacks of a `fit`."""
 
-    def __init__(self, callback: Callback) -> None:
-        found = live_objects(EarlyStopping, ModelCheckpoint) if callback.params else []
-        ours = [own for own in found if getattr(own, "params", None) is callback.params]
-        self._stoppers = [own for own in ours if isinstance(own, EarlyStopping)]
-        self._savers = [own for own in ours if isinstance(own, ModelCheckpoint) and own.save_best_only]
+    def __init__(self, callbacks: Sequence[Callback] = ()) -> None:
+        self._stoppers = [own for own in callbacks if isinstance(own, EarlyStopping)]
+        self._savers = [own for own in callbacks if isinstance(own, ModelCheckpoint) and own.save_best_only]
         self._held: list[tuple[Callback, str, Any]] = []
 
     @property

@@ -2,29 +2,27 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import keras
 
 from ...lut.integers import integer
 from ...pruning import GradualMasks, Pruning, Schedule
+from .._private import callbacks_beside, optimizer_state_of, resumes_from_backup
 from ..backends import op_class
 from ..conversion._opening import enclosed
 from ..conversion._stock import SPARSE, find_convolutions, in_layout_of, kernel_of, read_exclusions, read_kernel
 from ..conversion._structure import Structure
 from ._best_epochs import Judges
-from ._hooks import LastWord, optimizer_state_of
 
 
-class GradualPruning(LastWord):
+class GradualPruning(keras.callbacks.Callback):
     """Zeroes the weakest blocks of a model's stock convolutions during `fit`, a few at a time, and holds them at zero.
 
     Afterwards `sparsify(model)` converts the model without loss. The schedule is Zhu and Gupta's cubic: fast at first,
     when there is much to spare. Frozen layers, and those that `sparsify` cannot convert, are left alone.
 
-    Pruning is part of each step, so other callbacks see pruned weights, averaged ones too, wherever they are listed. A
+    It runs before the other callbacks, wherever it is listed, so they see pruned weights, averaged ones too. A
     run that resumes carries on with its schedule. `EarlyStopping` and `ModelCheckpoint(save_best_only=True)` count only
     what comes at the target density.
 
@@ -70,70 +68,50 @@ class GradualPruning(LastWord):
         self.progress = 0.0
         self._schedule: Schedule | None = None
         self._epoch = self._epochs_done = 0  # as `fit` counts them, and over all its calls
-        self._set_aside: list[Any] = []  # the model's own train_function, while ours stands in for it
-        self._judges: Judges | None = None
+        self._is_ready, self._judges = False, Judges()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._is_ready = self._is_before_history = False
-        self._restore_train_function()
-        self._release_judges()
-        self._judges = Judges(self)
+        """Moves to the head of the callbacks, and leaves `_finish` at their end, since others may restore weights."""
+        self._judges.release()
+        others = callbacks_beside(self)
+        self._is_ready, self._judges = False, Judges(others)
+        lists = [own for own in others if isinstance(own, keras.callbacks.CallbackList)]  # they may be nested
+        self._is_listed = bool(lists)
+        for own in lists:  # each gets a new list, since Keras is going through the old one
+            own.callbacks = sorted(own.callbacks, key=lambda other: other is not self and other not in lists)
+            if not any(own in outer.callbacks for outer in lists):
+                own.callbacks.append(keras.callbacks.LambdaCallback(on_train_end=lambda _: self._finish()))
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch
         self._epochs_done = max(epoch, self._epochs_done)  # a further `fit` may count from 0 again
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        """Makes pruning part of the coming step, so that every callback finds it done, wherever it is listed."""
         if not self._is_ready:  # only now, since other callbacks restore and swap weights as an epoch begins
             self._get_ready()
-        self._release_judges()  # so that a step that fails or is interrupted leaves them as they were
-        model = self._trained
-        self._set_aside.append(step := model.train_function)
-
-        def step_and_prune(*arguments: Any) -> Any:
-            self._restore_train_function()
-            prune = partial(self._advance_to_end_of, batch + model.steps_per_execution - 1)
-            if keras.config.backend() == "jax":
-                logs, state = step(*arguments)
-                return logs, _on_state(prune, model, state)
-            try:
-                logs = step(*arguments)
-            except op_class().end_of_data:  # the end of an epoch of unknown length
-                self._advance(self._epochs_done + 1)
-                self._hold_judges_until_the_target()
-                raise
-            prune()
-            return logs
-
-        model.train_function = step_and_prune
+        self._judges.release()  # so that a step that fails or is interrupted leaves them as they were
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._set_aside or not self._is_ready:  # a loop of the user's own took the step
-            self._restore_train_function()
-            self._advance_to_end_of(batch)
+        steps = self.params.get("steps")
+        self._advance(self._epochs_done + (min((batch + 1) / steps, 1) if steps else 0))
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._is_ready:  # validation is the first sign that an epoch of unknown length has ended
+            self._advance(self._epochs_done + 1)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._advance(self._epochs_done + 1)
         self._epochs_done += 1
-        super().on_epoch_end(epoch, logs)
 
-    def _restore_train_function(self) -> None:
-        while self._set_aside:
-            self._trained.train_function = self._set_aside.pop()
-
-    def _release_judges(self) -> None:
-        if self._judges:
-            self._judges.release()
-
-    def _hold_judges_until_the_target(self) -> None:
-        if self._judges and not self._is_at_target:
-            self._judges.hold()
+    def on_train_end(self, logs: Any = None) -> None:
+        if not self._is_listed:  # a loop of the user's own calls it directly
+            self._finish()
 
     def _finish(self) -> None:
-        self._release_judges()
+        self._judges.release()
         if not self._is_ready:
             return
+        self._is_ready = False
         pairs = zip(self._kernels, map(keras.ops.convert_to_numpy, self._masks), strict=True)
         if any(kernel.numpy()[..., ~mask].any() for kernel, mask in pairs):
             raise RuntimeError(
@@ -159,8 +137,7 @@ class GradualPruning(LastWord):
         if self._start is not None or now == 0:
             return self._schedule_from(self._start or 0)
         done = self._kept.progress_of(list(map(read_kernel, self._layers)))
-        is_backup = getattr(self.model, "_initial_epoch", None) is not None  # BackupAndRestore has no public trace
-        if done == 0 and not is_backup:
+        if done == 0 and not resumes_from_backup(self.model):
             return self._schedule_from(now)
         # By density, in which the rounding to whole blocks is even.
         schedules = map(self._schedule_from, range(now + 1))
@@ -168,8 +145,7 @@ class GradualPruning(LastWord):
 
     def _get_ready(self) -> None:
         """Takes the model as it is now: layers may have been unfrozen, and blocks that are zero stay so."""
-        # On JAX, reading `self.model` moves the weights out of the training loop, which a step must not do.
-        self._trained = model = self.model
+        model = self.model
         if not model.built:
             raise ValueError(f"model {model.name!r} has no input shape yet: begin it with keras.Input, or call it once")
         self._layers = _layers_to_prune(model, self._exclude)
@@ -190,23 +166,18 @@ class GradualPruning(LastWord):
         self._schedule = self._schedule or self._first_schedule()
         if self._epochs_done > self._schedule.start:
             self._update_masks(self._schedule.progress(self._epochs_done))  # before a step fills the zeros
-        if self._judges and not self._is_at_target:
-            self._check_that_the_target_is_judged(self._judges, self._schedule)
+        if not self._is_at_target:
+            self._check_that_the_target_is_judged(self._schedule)
             self._judges.forget_earlier_fits()
 
-    def _check_that_the_target_is_judged(self, judges: Judges, schedule: Schedule) -> None:
+    def _check_that_the_target_is_judged(self, schedule: Schedule) -> None:
         # Where the number of steps is unknown, an epoch may be scored before its update.
         needed = math.ceil(schedule.end) + (not self.params.get("steps")) - self._epochs_done
-        if judges.keepers and needed > (left := self.params["epochs"] - self._epoch):
+        if (keepers := self._judges.keepers) and needed > (left := self.params["epochs"] - self._epoch):
             raise ValueError(
-                f"{type(judges.keepers[0]).__name__} would find no best weights at the target density, which takes "
+                f"{type(keepers[0]).__name__} would find no best weights at the target density, which takes "
                 f"{needed} epochs of the {left} that fit has. Give more epochs, or GradualPruning a lower end_epoch"
             )
-
-    def _advance_to_end_of(self, batch: int) -> None:
-        steps = self.params.get("steps")
-        self._advance(self._epochs_done + (min((batch + 1) / steps, 1) if steps else 0))
-        self._hold_judges_until_the_target()
 
     def _advance(self, epochs_done: float) -> None:
         if not self._is_ready:
@@ -215,6 +186,10 @@ class GradualPruning(LastWord):
         self._apply_masks(self._masks)
         if self._update_masks(self._schedule.progress(epochs_done)):
             self._apply_masks(self._masks)
+        if self._is_at_target:
+            self._judges.release()
+        else:
+            self._judges.hold()
 
     def _update_masks(self, due: float) -> bool:
         """Returns whether an update was due."""
@@ -230,8 +205,9 @@ class GradualPruning(LastWord):
         return list(map(keras.ops.convert_to_tensor, masks))
 
     def _zero_pruned_blocks(self, masks: list[Any]) -> None:
+        optimizer = self.model.optimizer  # on JAX, reading `self.model` also brings the weights up to date
         for kernel, mask in zip(self._kernels, masks, strict=True):
-            state = optimizer_state_of(kernel, self._trained.optimizer)
+            state = optimizer_state_of(kernel, optimizer)
             for variable in (kernel, *(own for own in state if own.name.endswith("_average"))):  # may take its place
                 variable.assign(keras.ops.where(mask, variable.value, keras.ops.zeros((), variable.dtype)))
 
@@ -254,20 +230,6 @@ def _layers_to_prune(model: keras.Model, exclude: Any) -> list[keras.Layer]:
     if skipped := {layer.name: found[layer] for layer in trainable if found[layer] and not isinstance(layer, SPARSE)}:
         _warn(f"these layers stay dense, since sparsify could not convert them: {skipped}")
     return [layer for layer in trainable if found[layer] is None]
-
-
-def _on_state(update: Callable[[], None], model: keras.Model, state: tuple[list[Any], ...]) -> tuple[list[Any], ...]:
-    """On JAX a step takes and returns the variables' values, and the variables themselves are empty meanwhile."""
-    groups = (
-        model.trainable_variables,
-        model.non_trainable_variables,
-        model.optimizer.variables,
-        model.metrics_variables,
-    )
-    pairs = [list(zip(variables, values, strict=True)) for variables, values in zip(groups, state, strict=True)]
-    with keras.StatelessScope([pair for group in pairs for pair in group]) as scope:
-        update()
-    return tuple([scope.get_current_value(variable) for variable, _ in group] for group in pairs)
 
 
 def _warn(message: str) -> None:

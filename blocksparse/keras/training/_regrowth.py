@@ -17,10 +17,9 @@ from ...lut import ChannelMap
 from ...lut.integers import integer
 from ...pruning import Schedule
 from ...pruning._regrowth import carried, grid_of, regrown
+from .._private import has_wrapped_steps, in_mode, layers_within, optimizer_state_of, reset_steps, wrap_steps
 from ..backends import op_class
-from ..conversion._copies import layers_within
 from ..conversion._stock import SPARSE, read_exclusions
-from ._hooks import optimizer_state_of
 
 MOST_DENSE_WEIGHTS = 2**26  # each update holds the dense kernel and its gradient
 # How Keras's optimizers end the names of the state that says how large a weight's gradients are.
@@ -90,7 +89,7 @@ class PruneAndRegrow(keras.callbacks.Callback):
         """Blocks move only here, so validation and checkpoints never meet a block that has had no step."""
         if not self._is_ready:  # only now, since other callbacks restore weights as training begins
             self._get_ready()
-        elif not isinstance(self._unsynced_model.train_function, partial):  # restored weights brought other blocks
+        elif not has_wrapped_steps(self._unsynced_model):  # restored weights brought other blocks
             self._trace_anew(self.model)
         if self._batch is not None:
             self._update(self.model, self._batch)
@@ -100,7 +99,7 @@ class PruneAndRegrow(keras.callbacks.Callback):
         self._earlier_progress, self._progress = self._progress, due
 
     def on_train_end(self, logs: Any = None) -> None:
-        _reset_functions(self.model)
+        reset_steps(self.model)
 
     def _get_ready(self) -> None:
         model, epochs = self.model, self.params["epochs"]
@@ -136,17 +135,13 @@ class PruneAndRegrow(keras.callbacks.Callback):
     def _trace_anew(self, model: keras.Model) -> None:
         for layer in self._tiles:
             layer._op.forget_traces()
-        _reset_functions(model)
-        model.train_function = partial(self._step, model.train_function, model.steps_per_execution)
-        model.make_test_function()  # other callbacks may evaluate and predict between moves
-        model.make_predict_function()
-        model.test_function = partial(self._following_moves, model.test_function)
-        model.predict_function = partial(self._following_moves, model.predict_function)
+        # Other callbacks may evaluate and predict between moves.
+        wrap_steps(model, self._step, self._following_moves)
 
-    def _step(self, function: Callable[..., Any], count: int, *arguments: Any) -> Any:
+    def _step(self, function: Callable[..., Any], *arguments: Any) -> Any:
         *state, source = arguments
         if self._wants_batch:
-            if not (batches := list(itertools.islice(source, count))):
+            if not (batches := list(itertools.islice(source, self._unsynced_model.steps_per_execution))):
                 raise StopIteration
             self._batch, source = batches[-1], iter(batches)
         return self._following_moves(function, *state, source)
@@ -197,7 +192,7 @@ def _take_blocks(
     model = find_model()
     _move(find_layer(), new, getattr(model, "optimizer", None) if moves_optimizer_state else None)
     if model is not None:
-        _reset_functions(model)
+        reset_steps(model)
 
 
 def _dense_loss(
@@ -208,7 +203,7 @@ def _dense_loss(
         stack.enter_context(keras.StatelessScope())  # so that statistics and metrics do not count the batch twice
         for layer, whole, kernel in zip(layers, wholes, kernels, strict=True):
             stack.enter_context(layer._standing_in(whole, kernel))
-        outputs = model(x, training=True) if model._call_has_training_arg else model(x)
+        outputs = model(x, **in_mode(model, True))
         return model.optimizer.scale_loss(model.compute_loss(x, y, outputs, sample_weight))
 
 
@@ -233,8 +228,3 @@ def _obstacle(layer: keras.Layer, others: Iterable[keras.Layer]) -> str | None:
     if any(hasattr(own, "layout") for own in (kernel.regularizer, kernel.constraint)):
         return "its regularizer or constraint depends on where they lie"
     return None
-
-
-def _reset_functions(model: keras.Model) -> None:
-    model.train_function = model.test_function = model.predict_function = None
-    model.make_train_function()  # `fit` may be past the point where it would

@@ -1,4 +1,4 @@
-"""The convolution and the transposed convolution as op objects. The package's docstring explains the short names."""
+"""The convolution and the transposed convolution as op objects. `blocksparse.conv` explains the short names."""
 
 import math
 from collections.abc import Sequence

@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 from blocksparse.layers import BlocksparseConv, BlocksparseConvTranspose
-from tests.models import other_blocks
-from tests.models.other_blocks import IMAGES, assert_gives, by_hand, model_of, move
+from tests.keras import other_blocks
+from tests.keras.other_blocks import IMAGES, assert_gives, by_hand, model_of, move
 
 
 @pytest.mark.parametrize("kind", [BlocksparseConv, BlocksparseConvTranspose])

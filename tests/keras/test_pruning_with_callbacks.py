@@ -8,9 +8,9 @@ from keras import callbacks
 from keras import layers as stock
 
 from blocksparse import GradualPruning
-from tests.models.helpers import data
-from tests.models.test_gradual_pruning import compiled, density, fit
-from tests.models.training import check_best_is_at_the_target
+from tests.keras.helpers import data
+from tests.keras.test_gradual_pruning import compiled, density, fit
+from tests.keras.training import check_best_is_at_the_target
 
 either_order = pytest.mark.parametrize("order", [1, -1], ids=["pruner first", "pruner last"])
 
@@ -131,3 +131,18 @@ def test_a_loop_of_the_users_own():
         hooks.on_epoch_end(epoch)
     hooks.on_train_end()
     assert density(model.layers[0]) == 0.25 and model.train_function is None
+
+
+def test_it_runs_first_from_within_a_nested_list():
+    model, seen = small(), []
+    watch = callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: seen.append(density(model.layers[0])))
+    fit(model, watch, callbacks.CallbackList([GradualPruning(0.25, 4, end_epoch=0)]), epochs=1)
+    assert seen == [0.25] * 4
+
+
+def test_weights_that_a_later_callback_restores_are_an_error():
+    model = small()
+    weights = model.get_weights()
+    restore = callbacks.LambdaCallback(on_train_end=lambda _: model.set_weights(weights))
+    with pytest.raises(RuntimeError, match="restored weights from before"):
+        fit(model, GradualPruning(0.25, 4), restore)

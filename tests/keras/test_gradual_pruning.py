@@ -9,8 +9,8 @@ import tensorflow as tf
 from keras import layers as stock
 
 from blocksparse import GradualPruning, sparsify
-from tests.models.helpers import assert_same_results, data, sparse_layers, stack
-from tests.models.training import check_pruning_within
+from tests.keras.helpers import assert_same_results, data, sparse_layers, stack
+from tests.keras.training import check_pruning_within
 
 
 def compiled(*parts, optimizer="adam"):

@@ -10,7 +10,7 @@ from keras import layers as stock
 
 from blocksparse import recover, sparsify
 from blocksparse.pruning import _allocation
-from tests.models.helpers import assert_close, randomised, sparse_layers, stack
+from tests.keras.helpers import assert_close, randomised, sparse_layers, stack
 
 
 def samples(model, count=48, seed=0, rank=4):

@@ -9,8 +9,8 @@ from blocksparse import ChannelMap, PruneAndRegrow, densify
 from blocksparse.layers import BlocksparseConv, BlocksparseConvTranspose
 from blocksparse.pruning._regrowth import carried, grid_of, regrown
 from blocksparse.pruning._tiles import held_pairs
-from tests.models.helpers import assert_close
-from tests.models.moves import check_compiled_against_eager
+from tests.keras.helpers import assert_close
+from tests.keras.moves import check_compiled_against_eager
 
 WANTED, WRONG = (ChannelMap.from_mask(np.roll(np.eye(4) + np.eye(4)[[1, 0, 3, 2]], by, 0), 4) for by in (0, 2))
 IMAGES = np.random.default_rng(0).standard_normal((256, 6, 16)).astype("float32")

@@ -8,7 +8,7 @@ import tensorflow as tf
 from blocksparse import ChannelMap, densify, sparsify
 from blocksparse.layers import BlocksparseConv, BlocksparseConvTranspose
 from tests.cases import random_map
-from tests.models.helpers import assert_same_results, data, stack
+from tests.keras.helpers import assert_same_results, data, stack
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -6,7 +6,7 @@ import pytest
 from keras import layers as stock
 
 from blocksparse import densify, sparsify
-from tests.models.helpers import assert_same_results, data, stack
+from tests.keras.helpers import assert_same_results, data, stack
 
 
 def network():

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers as stock
 
 from blocksparse import densify, sparsify
-from tests.models.helpers import assert_same_results, data, randomised, sparse_layers, stack
+from tests.keras.helpers import assert_same_results, data, randomised, sparse_layers, stack
 
 
 def grouped(**options):

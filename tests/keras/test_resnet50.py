@@ -6,8 +6,8 @@ import resnet50_weights
 import tensorflow as tf
 
 from blocksparse import sparsify
-from blocksparse.tensorflow import prepared
-from tests.models.helpers import assert_close, sparse_layers
+from tests.keras.helpers import assert_close, sparse_layers
+from tests.tensorflow import counts
 
 
 def test_inference_is_one_op_for_each_convolution_and_packs_only_once():
@@ -25,6 +25,6 @@ def test_inference_is_one_op_for_each_convolution_and_packs_only_once():
     assert resnet50.computing_ops(infer) == {"BlocksparseFusedFprop": 53} | pooling | classifier
 
     for images, packing_calls in (first, 53), (second, 0):
-        before = prepared.packing_calls()
+        before = counts.packing_calls()
         assert_close(infer(images), stock(images))
-        assert prepared.packing_calls() - before == packing_calls
+        assert counts.packing_calls() - before == packing_calls

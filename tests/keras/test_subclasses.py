@@ -7,8 +7,8 @@ import tensorflow as tf
 from keras import layers as stock
 
 from blocksparse import densify, sparsify
-from tests.models.helpers import assert_same_results, data, randomised, sparse_layers, stack
-from tests.models.training import Chain, check_a_trainer_stays_one
+from tests.keras.helpers import assert_same_results, data, randomised, sparse_layers, stack
+from tests.keras.training import Chain, check_a_trainer_stays_one
 
 
 class Stepping:

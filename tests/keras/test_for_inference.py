@@ -5,8 +5,8 @@ import pytest
 from keras import layers as stock
 
 from blocksparse import for_inference, sparsify
-from blocksparse.tensorflow import prepared
-from tests.models.helpers import assert_close, data, randomised, stack
+from tests.keras.helpers import assert_close, data, randomised, stack
+from tests.tensorflow import counts
 
 
 def test_it_keeps_the_weights_of_its_day_reads_no_variable_and_packs_once():
@@ -15,9 +15,9 @@ def test_it_keeps_the_weights_of_its_day_reads_no_variable_and_packs_once():
     infer = for_inference(sparse)
     randomised(sparse, seed=5)
     assert_close(infer(images), dense(images))
-    before = prepared.packing_calls()
+    before = counts.packing_calls()
     infer(images)
-    assert prepared.packing_calls() == before and not infer.get_concrete_function(images).captured_inputs
+    assert counts.packing_calls() == before and not infer.get_concrete_function(images).captured_inputs
     assert_close(infer(images[:1, :5]), dense(images[:1, :5]))
 
 

@@ -9,7 +9,7 @@ from keras import layers as stock
 from keras import ops
 
 from blocksparse import recover, sparsify
-from tests.models.test_calibration import samples
+from tests.keras.test_calibration import samples
 
 IS_MASKED = np.arange(10) == 0
 

@@ -48,10 +48,13 @@ def test_spectral_normalization(tmp_path, channel_map):
 
 
 def test_a_wrapper_of_the_users_own_sees_keras_layout():
+    def normalise(layer):
+        kernel = layer.kernel
+        kernel.assign(kernel / keras.ops.sqrt(keras.ops.sum(kernel**2, axis=range(kernel.ndim - 1))))
+
     class UnitFilters(keras.layers.Wrapper):
         def call(self, inputs):
-            kernel = self.layer.kernel
-            kernel.assign(kernel / keras.ops.sqrt(keras.ops.sum(kernel**2, axis=range(kernel.ndim - 1))))
+            normalise(self.layer)
             return self.layer(inputs)
 
     ours, stock = pair()

@@ -7,8 +7,8 @@ import tensorflow as tf
 from keras import layers as stock
 
 from blocksparse import densify, recover, sparsify
-from tests.models.helpers import assert_close, assert_same_results, data, randomised, sparse_layers, stack
-from tests.models.test_calibration import error_of, samples
+from tests.keras.helpers import assert_close, assert_same_results, data, randomised, sparse_layers, stack
+from tests.keras.test_calibration import error_of, samples
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -168,3 +168,28 @@ def test_a_sparse_model_is_pruned_further(kind):
     masked.layers[0].kernel.assign(masked.layers[0].kernel * (kept != 0))
     assert_same_results(quarter, masked, data(half))
     assert sparsify(quarter, 0.5, 4, verbose=False).layers[0].channel_map == quarter.layers[0].channel_map
+
+
+def test_methods_that_a_custom_layer_has_bound_run_its_new_layers():
+    class Bound(keras.Layer):
+        def __init__(self, depth=1, **kwargs):
+            super().__init__(**kwargs)
+            self.inner = Bound(depth - 1) if depth else stock.Conv1D(32, 1, groups=4, use_bias=False)
+            self.run = self.convolve
+
+        def build(self, input_shape):
+            self.inner.build(input_shape)
+
+        def convolve(self, inputs):
+            return self.inner(inputs)
+
+        def call(self, inputs):
+            return self.run(inputs)
+
+    model = stack((6, 32), Bound())
+    sparse = sparsify(model, verbose=False)
+    assert_same_results(sparse, model)
+    layer = sparse.layers[0].inner.inner
+    assert layer.channel_map.density == 0.25 and [own is layer.kernel for own in sparse.weights] == [True]
+    layer.kernel.assign(2 * layer.kernel)
+    assert_close(sparse(data(model)), 2 * model(data(model)))

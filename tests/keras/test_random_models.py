@@ -6,7 +6,7 @@ import pytest
 from keras import layers as stock
 
 from blocksparse import densify, sparsify
-from tests.models.helpers import assert_close, data, randomised, sparse_layers
+from tests.keras.helpers import assert_close, data, randomised, sparse_layers
 
 
 class WithinBlocks(keras.constraints.Constraint):

@@ -6,7 +6,7 @@ import pytest
 from keras import layers as stock
 
 from blocksparse import ChannelMap, layers, sparsify
-from tests.models.helpers import assert_same_results, sparse_layers, stack
+from tests.keras.helpers import assert_same_results, sparse_layers, stack
 
 
 def convert(model, *args, **options):

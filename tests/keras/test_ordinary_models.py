@@ -7,7 +7,7 @@ from keras import layers as stock
 
 from blocksparse import densify, freeze_batch_norms, layers, sparsify
 from blocksparse.lut import inspector
-from tests.models.helpers import assert_same_results, data, randomised, sparse_layers, stack
+from tests.keras.helpers import assert_same_results, data, randomised, sparse_layers, stack
 
 
 @pytest.mark.parametrize("steps", [3, None])

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers as stock
 
 from blocksparse import ChannelMap, layers, sparsify
-from tests.models.helpers import assert_close, assert_same_results, data, randomised
+from tests.keras.helpers import assert_close, assert_same_results, data, randomised
 
 
 def bottleneck(activation="relu", shows_middle=False, size=3):

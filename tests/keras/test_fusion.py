@@ -8,7 +8,7 @@ from keras import ops
 
 from blocksparse import ChannelMap, GradualPruning, densify, layers, sparsify
 from blocksparse.lut import inspector
-from tests.models.helpers import assert_close, assert_same_results, data, randomised, sparse_layers
+from tests.keras.helpers import assert_close, assert_same_results, data, randomised, sparse_layers
 
 SHAPE = 6, 8
 
