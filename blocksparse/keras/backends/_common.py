@@ -54,7 +54,7 @@ class LayerOp:
 
     def start(self) -> None:
         """Describes the op for the current map."""
-        options = self.options | {"cudnn_rule": self.cudnn_rule}
+        options: dict[str, Any] = {**self.options, "cudnn_rule": self.cudnn_rule}
         self.spec = Spec.for_any_size(self.kernel_map, self.window, self.data_format, **options)
 
     def __call__(self, images: Any, kernel: Any, epilogue: Epilogue, size: Shape, prepare: bool) -> Any:
