@@ -1,7 +1,7 @@
 """What the modules compute, on the ops of `_ops`.
 
 Each function is also an op that consists of it. A tracer records that op, so its program still chooses for each call
-what depends on shapes, autocast and gradients.
+what depends on shapes, autocast and gradients. For ONNX, the op consists of the function of the same name in `_stock`.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from . import _ops
+from . import _ops, _stock
 from ._formats import in_format, is_channels_last
 from ._runner import runner_at
 
@@ -20,13 +20,20 @@ from ._runner import runner_at
 def _op(schema: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         name = _ops.library.define(function.__name__ + schema, tags=torch.Tag.pt2_compliant_tag)
+        stock = getattr(_stock, function.__name__)
+
+        def steps(*arguments: Any) -> Tensor:
+            return (stock if _stock.is_for_onnx() else function)(*arguments)
+
         # The second key comes before the transforms of `torch.func`, which then meet the function's own steps.
         for key in "CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode":
-            _ops.library.impl(name, function, key)
+            _ops.library.impl(name, steps, key)
         op = getattr(torch.ops.blocksparse, name).default
 
         @wraps(function)
         def call(first: Tensor, *others: Any) -> Tensor:
+            if torch.jit.is_tracing() and _stock.is_for_onnx():  # that exporter does not look into an op
+                return stock(first, *others)
             is_traced = isinstance(first, Proxy) or torch.compiler.is_exporting() or torch.jit.is_tracing()
             return op(first, *others) if is_traced else function(first, *others)
 

@@ -5,7 +5,7 @@ through `.data` leaves no trace, so the zeros are restored at each reading rathe
 
 | `weight` is | Its zeros come from |
 |---|---|
-| The module's own parameter | A fill in place, as it is read, saved or trained |
+| The module's own parameter | A fill in place, as it is read, saved, exported or trained |
 | A tensor that `functional_call` lends | A copy, as it is read |
 | What a hook assigns, as in `torch.nn.utils.prune` | A copy, as it is assigned |
 | The result of parametrizations | A copy, as it is computed |
@@ -71,6 +71,8 @@ class ZerosOutside(nn.Module):
             return self.weight
         if self.training and torch.is_grad_enabled() and not _is_traced():
             self._restore_zeros()
+        elif self._has_outside and _is_exported() and self._fits(self._own_weight):
+            self._fill(self._own_weight)  # the program takes it, though it is traced on a stand-in
         return super().__getattr__("weight")
 
     def _with_zeros(self, weight: Any) -> Tensor:
@@ -90,6 +92,9 @@ class ZerosOutside(nn.Module):
         if not self._has_outside or weight is not self._parameters.get("weight") or not self._fits(weight):
             return
         self._mask_gradient(weight)
+        self._fill(weight)
+
+    def _fill(self, weight: Tensor) -> None:
         if not _holds_values(weight):
             return
         with _disable_current_modes(), torch.inference_mode(weight.is_inference()):
@@ -162,6 +167,10 @@ def _masked_gradient(owner: "weakref.ref[ZerosOutside]", gradient: Tensor | None
 def _is_traced() -> bool:
     """By something that must see how a value is computed, or that forbids a write to a parameter."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or _ops.is_transformed()
+
+
+def _is_exported() -> bool:
+    return torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
 
 
 def _holds_values(weight: Tensor) -> bool:
