@@ -289,8 +289,9 @@ class BaseConv(FlatKernelLayer):
             return
         if not hasattr(residual, "shape"):
             raise ValueError(f"residual must be one tensor, got {residual!r}")
-        shape = self.compute_output_shape(tuple(inputs.shape))
-        sizes = zip(shape, residual.shape, strict=False)
+        given, added = (tuple(n if isinstance(n, int) else None for n in own.shape) for own in (inputs, residual))
+        shape = self.compute_output_shape(given)
+        sizes = zip(shape, added, strict=False)
         if len(shape) != len(residual.shape) or any(None not in pair and pair[0] != pair[1] for pair in sizes):
             raise ValueError(f"residual must have the output's shape, {shape}, got {residual.shape}")
         if residual.dtype != inputs.dtype:

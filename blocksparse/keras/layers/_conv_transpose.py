@@ -85,7 +85,7 @@ class BlocksparseConvTranspose(BaseConv):
         sizes = tuple(
             None if size is None else window.transposed_length(axis, size) for axis, size in enumerate(image_size)
         )
-        if 0 in image_size or not all(size is None or 1 <= size <= MAX_INDEX for size in sizes):
+        if 0 in image_size or not all(1 <= size <= MAX_INDEX for size in sizes if isinstance(size, int)):
             raise ValueError(
                 f"an image of size {image_size} with strides {self.strides} and padding {self.padding!r} gives an "
                 f"output of size {sizes}, but each axis of both must have 1 to {MAX_INDEX} positions"
