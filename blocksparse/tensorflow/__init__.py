@@ -1,6 +1,6 @@
 """The compiled TensorFlow ops. Importing this package registers them, their gradients and their vectorisation rules."""
 
-from . import batch_norm, gradients, prepared, vectorization
+from . import batch_norm, gradients, onnx_export, prepared, vectorization
 from .convolution import HOST, Convolution, as_images, as_kernel_for
 from .epilogue import Epilogue
 
@@ -12,6 +12,7 @@ __all__ = [
     "as_kernel_for",
     "batch_norm",
     "gradients",
+    "onnx_export",
     "prepared",
     "vectorization",
 ]

@@ -7,10 +7,11 @@ import torch
 from keras import ops
 
 from ...core._epilogue import Epilogue
-from ...torch import _ops
+from ...torch import _ops, _stock
 from ...torch._description import Description
 from ...torch._runner import runner_of
 from ._common import LayerOp, finish
+from ._torch_export import in_stock_operations
 
 
 class Op(LayerOp):
@@ -24,6 +25,8 @@ class Op(LayerOp):
         axis, description = -1 if self.channels_last else 1, self._runner.text
         images, image_size = images.movedim(axis, 1), list(size) if self.is_transposed else []
         epilogue = replace(epilogue, residual=None if epilogue.residual is None else epilogue.residual.movedim(axis, 1))
+        if _stock.is_traced_for_onnx():
+            return in_stock_operations(self, images, kernel, epilogue).movedim(1, axis)
         if not _ops.needs_derivatives(images, kernel, epilogue.residual, *epilogue.vectors.values()):
             return _ops.infer(description, images, kernel, epilogue, image_size).movedim(1, axis)
         vectors = dict(epilogue.vectors)
