@@ -51,7 +51,8 @@ def _replace(graph: Any, node: Any, utils: Any) -> None:
         return str(node.get_attr_value(name).decode())
 
     attributes = {field.name: node.get_attr_value(field.name) for field in fields(Spec)}
-    spec = Spec(**attributes | {name: text(name) for name in ("padding", "data_format")})
+    attributes.update(padding=text("padding"), data_format=text("data_format"))
+    spec = Spec(**attributes)
     (images, kernel, *rest), (result,) = node.input, node.output
     is_transposed = node.type == "BlocksparseFusedBprop"
     rest = rest[is_transposed:]

@@ -21,13 +21,15 @@ def in_stock_operations(op: LayerOp, images: Any, kernel: Any, epilogue: Epilogu
         by_pair = functional.pad(kernel.to(images.dtype).reshape(-1, window.taps), (0, 0, 0, 1))
         first, *others = (by_pair[torch.from_numpy(row).to(kernel.device, torch.int64)] for row in stock.sources())
         weight = sum(others, first).reshape(stock.shape)
-    vectors = {name: vector.to(images.dtype) for name, vector in epilogue.vectors.items()}
+    vectors = {
+        name: own if own.dtype == images.dtype else own.to(images.dtype) for name, own in epilogue.vectors.items()
+    }
     if op.is_transposed:
         cuts = window.padding_on(window.dilated_size)
         sums = _stock.convolve_transposed(images, weight, vectors.get("bias"), window, cuts, stock.groups)
     else:
         sums = _stock.convolve(images, weight, vectors.get("bias"), window, stock.groups)
     if "variance" in vectors:
-        statistics = (vectors.get(name) for name in ("mean", "variance", "gamma", "beta"))
-        sums = functional.batch_norm(sums, *statistics, eps=epilogue.epsilon)
+        mean, variance, gamma, beta = (vectors.get(name) for name in ("mean", "variance", "gamma", "beta"))
+        sums = functional.batch_norm(sums, mean, variance, gamma, beta, eps=epilogue.epsilon)
     return finish(sums, replace(epilogue, vectors={}), channels_last=False)
