@@ -22,7 +22,8 @@ class Op(LayerOp):
         self.spec = self._runner.spec
 
     def __call__(self, images: Any, kernel: Any, epilogue: Epilogue, size: Any, prepare: bool) -> Any:
-        axis, description = -1 if self.channels_last else 1, self._runner.text
+        axis = images.dim() - 1 if self.channels_last else 1  # TorchScript's ONNX exporter would mishandle -1
+        description = self._runner.text
         images, image_size = images.movedim(axis, 1), list(size) if self.is_transposed else []
         epilogue = replace(epilogue, residual=None if epilogue.residual is None else epilogue.residual.movedim(axis, 1))
         if _stock.is_traced_for_onnx():

@@ -62,9 +62,10 @@ class KernelLayout:
         """`to_flat(left @ right)`, without the dense kernel, which can be far larger than the layer."""
         inputs, outputs = self.channel_map.pair_channels()
         by_input = ops.transpose(ops.reshape(left, [self.taps, *left.shape[-2:]]), [1, 0, 2])
-        return self._shared(
-            ops.sum(ops.take(by_input, inputs, axis=0) * ops.take(ops.transpose(right), outputs, axis=0)[:, None], -1)
-        )
+        # On PyTorch, `take` has an ONNX export only for the rows of a matrix.
+        rows = ops.take(ops.reshape(by_input, [self.channel_map.in_channels, -1]), inputs, axis=0)
+        by_pair = ops.reshape(rows, [len(inputs), self.taps, -1])
+        return self._shared(ops.sum(by_pair * ops.take(ops.transpose(right), outputs, axis=0)[:, None], -1))
 
     def pairs_outside(self, dense: NDArray[Any]) -> Ints:
         """The (input, output) pairs that are in no block, yet not zero in `dense`."""
