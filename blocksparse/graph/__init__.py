@@ -3,13 +3,15 @@
 A front end reads its model into a `Graph`, and writes the `Convolution`s that have changed into a copy of the model.
 """
 
+from ._affines import merge_affines
 from ._chains import match_chains
 from ._channel_order import order_channels
 from ._graph import Graph
 from ._kernel import Kernel
 from ._layouts import channels_last_tensors, takes_any_layout
-from ._nodes import ROLES, Activation, Add, Affine, Convolution, Node, Opaque, Padding, Tensor
-from ._zeros import find_zeros
+from ._nodes import ROLES, Activation, Add, Affine, Convolution, Node, Opaque, Padding, Tensor, Transposition
+from ._regions import Regions, choose_regions
+from ._zeros import find_any_zeros, find_zeros
 
 __all__ = [
     "ROLES",
@@ -22,10 +24,15 @@ __all__ = [
     "Node",
     "Opaque",
     "Padding",
+    "Regions",
     "Tensor",
+    "Transposition",
     "channels_last_tensors",
+    "choose_regions",
+    "find_any_zeros",
     "find_zeros",
     "match_chains",
+    "merge_affines",
     "order_channels",
     "takes_any_layout",
 ]

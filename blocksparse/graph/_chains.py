@@ -48,7 +48,7 @@ def followers(graph: Graph, own: Convolution, claimed: Collection[Node] | None =
         if node is None or node.role != role:
             continue
         is_free = claimed is None or (node not in claimed and _may_take(own, node))
-        is_across = isinstance(node, Affine) and node.channels_last != own.channels_last
+        is_across = isinstance(node, Affine) and node.channels_last not in (None, own.channels_last)
         if role not in own.room or is_across or not is_free:
             break
         found[role], node = node, graph.sole_reader(node.outputs[0])

@@ -19,7 +19,9 @@ def order_channels(graph: Graph) -> Graph:
     for own in filter(_can_move_channels, graph.convolutions):
         reader = graph.sole_reader(own.outputs[0])
         is_free = len(own.inputs) == 1 and all(node.treats_channels_alike for node in (own, *own.taken.values()))
-        if own.is_regrouped and is_free and _can_move_channels(reader) and reader.inputs[0] == own.outputs[0]:
+        if not (own.is_regrouped and is_free and _can_move_channels(reader)):
+            continue
+        if reader.inputs[0] == own.outputs[0] and reader.channels_last == own.channels_last:
             channel_map = own.channel_map
             listed = np.concatenate([*(outputs for _, outputs in channel_map.blocks), range(channel_map.out_channels)])
             order = listed[np.sort(np.unique(listed, return_index=True)[1])]

@@ -27,9 +27,13 @@ class Graph:
     def writer(self, tensor: Tensor) -> Node | None:
         return self._writers.get(tensor)
 
+    def readers(self, tensor: Tensor) -> list[Node | None]:
+        """Once for each reading. None stands for whatever is outside the graph."""
+        return self._readers.get(tensor, [])
+
     def sole_reader(self, tensor: Tensor) -> Node | None:
         """The node that reads a tensor once, if nothing else reads it."""
-        readers = self._readers.get(tensor, [])
+        readers = self.readers(tensor)
         return readers[0] if len(readers) == 1 else None
 
     def replacing(self, changes: Mapping[Any, Node | None]) -> "Graph":

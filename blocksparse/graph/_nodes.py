@@ -35,6 +35,8 @@ class Opaque(Node):
     """Whatever a reader does not know. Every pass leaves it alone."""
 
     takes_any_layout: bool = False  # it works on images in any order in memory, as a pool does
+    # Its time on images that lie channels last, less that on others, in passes over its largest tensor.
+    passes_lost: float = 0.0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,8 +53,16 @@ class Affine(Node):
     """A gain and a shift for each channel, as a batch norm is in inference."""
 
     role = "batch norm"
-    gains: NDArray[Any]
-    channels_last: bool
+    gains: NDArray[Any]  # one for each channel, or one for all
+    shifts: NDArray[Any] | None = None  # None where the writer takes them from the original
+    channels_last: bool | None  # None if it treats all channels alike, so that any axis may be theirs
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Transposition(Node):
+    """The model's own move of the channels, from the second axis to the last or back."""
+
+    to_last: bool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -87,6 +97,7 @@ class Convolution(Node):
     usual_positions: int | None = None
     channels_last: bool = False
     has_bias: bool = False
+    is_transposed: bool = False
     is_plain: bool = True  # it pads with zeros, has no hooks, and is not grouped, transposed or separable
     is_ours: bool = False  # the original is block-sparse already
     keeps_order: bool = False  # of its channels, which something outside the graph may rely on

@@ -1,0 +1,73 @@
+"""What `compile` did to each layer."""
+
+import os
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from ..graph import Convolution, Graph
+from ..pruning import LayerReport, Report
+from ._layers import name_of
+from ._operators import DOMAIN, read_conv
+from ._reader import Reader
+from ._values import operator
+
+
+@dataclass(frozen=True)
+class CompileReport(Report):
+    """A layer whose `skipped` is None runs on our kernels. `print` shows a table."""
+
+    @property
+    def converted(self) -> int:
+        """How many layers run on our kernels."""
+        return sum(layer.skipped is None for layer in self.layers)
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        self._printable().plot(path)
+
+    def __str__(self) -> str:
+        return str(self._printable())
+
+    def _printable(self) -> Report:
+        layers = (
+            replace(own, name=printable(own.name), skipped=own.skipped and printable(own.skipped)) for own in self.layers
+        )
+        return Report(tuple(layers), notes=tuple(map(printable, self.notes)))
+
+
+def printable(text: str) -> str:
+    """With escapes for control characters, which a terminal would obey."""
+    return "".join(own if own.isprintable() else own.encode("unicode_escape").decode() for own in text)
+
+
+def report_of(reader: Reader, graph: Graph) -> CompileReport:
+    """`graph` is the reader's after the passes."""
+    before, after = ({own.origin.node: own for own in one.convolutions} for one in (reader.graph, graph))
+    rows = [
+        _row(before[node], after[node]) if node in after else _bare_row(node, 1, reader.reasons[node])
+        for node in reader.layers
+    ]
+    notes = [f"{sum(row.skipped is None for row in rows)} of {len(rows)} layers run on blocksparse's kernels."]
+    others = {f"{node.domain}.{node.op_type}" for node in reader.model.graph if not operator(node)}
+    if unknown := sorted(own for own in others if not own.startswith(f"{DOMAIN}.")):
+        notes.append(f"Operators that are not standard are left alone: {', '.join(unknown)}.")
+    return CompileReport(tuple(rows), notes=tuple(notes))
+
+
+def report_of_compiled(model: ir.Model) -> CompileReport:
+    layers = (node for node in model.graph if (node.domain, node.op_type) == (DOMAIN, "Conv"))
+    rows = tuple(_bare_row(node, read_conv(node).channel_map.density, None) for node in layers)
+    return CompileReport(rows, notes=("The model is compiled already, and stays as it is.",))
+
+
+def _bare_row(node: ir.Node, density: float, skipped: str | None) -> LayerReport:
+    return LayerReport(name_of(node), density, 1.0, None, None, skipped)
+
+
+def _row(before: Convolution, after: Convolution) -> LayerReport:
+    row = LayerReport(after.name, after.channel_map.density, 1.0, before.operations, before.operations, after.skipped)
+    if not after.is_replaced:
+        return row
+    folded = tuple(node.name for node in after.taken.values())
+    is_regrouped = after.output_order is not None
+    return replace(row, flops_after=after.operations, regrouped=is_regrouped, folded=folded, fused=tuple(after.taken))
