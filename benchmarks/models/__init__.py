@@ -1,1 +1,1 @@
-"""Whole networks after `sparsify`, beside the stock ones in OpenVINO, ONNX Runtime, PyTorch and Keras."""
+"""Whole networks on our kernels, beside the stock ones in OpenVINO, ONNX Runtime, PyTorch and Keras."""

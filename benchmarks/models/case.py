@@ -12,25 +12,23 @@ IMAGE, CLASSES, LEARNING_RATE = (224, 224, 3), 1000, 1e-4
 
 @dataclass(frozen=True)
 class Case:
-    """`targets` are the ratios to the best peer: for inference at batch 1 and 8, and for a training step at batch 8.
-
-    `network` is a name in `networks.py`, or else a `.keras` file of stock layers, of which `saved` is the pruned twin.
-    """
+    """`network` is a name in `networks.py`, or a `.keras` file of stock layers, whose pruned twin is `saved`."""
 
     network: str
-    density: float | None
-    block: tuple[int, int]
-    targets: tuple[float, ...]
+    density: float | None = None
+    block: tuple[int, int] = (16, 16)
+    trains: bool = False  # whether a training step is timed too, where ours is the Keras model
     saved: str | None = None
 
 
 CASES = {
-    "resnet50-16x16": Case("resnet50", 0.25, (16, 16), (2.5, 2.8, 2.5)),
-    "resnext50": Case("resnext50", None, (16, 16), (1.0, 1.1, 1.4)),
-    "regnetx": Case("regnetx", None, (16, 16), (1.0, 1.1, 1.4)),
-    "resnet50-1x16": Case("resnet50", 0.25, (1, 16), (2.2, 2.5)),
-    "resnet50-1x4": Case("resnet50", 0.5, (1, 4), (1.3, 1.5)),
-    "mobilenetv2": Case("mobilenetv2", 0.25, (16, 16), (1.5, 1.5)),
+    "resnet50-16x16": Case("resnet50", 0.25, trains=True),
+    "resnet50-1x16": Case("resnet50", 0.25, (1, 16)),
+    "resnet50-1x4": Case("resnet50", 0.5, (1, 4)),
+    "resnet50-dense": Case("resnet50"),
+    "resnext50": Case("resnext50", trains=True),
+    "regnetx": Case("regnetx", trains=True),
+    "mobilenetv2": Case("mobilenetv2", 0.25),
 }
 
 
@@ -45,10 +43,10 @@ class Step(NamedTuple):
 
 
 class Job(NamedTuple):
-    """Keras makes its own network, from a fixed seed. The others follow `steps`."""
+    """Each contender makes the case's network itself, from a fixed seed, unless it is given `steps`."""
 
     case: Case
-    steps: list[Step]
+    steps: list[Step] | None = None
 
 
 def images(batch: int) -> Array:
@@ -57,3 +55,8 @@ def images(batch: int) -> Array:
 
 # Each one's name, and its batch.
 PASSES = {"inference, batch 1": 1, "inference, batch 8": 8, "step, batch 8": 8}
+
+
+def answer_to(pass_name: str) -> str:
+    """The name of the call that gives a pass's result from stock layers."""
+    return f"answer to {pass_name}"

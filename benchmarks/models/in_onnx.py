@@ -1,20 +1,23 @@
-"""The stock network as an ONNX graph, in ONNX Runtime and in OpenVINO. Neither trains."""
+"""The stock ONNX file in ONNX Runtime and in OpenVINO, and the compiled one in ONNX Runtime. None trains."""
 
 import sys
 from collections.abc import Callable
+from functools import cache, partial
+from importlib import metadata
 from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import TensorProto, helper, numpy_helper
+from onnx import ModelProto
+
+import blocksparse.onnx
 
 from ..problem import Array, Call
-from .case import CLASSES, PASSES, Job, Step, images
-from .rewriting import folded, with_padding_taken_in
+from .case import PASSES, Job, answer_to, images
+from .networks import pruned, steps_of
+from .onnx_models import model_of
 
-sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or the import would report itself to Intel
-
-import openvino  # noqa: E402
+Run = Callable[[Array], Array]
 
 _threads = 1
 
@@ -22,61 +25,54 @@ _threads = 1
 def configure(threads: int) -> dict[str, str]:
     global _threads
     _threads = threads
-    return {"onnxruntime": onnxruntime.__version__, "openvino": openvino.__version__.partition("-")[0]}
+    return {name: metadata.version(name) for name in ("onnxruntime", "openvino")}
 
 
-def _graph(steps: list[Step], shape: tuple[int, ...]) -> bytes:
-    nodes, constants = [], []
-    for name, kind, inputs, options, weights in with_padding_taken_in(folded(steps)):
-        values = [np.array(0, np.float32), np.array(6, np.float32)] if kind == "relu6" else weights
-        constants += [numpy_helper.from_array(value, f"{name}/{index}") for index, value in enumerate(values)]
-        window = options and {
-            "kernel_shape": options["size"],
-            "strides": options["strides"],
-            "pads": np.transpose(options["padding"]).ravel().tolist(),
-        }
-        operator, attributes = {
-            "conv": ("Conv", window | {"group": options.get("groups")}),
-            "max pool": ("MaxPool", window),
-            "relu": ("Relu", {}),
-            "relu6": ("Clip", {}),
-            "add": ("Add", {}),
-            "mean": ("Flatten", {}),
-            "dense": ("Gemm", {"transB": 1}),
-        }[kind]
-        if kind == "mean":
-            nodes.append(helper.make_node("GlobalAveragePool", inputs, inputs := [f"{name}/pooled"]))
-        operands = [*inputs, *(f"{name}/{index}" for index in range(len(values)))]
-        nodes.append(helper.make_node(operator, operands, [name], **attributes))
-    ends = [
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, size)]
-        for name, size in [("images", shape), (steps[-1].name, (shape[0], CLASSES))]
-    ]
-    graph = helper.make_graph(nodes, "network", *ends, constants)
-    return bytes(
-        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8).SerializeToString()
-    )
-
-
-def _in_onnxruntime(graph: bytes, x: Array) -> Callable[[], Any]:
+def _in_onnxruntime(model: ModelProto, kind: Any = onnxruntime.InferenceSession) -> Run:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = _threads
-    session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-    return lambda: session.run(None, {"images": x})[0]
+    session = kind(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return lambda x: session.run(None, {"images": x})[0]
 
 
-def _in_openvino(graph: bytes, x: Array) -> Callable[[], Any]:
+def _in_openvino(model: ModelProto) -> Run:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or the import would report itself to Intel
+    import openvino
+
     # Left to itself, it takes bfloat16 where the processor has it.
     options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": _threads}
     core = openvino.Core()
-    request = core.compile_model(core.read_model(graph), "CPU", options).create_infer_request()
-    return lambda: request.infer([x], share_inputs=True)[0]
+    request = core.compile_model(core.read_model(model.SerializeToString()), "CPU", options).create_infer_request()
+    return lambda x: request.infer([x], share_inputs=True)[0]
+
+
+_PEERS: dict[str, Callable[[ModelProto], Run]] = {"onnxruntime": _in_onnxruntime, "openvino": _in_openvino}
 
 
 def build(job: Job, name: str) -> dict[str, Call]:
-    def call(batch: int) -> Call:
-        x = np.ascontiguousarray(images(batch).transpose(0, 3, 1, 2))
-        load = _in_openvino if name == "openvino" else _in_onnxruntime
-        return Call(load(_graph(job.steps, x.shape), x), lambda y: [y])
+    """A peer gets a file for each batch, which suits it best. Ours is one file with a dynamic batch."""
+    steps = steps_of(job) if name in _PEERS else pruned(job.case)
 
-    return {pass_name: call(batch) for pass_name, batch in PASSES.items() if not pass_name.startswith("step")}
+    @cache
+    def standard() -> Run:
+        return _in_onnxruntime(model_of(steps, "batch"))
+
+    @cache
+    def compiled() -> Run:
+        model = blocksparse.onnx.compile(model_of(steps, "batch"), verbose=False)
+        return _in_onnxruntime(model, blocksparse.onnx.InferenceSession)
+
+    @cache
+    def peer(batch: int) -> Run:
+        return _PEERS[name](model_of(steps, batch))
+
+    def call(load: Callable[[], Run], batch: int) -> Call:
+        x = np.ascontiguousarray(images(batch).transpose(0, 3, 1, 2))
+        return Call(lambda: load()(x), lambda y: [y])
+
+    calls = {}
+    for pass_name, batch in PASSES.items():
+        if not pass_name.startswith("step"):
+            calls[pass_name] = call(partial(peer, batch) if name in _PEERS else compiled, batch)
+            calls[answer_to(pass_name)] = call(standard, batch)
+    return calls

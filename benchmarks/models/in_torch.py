@@ -9,6 +9,7 @@ from torch.nn import functional
 from ..problem import Call
 from ..torch_peers import configure
 from .case import LEARNING_RATE, PASSES, Job, Step, images
+from .networks import steps_of
 from .rewriting import folded, with_padding_taken_in
 
 __all__ = ["build", "configure"]
@@ -64,7 +65,8 @@ def _apply(step: Step, weights: list[Any], x: Any, other: Any = None) -> Any:
 
 
 def build(job: Job, name: str) -> dict[str, Call]:
-    for_inference, for_training = Network(folded(job.steps)), Network(job.steps)
+    steps = steps_of(job)
+    for_inference, for_training = Network(folded(steps)), Network(steps)
     optimizer = torch.optim.SGD(for_training.parameters, LEARNING_RATE)
 
     def call(pass_name: str, batch: int) -> Call:

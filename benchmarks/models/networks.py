@@ -1,114 +1,132 @@
-"""The stock networks in Keras, with random weights, and as steps for the other frameworks."""
+"""The stock networks, with random weights, and their pruned twins. They need no framework."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
-import keras
 import numpy as np
-from keras import layers
 
-from .case import CLASSES, IMAGE, Step, images
+from blocksparse.pruning import Kernel, Pruning
+
+from .case import CLASSES, IMAGE, Case, Job, Step
+
+# Of a branch's last batch norm. With it, values neither explode nor shrink to subnormal numbers, which are slow.
+_BRANCH_GAIN = 0.3
 
 
-def _unit(x: Any, filters: int, size: int, strides: int = 1, groups: int = 1) -> Any:
-    x = layers.Conv2D(filters, size, strides, "same", groups=groups, use_bias=False)(x)
-    return layers.BatchNormalization()(x)
+class _Network:
+    """Collects steps. A tensor is the name of the step that gives it."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.shapes = {"images": (IMAGE[2], IMAGE[0])}  # channels, and the side of a square
+        self._generator = np.random.default_rng(0)
+
+    def add(self, kind: str, *inputs: str, shape: Any = None, weights: Any = (), **options: Any) -> str:
+        name = f"{kind.replace(' ', '_')}_{len(self.steps)}"
+        self.steps.append(Step(name, kind, list(inputs), options, list(weights)))
+        self.shapes[name] = shape or self.shapes[inputs[0]]
+        return name
+
+    def window(self, kind: str, x: str, channels: int, size: int, stride: int, centred: bool, **others: Any) -> str:
+        """Padded as "same" is, or if `centred`, by a step of its own, alike on both sides."""
+        side = self.shapes[x][1]
+        total = 0 if centred else max(size - 1 - (side - 1) % stride, 0)
+        x = self.add("pad", x, padding=[(size // 2, size // 2)] * 2) if centred else x
+        options = {"size": (size, size), "strides": (stride, stride), "padding": [(total // 2, total - total // 2)] * 2}
+        return self.add(kind, x, shape=(channels, -(-side // stride)), **options, **others)
+
+    def unit(
+        self, x: str, channels: int, size: int, stride: int = 1, groups: int = 1, gain: float = 1, centred: bool = False
+    ) -> str:
+        """A convolution and a batch norm."""
+        kernel = self.random(channels, self.shapes[x][0] // groups, size, size)
+        x = self.window("conv", x, channels, size, stride, centred, groups=groups, weights=[kernel])
+        gamma, beta, mean, variance = self._generator.uniform(-0.1, 0.1, (4, channels)).astype(np.float32)
+        return self.add("batch norm", x, weights=[gain * (1 + gamma), beta, mean, 1 + variance], epsilon=1e-3)
+
+    def random(self, *shape: int) -> Any:
+        """He's initialisation."""
+        return self._generator.standard_normal(shape, np.float32) * np.float32(np.sqrt(2 / np.prod(shape[1:])))
+
+    def stage(self, x: str, depth: int, inner: int, outer: int, groups: int, strides: tuple[int, int]) -> str:
+        """Of bottlenecks. `strides` are those of the first one's 1×1 and 3×3 layers."""
+        for index in range(depth):
+            first, second = (1, 1) if index else strides
+            branch = self.add("relu", self.unit(x, inner, 1, first))
+            branch = self.add("relu", self.unit(branch, inner, 3, second, groups))
+            shortcut = x if index else self.unit(x, outer, 1, first * second)
+            x = self.add("relu", self.add("add", self.unit(branch, outer, 1, gain=_BRANCH_GAIN), shortcut))
+        return x
 
 
-def _stage(x: Any, depth: int, inner: int, outer: int, groups: int, first_strides: int) -> Any:
-    for index in range(depth):
-        strides = 1 if index else first_strides
-        branch = layers.ReLU()(_unit(x, inner, 1))
-        branch = layers.ReLU()(_unit(branch, inner, 3, strides, groups))
-        shortcut = x if index else _unit(x, outer, 1, strides)
-        x = layers.ReLU()(layers.Add()([_unit(branch, outer, 1), shortcut]))
+def _resnet50(network: _Network) -> str:
+    """As in the paper and in Keras, with the strides in the 1×1 layers."""
+    x = network.add("relu", network.unit("images", 64, 7, 2, centred=True))
+    x = network.window("max pool", x, 64, 3, 2, centred=True)
+    for stage, depth in enumerate((3, 4, 6, 3)):
+        x = network.stage(x, depth, 64 << stage, 256 << stage, 1, (2 if stage else 1, 1))
     return x
 
 
-def _classifier(inputs: Any, x: Any) -> keras.Model:
-    return keras.Model(inputs, layers.Dense(CLASSES)(layers.GlobalAveragePooling2D()(x)))
-
-
-def resnext50() -> keras.Model:
+def _resnext50(network: _Network) -> str:
     """32 groups of width 4."""
-    inputs = keras.Input(IMAGE)
-    x = layers.MaxPooling2D(3, 2, "same")(layers.ReLU()(_unit(inputs, 64, 7, strides=2)))
+    x = network.window("max pool", network.add("relu", network.unit("images", 64, 7, 2)), 64, 3, 2, centred=False)
     for stage, depth in enumerate((3, 4, 6, 3)):
-        x = _stage(x, depth, 128 << stage, 256 << stage, 32, 2 if stage else 1)
-    return _classifier(inputs, x)
+        x = network.stage(x, depth, 128 << stage, 256 << stage, 32, (1, 2 if stage else 1))
+    return x
 
 
-def regnetx() -> keras.Model:
+def _regnetx(network: _Network) -> str:
     """RegNetX-800MF, whose groups are 16 wide."""
-    inputs = keras.Input(IMAGE)
-    x = layers.ReLU()(_unit(inputs, 32, 3, strides=2))
+    x = network.add("relu", network.unit("images", 32, 3, 2))
     for depth, width in zip((1, 3, 7, 5), (64, 128, 288, 672), strict=True):
-        x = _stage(x, depth, width, width, width // 16, 2)
-    return _classifier(inputs, x)
+        x = network.stage(x, depth, width, width, width // 16, (1, 2))
+    return x
 
 
-_NETWORKS: dict[str, Callable[[], keras.Model]] = {
-    "resnet50": lambda: keras.applications.ResNet50(weights=None, classifier_activation=None),
-    "resnext50": resnext50,
-    "regnetx": regnetx,
-    "mobilenetv2": lambda: keras.applications.MobileNetV2(IMAGE, weights=None, classifier_activation=None),
+def _mobilenetv2(network: _Network) -> str:
+    x = network.add("relu6", network.unit("images", 32, 3, 2))
+    for depth, width, stride in zip((1, 2, 3, 4, 3, 3, 1), (16, 24, 32, 64, 96, 160, 320), (1, 2, 2, 2, 1, 2, 1), strict=True):
+        for index in range(depth):
+            branch = x if width == 16 else network.add("relu6", network.unit(x, 6 * network.shapes[x][0], 1))
+            inner = network.shapes[branch][0]
+            branch = network.add("relu6", network.unit(branch, inner, 3, 1 if index else stride, inner))
+            branch = network.unit(branch, width, 1, gain=_BRANCH_GAIN if index else 0.7)
+            x = network.add("add", branch, x) if index else branch
+    return network.add("relu6", network.unit(x, 1280, 1))
+
+
+_NETWORKS: dict[str, Callable[[_Network], str]] = {
+    "resnet50": _resnet50,
+    "resnext50": _resnext50,
+    "regnetx": _regnetx,
+    "mobilenetv2": _mobilenetv2,
 }
 
 
-def fit_statistics(model: keras.Model) -> None:
-    """Without them, a random network's values would shrink to subnormal numbers, which are slow."""
-    norms = [layer for layer in model._flatten_layers() if isinstance(layer, layers.BatchNormalization)]
-    momenta = [norm.momentum for norm in norms]
-    for norm in norms:
-        norm.momentum = 0.0
-    model(images(2), training=True)
-    for norm, momentum in zip(norms, momenta, strict=True):
-        norm.momentum = momentum
+@lru_cache(maxsize=1)
+def stock(name: str) -> list[Step]:
+    network = _Network()
+    x = _NETWORKS[name](network)
+    weights = [network.random(CLASSES, network.shapes[x][0]), np.zeros(CLASSES, np.float32)]
+    network.add("dense", network.add("mean", x), weights=weights)
+    return network.steps
 
 
-@cache
-def stock(name: str) -> keras.Model:
-    if name not in _NETWORKS:
-        return keras.saving.load_model(name)
-    keras.utils.set_random_seed(0)
-    model = _NETWORKS[name]()
-    fit_statistics(model)
-    return model
+def steps_of(job: Job) -> list[Step]:
+    return job.steps or stock(job.case.network)
 
 
-def steps_of(model: keras.Model) -> list[Step]:
-    names = {id(model.input): "images"} | {id(layer.output): layer.name for layer in model.layers[1:]}
-    return [
-        Step(layer.name, kind, [names[id(tensor)] for tensor in keras.tree.flatten(layer.input)], options, weights)
-        for layer in model.layers[1:]
-        for kind, options, weights in [_describe(layer)]
-    ]
+def pruned(case: Case) -> list[Step]:
+    """With zeros where `sparsify` would drop weights, and the others larger to make up for them."""
 
+    def with_zeros(step: Step) -> Step:
+        (weights,) = step.weights
+        kernel = Kernel(weights.transpose(2, 3, 1, 0), step.options["groups"])
+        (choice,) = Pruning(case.density, case.block).choose([kernel], merges=True)
+        kept = np.zeros(kernel.channels, bool)
+        kept[choice.channel_map.pair_channels()] = True
+        return step._replace(weights=[weights * kernel.within_groups(kept).T[..., None, None] / choice.norm_kept])
 
-def _describe(layer: Any) -> tuple[str, dict[str, Any], list[Any]]:
-    weights = layer.get_weights()
-    match type(layer):
-        case layers.Conv2D:
-            kernel = weights[0].transpose(3, 2, 0, 1)
-            return "conv", _window(layer, layer.kernel_size) | {"groups": layer.groups}, [kernel, *weights[1:]]
-        case layers.DepthwiseConv2D:
-            kernel = weights[0].transpose(2, 3, 0, 1)
-            return "conv", _window(layer, layer.kernel_size) | {"groups": len(kernel)}, [kernel, *weights[1:]]
-        case layers.MaxPooling2D:
-            return "max pool", _window(layer, layer.pool_size), []
-        case layers.BatchNormalization:
-            return "batch norm", {"epsilon": layer.epsilon}, weights
-        case layers.ZeroPadding2D:
-            return "pad", {"padding": layer.padding}, []
-        case layers.ReLU | layers.Activation:
-            return "relu6" if getattr(layer, "max_value", None) else "relu", {}, []
-        case layers.Dense:
-            return "dense", {}, [weights[0].T, weights[1]]
-    return {layers.Add: "add", layers.GlobalAveragePooling2D: "mean"}[type(layer)], {}, []
-
-
-def _window(layer: Any, size: tuple[int, int]) -> dict[str, Any]:
-    totals = np.maximum((np.array(layer.output.shape[1:3]) - 1) * layer.strides + size - layer.input.shape[1:3], 0)
-    padding = [(total // 2, total - total // 2) for total in totals.tolist()]
-    return {"size": tuple(size), "strides": tuple(layer.strides), "padding": padding}
+    return [with_zeros(step) if case.density and step.kind == "conv" else step for step in stock(case.network)]

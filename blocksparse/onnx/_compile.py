@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from ..graph import choose_regions, find_any_zeros, match_chains, merge_affines, order_channels
-from ._files import Model, load
+from ._files import Model, is_compiled, load
 from ._layouts import join_across_transposes
 from ._operators import DOMAIN
 from ._reader import Reader
@@ -39,7 +39,7 @@ def compile(
         return_report: Returns `(model, report)`.
     """
     proto = load(model)
-    if any(node.domain == DOMAIN for node in proto.graph.node):
+    if is_compiled(proto):
         report = report_of_compiled(ir.from_proto(proto))
     else:
         working = _working_copy(proto)

@@ -104,14 +104,13 @@ class Editor:
             return value.producer().inputs[0]
         if (value, order) not in self._transposed:
             self._transposed[value, order] = self.apply("Transpose", value, perm=order)
+            _describe(self._transposed[value, order], value, order)
         return self.current(self._transposed[value, order])
 
     def replace(self, old: ir.Value, new: ir.Value, order: Order | None = None) -> None:
         """`new` is the result of a new node. With an `order`, it is the old value with its axes in that order."""
         if order:
-            new.type = old.type
-            if old.shape is not None and len(old.shape) == len(order):
-                new.shape = ir.Shape([old.shape[axis] for axis in order])
+            _describe(new, old, order)
             new = self.transposed(new, inverse(order))
         new.name, old.name = old.name, new.name
         new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
@@ -143,3 +142,9 @@ class Editor:
     def _redirect(self, old: ir.Value, new: ir.Value) -> None:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         self._replacements[old] = new
+
+
+def _describe(transposed: ir.Value, value: ir.Value, order: Order) -> None:
+    transposed.type = value.type or transposed.type
+    if value.shape is not None and len(value.shape) == len(order):
+        transposed.shape = ir.Shape([value.shape[axis] for axis in order])

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
+
+from ._operators import DOMAIN
 
 Model = onnx.ModelProto | str | os.PathLike[str]
 
@@ -54,15 +57,17 @@ def save(model: onnx.ModelProto, path: str | os.PathLike[str], *, external_data:
     path = Path(path)
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
         if external_data or sum(len(tensor.raw_data) for tensor in _tensors(model)) > _MOST_INLINE_BYTES:
-            import onnx_ir as ir  # which, unlike `onnx.save`, leaves the weights in the caller's model
-
-            data = weights_path(path)
+            data = weights_path(path)  # `onnx.save` would take the weights out of the caller's model
             ir.save(ir.from_proto(model), Path(folder, path.name), "protobuf", data.name, size_threshold_bytes=1024)
             if Path(folder, data.name).exists():
                 Path(folder, data.name).replace(data)
         else:
             Path(folder, path.name).write_bytes(model.SerializeToString())
         Path(folder, path.name).replace(path)
+
+
+def is_compiled(model: onnx.ModelProto) -> bool:
+    return any(node.domain == DOMAIN for node in model.graph.node)
 
 
 def weights_path(path: Path) -> Path:

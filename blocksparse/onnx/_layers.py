@@ -52,7 +52,7 @@ def read_layer(node: ir.Node, shapes: Shapes) -> Convolution:
     is_product, is_transposed = node.op_type in PRODUCTS, node.op_type == "ConvTranspose"
     try:
         kernel, geometry, bias = (_product if is_product else _convolution)(node, weights, bias, shapes)
-        window = _window(geometry)
+        window = window_of(geometry)
     except ValueError as problem:
         raise LeftAlone(f"it is malformed, or past a limit: {problem}") from problem
     has_plain_padding = not (is_product or is_transposed) and geometry.auto_pad in ("NOTSET", "VALID")
@@ -119,7 +119,7 @@ def _product(node: ir.Node, weights: NDArray[Any], bias: Any, shapes: Shapes) ->
     return Kernel(weights[None]), Geometry((1,) * max(rank - 2, 1)), bias
 
 
-def _window(geometry: Geometry) -> Window:
+def window_of(geometry: Geometry) -> Window:
     """It is exact where the layer can take in a padding, and elsewhere serves only the estimate of time."""
     rank = len(geometry.kernel_shape)
     pads = geometry.pads if geometry.pads and geometry.auto_pad == "NOTSET" else (0,) * 2 * rank

@@ -30,11 +30,13 @@ class Source(NamedTuple):
 
 
 def load(path: str | Path, image_size: Any = None) -> Source:
-    """Reads a `.keras` model, or a JSON object of the op object's arguments.
+    """Reads a `.keras` model, a compiled `.onnx` one, or a JSON object of the op object's arguments.
 
     `image_size` serves the layers of a model that leave theirs unknown. A ValueError names the file and the cause.
     """
     path = Path(path)
+    if path.suffix.lower() == ".onnx":
+        return _read_compiled(path, image_size)
     try:
         if path.suffix.lower() != ".keras":
             if image_size is not None:
@@ -60,6 +62,14 @@ def _read_model(path: Path, image_size: Any) -> Source:
         ) from problem
     plans, reach = read_model(path, image_size)
     return Source(plans, True, reach)
+
+
+def _read_compiled(path: Path, image_size: Any) -> Source:
+    try:
+        from ...onnx._inspection import read_model
+    except ImportError as problem:
+        raise ValueError(f"{path}: opening an ONNX model needs blocksparse's extra [onnx]: {problem}") from problem
+    return Source(read_model(path, image_size), True)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,0 +1,42 @@
+"""For the inspector: the plans of a compiled model."""
+
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from ..lut import Plan, Window
+from ._files import load
+from ._layers import window_of
+from ._operators import DOMAIN, read_conv
+from ._report import printable
+
+
+def read_model(path: Path, image_size: Any) -> dict[str, Plan]:
+    """A transposed layer's plan is that of the convolution that runs the other way."""
+    plans: dict[str, Plan] = {}
+    for node in ir.from_proto(load(path)).graph:
+        if (node.domain, node.op_type) == (DOMAIN, "Conv"):
+            name = printable(node.name or "")
+            plans[name if name and name not in plans else printable(node.outputs[0].name)] = _plan(node, image_size)
+    if not plans:
+        raise ValueError(f"{path} has no block-sparse layer: `blocksparse compile` makes them")
+    return plans
+
+
+def _plan(node: ir.Node, image_size: Any) -> Plan:
+    own = read_conv(node)
+    geometry, rank = own.geometry, len(own.geometry.kernel_shape)
+    window, sizes = window_of(geometry), _image_size(node.outputs[0] if own.transposed else node.inputs[0], rank)
+    if sizes is None and image_size is None:
+        raise ValueError(f"layer {node.name!r} takes images of any size: give one, as in --image 32x32")
+    if geometry.auto_pad == "SAME_LOWER":
+        size = window.on(sizes or image_size).input_size
+        sides = [sides[::-1] for sides in window.padding_on(size)]
+        window = Window(window.filter_size, window.strides, window.dilations, sides)
+    return Plan(own.channel_map.transposed() if own.transposed else own.channel_map, window.on(sizes or image_size))
+
+
+def _image_size(value: ir.Value, rank: int) -> tuple[int, ...] | None:
+    sizes = () if value.shape is None else value.shape[1:-1]
+    return tuple(sizes) if len(sizes) == rank and all(isinstance(size, int) for size in sizes) else None
