@@ -48,7 +48,7 @@ include src/gpu/cudnn/build.mk
 
 # The slowest start first. These need no Python package, so they can be compiled while pip fetches TensorFlow.
 objects: $(KERNEL_OBJECTS) $(DEVICE_OBJECTS) $(CORE_OBJECTS)
-core: objects $(CORE_LIBRARY)
+core: objects $(CORE_LIBRARY) onnxruntime
 
 # These have no hot loop, and under the sanitizers they compile in half the time at -Og.
 $(CORE_OBJECTS): $(BUILD)/%.o: src/%.cc src/Makefile
@@ -83,4 +83,5 @@ $(CORE_LIBRARY): $(LINKED_OBJECTS) $(OBJECT_LIST) src/core/exports.map
 
 include src/tensorflow/build.mk
 include src/xla/build.mk
+include src/onnxruntime/build.mk
 -include $(LINKED_OBJECTS:.o=.d)

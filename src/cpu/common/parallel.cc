@@ -113,6 +113,11 @@ void check_threads(const bs_threads& threads) {
   require(threads.count <= 1 || threads.submit || threads.fork_join, "threads has no submit function");
 }
 
+int workers_for_bytes(const bs_threads& threads, int64_t bytes) {
+  constexpr int64_t kLeastBytes = 64 << 10;
+  return std::clamp<int64_t>(bytes / kLeastBytes, 1, std::clamp(threads.count, 1, kMostThreads));
+}
+
 void run_tasks(const bs_threads* threads, int workers, int64_t tasks, const std::function<void(int, int64_t)>& body) {
   const auto team = std::make_shared<Team>(workers, tasks, body);
   // Always on the whole pool, since OpenMP ends the threads that a smaller team leaves out.

@@ -15,6 +15,9 @@ constexpr int32_t kMostThreads = 1024;
 // Whether tasks can be handed to them.
 void check_threads(const bs_threads& threads);
 
+// How many of them are worth waking for one sweep over this much memory.
+int workers_for_bytes(const bs_threads& threads, int64_t bytes);
+
 // Calls body(worker, task) for every task, on up to `workers` threads. Each starts on its own run of neighbouring
 // tasks, the caller on the first, so one layer's results are often in the cache of the core that reads them in the
 // next. The body must not throw. It may wait for work that another task has begun, since that task is on a running
