@@ -60,7 +60,9 @@ def _from_timm(name: str, **options: Any) -> Callable[[Path], None]:
 def _piper(path: Path) -> None:
     from huggingface_hub import hf_hub_download
 
-    shutil.copyfile(hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"), path)
+    shutil.copyfile(
+        hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"), path
+    )
 
 
 def _yolo(path: Path) -> None:

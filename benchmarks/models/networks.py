@@ -1,12 +1,15 @@
 """The stock networks, with random weights, and their pruned twins. They need no framework."""
 
+import os
+import zlib
 from collections.abc import Callable
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from blocksparse.pruning import Kernel, Pruning
+from blocksparse import pruning
 
 from .case import CLASSES, IMAGE, Case, Job, Step
 
@@ -87,7 +90,9 @@ def _regnetx(network: _Network) -> str:
 
 def _mobilenetv2(network: _Network) -> str:
     x = network.add("relu6", network.unit("images", 32, 3, 2))
-    for depth, width, stride in zip((1, 2, 3, 4, 3, 3, 1), (16, 24, 32, 64, 96, 160, 320), (1, 2, 2, 2, 1, 2, 1), strict=True):
+    for depth, width, stride in zip(
+        (1, 2, 3, 4, 3, 3, 1), (16, 24, 32, 64, 96, 160, 320), (1, 2, 2, 2, 1, 2, 1), strict=True
+    ):
         for index in range(depth):
             branch = x if width == 16 else network.add("relu6", network.unit(x, 6 * network.shapes[x][0], 1))
             inner = network.shapes[branch][0]
@@ -120,13 +125,33 @@ def steps_of(job: Job) -> list[Step]:
 
 def pruned(case: Case) -> list[Step]:
     """With zeros where `sparsify` would drop weights, and the others larger to make up for them."""
+    steps = stock(case.network)
+    if case.density is None:
+        return steps
+    masks = _masks(case, [step for step in steps if step.kind == "conv"])
 
     def with_zeros(step: Step) -> Step:
-        (weights,) = step.weights
-        kernel = Kernel(weights.transpose(2, 3, 1, 0), step.options["groups"])
-        (choice,) = Pruning(case.density, case.block).choose([kernel], merges=True)
-        kept = np.zeros(kernel.channels, bool)
-        kept[choice.channel_map.pair_channels()] = True
-        return step._replace(weights=[weights * kernel.within_groups(kept).T[..., None, None] / choice.norm_kept])
+        kept = step.weights[0] * masks[step.name][..., None, None]
+        return step._replace(weights=[kept * (np.linalg.norm(step.weights[0]) / np.linalg.norm(kept))])
 
-    return [with_zeros(step) if case.density and step.kind == "conv" else step for step in stock(case.network)]
+    return [with_zeros(step) if step.name in masks else step for step in steps]
+
+
+def _masks(case: Case, layers: list[Step]) -> dict[str, Any]:
+    """(outputs, inputs of a group). Regrouping takes seconds, so they are kept until this file or the pruning changes."""
+    sources = [Path(__file__), *sorted(Path(pruning.__file__).parent.glob("*.py"))]
+    key = zlib.crc32(repr(case).encode() + b"".join(source.read_bytes() for source in sources))
+    file = Path(__file__).parents[2] / "build" / "benchmarks" / f"{case.network}-{key:08x}.npz"
+    if not file.exists():
+        masks = {}
+        for step in layers:
+            kernel = pruning.Kernel(step.weights[0].transpose(2, 3, 1, 0), step.options["groups"])
+            (choice,) = pruning.Pruning(case.density, case.block).choose([kernel], merges=True)
+            kept = np.zeros(kernel.channels, bool)
+            kept[choice.channel_map.pair_channels()] = True
+            masks[step.name] = kernel.within_groups(kept).T
+        file.parent.mkdir(parents=True, exist_ok=True)
+        np.savez_compressed(partial := file.with_suffix(f".{os.getpid()}.npz"), allow_pickle=False, **masks)
+        partial.replace(file)
+    with np.load(file) as stored:
+        return dict(stored)

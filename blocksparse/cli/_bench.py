@@ -48,7 +48,9 @@ def run(options: argparse.Namespace) -> Outcome:
     total = sum(node.seconds for node in nodes) or 1
     lines.append(f"\n{'ms':>8}  Share  {'Operator':<20}Slowest nodes")
     for node in nodes[:_LISTED_NODES]:
-        lines.append(printable(f"{node.seconds * 1e3:8.3f}  {node.seconds / total:5.1%}  {node.operator:<20}{node.name}"))
+        lines.append(
+            printable(f"{node.seconds * 1e3:8.3f}  {node.seconds / total:5.1%}  {node.operator:<20}{node.name}")
+        )
 
     figures: dict[str, Any] = {**asdict(found), "speedup": found.speedup} if stock else {"seconds": found.seconds}
     facts = {name: value if math.isfinite(value) else None for name, value in figures.items()}

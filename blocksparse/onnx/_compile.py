@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from ..graph import choose_regions, find_any_zeros, match_chains, merge_affines, order_channels
 from ._files import Model, is_compiled, load
+from ._layers import name_of
 from ._layouts import join_across_transposes
 from ._operators import DOMAIN
-from ._reader import Reader
+from ._reader import Reader, layers_of
 from ._report import CompileReport, report_of, report_of_compiled
 from ._values import fold_constants
 from ._writer import write
@@ -66,6 +67,8 @@ def _working_copy(proto: onnx.ModelProto) -> ir.Model:
 
 
 def _convert_floats(model: ir.Model, exclude: list[str], force: bool) -> CompileReport:
+    if unknown := set(exclude) - {name_of(node) for node, _ in layers_of(model)}:
+        raise ValueError(f"exclude must name layers as the report does, got {sorted(unknown, key=str)}")
     join_across_transposes(model)
     reader = Reader(model, exclude)
     graph = match_chains(find_any_zeros(merge_affines(reader.graph)))

@@ -40,7 +40,9 @@ class Editor:
         self.place: ir.Node | None = None
         self._replacements: dict[ir.Value, ir.Value] = {}
         self._transposed: dict[tuple[ir.Value, Order], ir.Value] = {}
-        self._names = {value.name for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())}
+        self._names = {
+            value.name for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())
+        }
         self._names.update(own.name for node in self.graph.all_nodes() for own in (node, *node.outputs))
         self._numbers = itertools.count(1)
 

@@ -82,7 +82,9 @@ def _is_dequantised(value: ir.Value | None) -> bool:
 def _constant(node: ir.Node, place: int, subject: str) -> NDArray[Any] | None:
     value = operand(node, place)
     if value is not None and not is_constant(value):
-        raise LeftAlone(f"its {subject} {'an input of the model' if value.is_graph_input() else 'computed at run time'}")
+        raise LeftAlone(
+            f"its {subject} {'an input of the model' if value.is_graph_input() else 'computed at run time'}"
+        )
     return constant(value)
 
 

@@ -32,10 +32,8 @@ class Reader:
 
     def __init__(self, model: ir.Model, exclude: Collection[str] = ()) -> None:
         self.model, self.shapes, self._opset = model, Shapes(model), model.opset_imports.get("", 0)
-        places = dict(_layers_of(model))
+        places = dict(layers_of(model))
         self.layers = list(places)
-        if unknown := set(exclude) - set(map(name_of, self.layers)):
-            raise ValueError(f"exclude must name layers as the report does, got {sorted(unknown, key=str)}")
         self.reasons = {node: f"it is inside {place}" for node, place in places.items() if place}
         self.reasons |= {node: "excluded" for node in self.layers if name_of(node) in exclude}
         if self._opset < _OLDEST_OPSET:
@@ -80,12 +78,12 @@ class Reader:
             except LeftAlone as reason:
                 self.reasons[node] = str(reason)
         inputs = tuple(value for value in node.inputs if value is not None and not is_constant(value))
-        fields: dict[str, Any] = {"origin": (node,), "inputs": inputs, "outputs": tuple(node.outputs)}
-        return replace(self._step(node, inputs), name=name_of(node), **fields | self._pieces(node))
-
-    def _pieces(self, node: ir.Node) -> dict[str, Any]:
-        found = self._is_float(node) and activation_ending_at(node)
-        return {"origin": found.pieces, "inputs": (found.source,)} if found else {}
+        if inputs and self._is_float(node) and (found := activation_ending_at(node)):
+            own: Node = Activation(function=found.function, slope=found.slope)
+            pieces, inputs = found.pieces, (found.source,)
+        else:
+            own, pieces = self._step(node, inputs), (node,)
+        return replace(own, origin=pieces, name=name_of(node), inputs=inputs, outputs=tuple(node.outputs))
 
     def _is_float(self, node: ir.Node) -> bool:
         """Whether it is a standard node on a float32 image or matrix. Types are unknown after unknown operators."""
@@ -100,8 +98,6 @@ class Reader:
             return Opaque(takes_any_layout=True)
         if not inputs or not self._is_float(node):
             return Opaque()
-        if found := activation_ending_at(node):
-            return Activation(function=found.function, slope=found.slope)
         if len(inputs) == 1 and (affine := self._affine(node, inputs[0])):
             return affine
         shapes = [self.shapes[value] for value in inputs]
@@ -158,13 +154,15 @@ def _finite(gains: Any, shifts: Any, channels_last: bool | None) -> Affine | Non
 
 def _padding(node: ir.Node, rank: int) -> Padding | None:
     pads = pads_of(node, rank) if rank in _IMAGE_RANKS else None
-    is_zero = attribute(node, "mode", "constant") == "constant" and (not operand(node, 2) or scalar(node.inputs[2]) == 0)
+    is_zero = attribute(node, "mode", "constant") == "constant" and (
+        not operand(node, 2) or scalar(node.inputs[2]) == 0
+    )
     if not (pads and is_zero) or np.any(pads[:2]) or np.min(pads) < 0:
         return None
     return Padding(sides=tuple(pads[2:]), channels_last=False)
 
 
-def _layers_of(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
+def layers_of(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:
     """Each with what it lies inside, unless that is the main graph."""
     for node in model.graph:
         if is_layer(node):

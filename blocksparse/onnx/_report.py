@@ -30,7 +30,8 @@ class CompileReport(Report):
 
     def _printable(self) -> Report:
         layers = (
-            replace(own, name=printable(own.name), skipped=own.skipped and printable(own.skipped)) for own in self.layers
+            replace(own, name=printable(own.name), skipped=own.skipped and printable(own.skipped))
+            for own in self.layers
         )
         return Report(tuple(layers), notes=tuple(map(printable, self.notes)))
 

@@ -48,7 +48,11 @@ def _rows(text: str) -> slice:
 def _source_options() -> _Parser:
     parser = _Parser(add_help=False)
     parser.add_argument(
-        "source", nargs="?", type=Path, metavar="SOURCE", help="a .keras or compiled .onnx model, or JSON of the op object's arguments"
+        "source",
+        nargs="?",
+        type=Path,
+        metavar="SOURCE",
+        help="a .keras or compiled .onnx model, or JSON of the op object's arguments",
     )
     parser.add_argument("--layer", help="one layer of a model")
     parser.add_argument(
