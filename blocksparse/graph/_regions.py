@@ -18,7 +18,7 @@ from ._nodes import Convolution, Node, Opaque, Tensor, Transposition
 from ._times import PASS, Sizes, crossing_time, our_time, runtime_time
 
 # Our layers count as so much slower than estimated, since a missed gain is better than a slower model.
-_CAUTION = 1.08
+_CAUTION = 1.05
 _OURS, _RUNTIME = "ours", "runtime"
 _MOST_FLOW = 2**29  # SciPy counts it in 32 bits
 

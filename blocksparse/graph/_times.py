@@ -1,11 +1,12 @@
 """What a node takes in an inference runtime, with our kernels and with the runtime's own.
 
-Times are in multiply-adds of the runtime's dense kernel, of which a core does about 45 in a nanosecond. The constants
-are fitted to profiles of whole networks in ONNX Runtime, with AVX2. Nothing is timed or asked of the processor here,
+Times are in multiply-adds of a dense kernel, of which two cores do about 90 in a nanosecond. The constants are fitted
+to profiles of whole networks in ONNX Runtime, on two cores with AVX2. Nothing is timed or asked of the processor here,
 so a model compiles to the same file everywhere.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,30 +15,42 @@ from ._nodes import Activation, Convolution, Tensor
 
 Sizes = Callable[[Tensor], int]  # a tensor's elements in a typical call
 
-PASS = 12.0  # reading and writing an element, as an element-wise node does
-_TRANSPOSITION = 25.0  # likewise, into another layout
-_NODE = 1.5e5  # starting any node
-_WEIGHT = 10.0  # fetching a weight from memory, once in each call
-_IMAGE = 4.0  # a convolution's reading or writing of an element
 
-_OUR_CALL = 4e5
-_OUR_PRODUCT = 1.05
-_OUR_SPARSE_PRODUCT = 0.15  # more, since a source that is loaded serves fewer results
-# A multiply-add against that of a wide block, by the outputs that lie side by side in its own.
-_WIDTHS, _SLOWDOWNS = (1, 2, 4, 8, 16), (3.0, 2.0, 1.3, 1.15, 1.0)
+class _Rates(NamedTuple):
+    """Of one side's convolutions."""
+
+    call: float
+    product: float
+    weight: float  # fetched from memory, once in each call
+    element: float  # of an image, read or written
+    activations: Mapping[str, float]  # for each result; the others cost next to nothing
+
+
+_ACTIVATIONS = {"silu": 38, "gelu": 60, "hard_silu": 5}
+_RUNTIME = _Rates(1.5e5, 0.92, 10, 6, _ACTIVATIONS)
+_RUNTIME_DEPTHWISE = _Rates(1.5e5, 2.2, 10, 6, _ACTIVATIONS)
+_OUR_ACTIVATIONS = {"silu": 45, "gelu": 80, "hard_silu": 15}
+_OURS = _Rates(7e5, 0.96, 12, 14, _OUR_ACTIVATIONS)
+_OURS_DEPTHWISE = _Rates(7e5, 1.6, 12, 9, _OUR_ACTIVATIONS)
+
+PASS = 25.0  # reading and writing an element, as an element-wise node does
+_TRANSPOSITION = 45.0  # likewise, into another layout
+
+# Our products, against those of a dense layer.
+_SPARSE = 0.25  # more, at a density near 0, since a source that is loaded serves fewer results
+_WIDTHS, _SLOWDOWNS = (1, 2, 4, 8, 16), (3.0, 2.0, 1.3, 1.15, 1.0)  # by the outputs side by side in a block
 _SCATTERED = 1.3  # the most that it costs if they lie apart
-_WINOGRAD = 0.7  # of the products of a filter that is 3 or 5 high, with the transforms
-_DEPTHWISE, _OUR_DEPTHWISE = 3.0, 3.0
+_WINOGRAD = 0.72  # for a filter of 3×3 or 5×5, with the transforms
 
-# The runtime keeps 2-D images in blocks of channels. Groups that do not fill those, other ranks and transposed layers
-# are unfolded into a matrix.
+# The runtime keeps 2-D images in blocks of channels, and wants several blocks of outputs at once. Groups that do not
+# fill a block, other ranks and transposed layers are unfolded into a matrix.
 _CHANNEL_BLOCK = 8
-_UNFOLDING = 15.0  # for each element of that matrix
-_FUSED_BY_RUNTIME = ("relu", "relu6", "leaky_relu")
+_GROUP_WIDTHS, _GROUP_SLOWDOWNS = (8, 16, 32), (1.9, 1.25, 1.0)
+_UNFOLDING = 12.0  # for each element of that matrix
 
 
 def crossing_time(size: int) -> float:
-    return _NODE + _TRANSPOSITION * size
+    return _RUNTIME.call + _TRANSPOSITION * size
 
 
 def padded_pairs(channel_map: ChannelMap, side_by_side: bool = False) -> float:
@@ -52,35 +65,40 @@ def padded_pairs(channel_map: ChannelMap, side_by_side: bool = False) -> float:
 
 def our_time(own: Convolution, sizes: Sizes) -> float:
     """With all that it has taken in."""
-    channel_map, window = own.channel_map, own.window
-    if channel_map.input_counts.max() == 1 and channel_map.in_channels == channel_map.out_channels == len(channel_map):
-        pairs = _OUR_DEPTHWISE * channel_map.pair_count
-    else:
-        product = _OUR_PRODUCT + _OUR_SPARSE_PRODUCT * (1 - channel_map.density)
-        pairs = product * padded_pairs(channel_map, side_by_side=own.output_order is not None)
-        if _has_transform(own):
-            pairs *= _WINOGRAD
-    images = sum(map(sizes, own.inputs + own.outputs))
-    weights = channel_map.pair_count * window.taps
-    return _OUR_CALL + pairs * window.taps * _positions(own, sizes) + _WEIGHT * weights + _IMAGE * images
+    channel_map = own.channel_map
+    weights = channel_map.pair_count * own.window.taps
+    if _is_depthwise(channel_map):
+        return _time(own, sizes, _OURS_DEPTHWISE, weights)
+    slowdown = padded_pairs(channel_map, side_by_side=own.output_order is not None) / channel_map.pair_count
+    slowdown *= (1 + _SPARSE * (1 - channel_map.density)) * (_WINOGRAD if _has_transform(own) else 1)
+    return _time(own, sizes, _OURS, weights, slowdown)
 
 
 def runtime_time(own: Convolution, sizes: Sizes) -> float:
     """Of the nodes that it stands for."""
     assert own.kernel is not None
-    kernel, positions, results = own.kernel, _positions(own, sizes), sizes(own.outputs[0])
-    weights, (inputs, outputs) = kernel.dense_size // kernel.groups, kernel.channels
-    is_depthwise = kernel.groups == inputs == outputs > 1
-    fills_blocks = not (inputs // kernel.groups % _CHANNEL_BLOCK or outputs // kernel.groups % _CHANNEL_BLOCK)
-    is_blocked = own.window.rank == 2 and not (own.is_transposed or own.channels_last)
-    is_blocked &= kernel.groups == 1 or is_depthwise or fills_blocks
-    time = _NODE + weights * (positions * (_DEPTHWISE if is_depthwise else 1) + _WEIGHT)
-    time += _IMAGE * sum(map(sizes, own.inputs + own.outputs))
-    if not is_blocked and kernel.taps > 1:
-        time += _UNFOLDING * kernel.taps * positions * (outputs if own.is_transposed else inputs)
+    kernel, (inputs, outputs) = own.kernel, own.kernel.channels
+    weights, widths = kernel.dense_size // kernel.groups, (inputs // kernel.groups, outputs // kernel.groups)
+    if widths == (1, 1):
+        return _time(own, sizes, _RUNTIME_DEPTHWISE, weights)
+    fills_blocks = kernel.groups == 1 or not any(width % _CHANNEL_BLOCK for width in widths)
+    if fills_blocks and own.window.rank == 2 and not (own.is_transposed or own.channels_last):
+        return _time(own, sizes, _RUNTIME, weights, float(np.interp(widths[1], _GROUP_WIDTHS, _GROUP_SLOWDOWNS)))
+    unfolded = kernel.taps * _positions(own, sizes) * (outputs if own.is_transposed else inputs) * (kernel.taps > 1)
+    adding = PASS * sizes(own.outputs[0]) * ("add" in own.taken)
+    return _time(own, sizes, _RUNTIME, weights) + _UNFOLDING * unfolded + adding
+
+
+def _time(own: Convolution, sizes: Sizes, rates: _Rates, weights: int, slowdown: float = 1) -> float:
     activation = own.taken.get("activation")
-    passes = isinstance(activation, Activation) and activation.function not in _FUSED_BY_RUNTIME
-    return time + (passes + ("add" in own.taken and not is_blocked)) * (_NODE + PASS * results)
+    per_result = rates.activations.get(activation.function, 0) if isinstance(activation, Activation) else 0
+    images = rates.element * sum(map(sizes, own.inputs + own.outputs)) + per_result * sizes(own.outputs[0])
+    return rates.call + weights * (rates.weight + rates.product * slowdown * _positions(own, sizes)) + images
+
+
+def _is_depthwise(channel_map: ChannelMap) -> bool:
+    channels = channel_map.in_channels
+    return channel_map.pair_count == channels and channel_map == ChannelMap.grouped(channels, channels, channels)
 
 
 def _positions(own: Convolution, sizes: Sizes) -> float:

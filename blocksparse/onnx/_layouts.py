@@ -124,7 +124,7 @@ def _plan_resize(node: ir.Node, order: Order) -> Move | None:
         return None
     inputs: list[Any] = [Image(node.inputs[0]), *node.inputs[1:]]
     if axes:
-        return Move(inputs, {"axes": [order.index(axis) for axis in axes]}, 3)
+        return Move(inputs, {"axes": [order.index(axis) for axis in axes]}, 2)
     for place, value in enumerate((scales, sizes), 2):
         if (array := constant(value)) is not None:
             inputs[place] = array[list(order)] if array.size else value
@@ -132,7 +132,7 @@ def _plan_resize(node: ir.Node, order: Order) -> Move | None:
             if place == 2 and sizes is not None and not is_constant(sizes):
                 return None  # one of the two is empty, and only a run tells which
             inputs[place] = ByAxis(value)
-    return Move(inputs, {}, 3)
+    return Move(inputs, {}, 2)
 
 
 def _keeps_channels(resize: ir.Node) -> bool:

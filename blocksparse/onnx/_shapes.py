@@ -27,6 +27,13 @@ class Length(NamedTuple):
     divisor: int = 1
 
 
+class _Stretched(NamedTuple):
+    """An unknown that is a multiple of another size. A `frozenset` of sizes is one that is their largest."""
+
+    size: Length
+    factor: int
+
+
 Size = int | Length
 Shape = tuple[Size, ...]
 
@@ -82,7 +89,7 @@ class Shapes:
             if len(sample) == len(shape) and isinstance(sample[axis], int):
                 sizes[axis] = sample[axis]
             elif isinstance(size, Length) and axis:
-                sizes[axis] = (sizes[axis] + size.offset) // size.divisor
+                sizes[axis] = _guess(size, sizes[axis])
         return math.prod(max(size, 1) for size in sizes)
 
     @cached_property
@@ -165,9 +172,17 @@ def _under_window(node: ir.Node, shape: Shape, channels: Size, filter_size: Sequ
             return None
         else:
             gained = lost + 1 - stride + (attribute(node, "output_padding") or (0,) * rank)[axis]
-            stretched = size * stride if isinstance(size, int) else Length((size, stride)) if stride > 1 else size
+            stretched = (
+                size * stride if isinstance(size, int) else Length(_Stretched(size, stride)) if stride > 1 else size
+            )
             sizes.append(_shifted(stretched, gained))
     return shape[0], channels, *sizes
+
+
+def _guess(size: Length, typical: int) -> int:
+    if isinstance(size.unknown, _Stretched):
+        typical = _guess(size.unknown.size, typical) * size.unknown.factor
+    return (typical + size.offset) // size.divisor
 
 
 def _shifted(size: Size, offset: int, divisor: int = 1) -> Size:

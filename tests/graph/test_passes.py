@@ -19,6 +19,7 @@ from blocksparse.graph import (
     channels_last_tensors,
     find_zeros,
     match_chains,
+    merge_affines,
     order_channels,
 )
 from blocksparse.lut import ChannelMap, Plan, Window
@@ -193,3 +194,21 @@ def test_channels_last_spreads_until_a_node_needs_the_original_layout():
 def test_the_graph_and_the_pruning_import_no_framework():
     script = "import sys, blocksparse.graph, blocksparse.pruning; print({'keras', 'torch', 'jax'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_a_run_of_affine_nodes_becomes_one():
+    rng = np.random.default_rng(0)
+    steps = [(rng.standard_normal(size), rng.standard_normal(size)) for size in (CHANNELS, 1, CHANNELS)]
+    nodes = [
+        affine(number, number + 1, gains=gains, shifts=shifts, channels_last=True if len(gains) > 1 else None)
+        for number, (gains, shifts) in enumerate(steps)
+    ]
+    (joined,) = merge_affines(Graph(nodes, [3])).nodes
+    x = want = rng.standard_normal(CHANNELS)
+    for gains, shifts in steps:
+        want = want * gains + shifts
+    np.testing.assert_allclose(x * joined.gains + joined.shifts, want)
+    assert (joined.inputs, joined.outputs, joined.channels_last) == ((0,), (3,), True)
+    assert len(merge_affines(Graph(nodes, [1, 3])).nodes) == 2
+    for change in {"channels_last": False}, {"stays": True}, {"shifts": None}:
+        assert len(merge_affines(Graph([*nodes[:2], replace(nodes[2], **change)], [3])).nodes) == 2

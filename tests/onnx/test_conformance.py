@@ -90,4 +90,4 @@ def test_random_graphs(seed):
     exclude = [name for name in layers if b.rng.random() < 0.15]
     fast, _ = compiled(model, force=seed % 4 != 3, exclude=exclude, n=2, h=12, w=10)
     assert_same_results(model, fast, feeds_of(model, n=1, h=5, w=7))
-    assert blocksparse.onnx.compile(fast, verbose=False) == fast
+    assert blocksparse.onnx.compile(fast, exclude=exclude, verbose=False) == fast
