@@ -138,7 +138,7 @@ def pruned(case: Case) -> list[Step]:
 
 
 def _masks(case: Case, layers: list[Step]) -> dict[str, Any]:
-    """(outputs, inputs of a group). Regrouping takes seconds, so they are kept until this file or the pruning changes."""
+    """(outputs, inputs of a group). Regrouping takes seconds, so they are kept until the code changes."""
     sources = [Path(__file__), *sorted(Path(pruning.__file__).parent.glob("*.py"))]
     key = zlib.crc32(repr(case).encode() + b"".join(source.read_bytes() for source in sources))
     file = Path(__file__).parents[2] / "build" / "benchmarks" / f"{case.network}-{key:08x}.npz"

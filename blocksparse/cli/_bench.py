@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,13 @@ def run(options: argparse.Namespace) -> Outcome:
     feeds = random_inputs(outline, options.batch, dict(options.shape))
     compiled, report = onnx.compile(options.model, verbose=False, return_report=True)
     stock = options.against or (None if is_compiled(outline) else options.model)
-    found = compare(stock and load(stock), compiled, feeds, options.threads, options.seconds)
-    nodes = node_times(compiled, feeds, options.threads)
+    if options.against:
+        load(options.against, weights=False)  # for its errors, which are plainer than the runtime's
+    with tempfile.TemporaryDirectory() as folder:  # past 2 GB, a model reaches the runtime only as files
+        onnx.save(compiled, file := Path(folder, "compiled.onnx"))
+        del compiled
+        found = compare(stock, file, feeds, options.threads, options.seconds)
+        nodes = node_times(file, feeds, options.threads)
 
     shapes = {name: list(feed.shape) for name, feed in feeds.items()}
     lines = [printable(f"Input {name}: {'×'.join(map(str, shape)) or 'a scalar'}") for name, shape in shapes.items()]

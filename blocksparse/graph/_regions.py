@@ -45,7 +45,9 @@ def choose_regions(graph: Graph, sizes: Sizes, force: bool = False) -> Regions:
     chosen = _best_side(gains, crossings, set(candidates if force else ()))
     chosen = _joined_to(chosen.intersection(candidates), chosen, [ends for ends, _ in crossings])
     stay = {own: own.left_alone(_reason(own, gains[own])) for own in candidates if own not in chosen}
-    return Regions(graph.replacing(stay), frozenset(chosen.intersection(graph.nodes).difference(candidates)))
+    return Regions(
+        graph.replacing(stay), frozenset(node for node in graph.nodes if node in chosen).difference(candidates)
+    )
 
 
 def _reason(own: Convolution, gain: float) -> str:

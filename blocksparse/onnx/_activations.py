@@ -39,10 +39,9 @@ class _Form(NamedTuple):
         return None if self.is_product else self._replace(shift=self.shift + term)
 
     def is_close_to(self, other: "_Form") -> bool:
-        return all(
-            one == another if isinstance(one, str) else math.isclose(one, another, rel_tol=_TOLERANCE)
-            for one, another in zip(self, other, strict=True)
-        )
+        numbers = [(own.gain, own.shift, own.scale, own.offset) for own in (self, other)]
+        is_alike = (self.gate, self.is_product) == (other.gate, other.is_product)
+        return is_alike and all(math.isclose(*pair, rel_tol=_TOLERANCE) for pair in zip(*numbers, strict=True))
 
 
 _FORMS = {

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from ..graph import choose_regions, find_any_zeros, match_chains, merge_affines, order_channels
-from ._files import Model, is_compiled, load
+from ._files import Model, fill_sparse_initializers, is_compiled, load
 from ._layers import name_of
 from ._layouts import join_across_transposes
 from ._operators import DOMAIN
@@ -47,22 +47,22 @@ def compile(
         report = _convert_floats(working, [exclude] if isinstance(exclude, str) else list(exclude or ()), force)
         if any(node.domain == DOMAIN for node in working.graph):
             proto = _with_interface_of(proto, ir.to_proto(working))
+        else:
+            proto = load(model)
     if verbose:
         print(report)
     return (proto, report) if return_report else proto
 
 
 def _working_copy(proto: onnx.ModelProto) -> ir.Model:
-    """With its nodes in order and its constants folded. It shares the weights, and their names, with `proto`."""
+    """With its nodes in order and its constants folded. It shares the weights of `proto`, and may rename them."""
+    fill_sparse_initializers(proto)
     try:
         model = ir.from_proto(proto)
         model.graph.sort()
-        fold_constants(model)
     except (ValueError, RuntimeError) as problem:
-        causes = [problem]
-        while cause := causes[-1].__cause__:
-            causes.append(cause)  # type: ignore[arg-type]
-        raise ValueError(f"the model is not valid ONNX: {causes[-1]}") from problem
+        raise ValueError(f"the model is not valid ONNX: {problem.__cause__ or problem}") from problem
+    fold_constants(model)
     return model
 
 

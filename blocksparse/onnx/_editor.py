@@ -38,6 +38,7 @@ class Editor:
     def __init__(self, model: ir.Model) -> None:
         self.graph, self.opset = model.graph, model.opset_imports.get("", 0)
         self.place: ir.Node | None = None
+        self._added: set[ir.Node] = set()
         self._replacements: dict[ir.Value, ir.Value] = {}
         self._transposed: dict[tuple[ir.Value, Order], ir.Value] = {}
         self._names = {
@@ -68,6 +69,7 @@ class Editor:
         for value in node.outputs:
             value.name = self.new_name(f"{node.name or node.op_type}_output")
         self.graph.insert_before(self.place, node)
+        self._added.add(node)
         return node.outputs[0]
 
     def add(
@@ -132,6 +134,10 @@ class Editor:
                 self.replace(result, self.apply("Identity", same))
             else:
                 self._redirect(result, same)
+
+    def new_transposes(self) -> list[ir.Node]:
+        """Those that it has added, and that are still there."""
+        return [node for node in self.graph if node in self._added and order_of(node)]
 
     def remove_unused(self) -> None:
         for node in reversed(self.graph):

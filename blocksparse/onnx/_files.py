@@ -4,16 +4,17 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper
+from onnx import external_data_helper, numpy_helper
 
 from ._operators import DOMAIN
 
-Model = onnx.ModelProto | str | os.PathLike[str]
+Model: TypeAlias = onnx.ModelProto | str | os.PathLike[str]
 
 # Protocol buffers hold less than 2 GiB. The rest of that is for the nodes.
 _MOST_INLINE_BYTES = 2**31 - 2**26
@@ -66,6 +67,17 @@ def save(model: onnx.ModelProto, path: str | os.PathLike[str], *, external_data:
         Path(folder, path.name).replace(path)
 
 
+def fill_sparse_initializers(model: onnx.ModelProto) -> None:
+    """Makes them dense, as the runtime does, since `onnx_ir` does not read them."""
+    for graph in filter(lambda own: isinstance(own, onnx.GraphProto), _graphs(model)):
+        for sparse in graph.sparse_initializer:
+            values, indices = map(numpy_helper.to_array, (sparse.values, sparse.indices))
+            dense = np.zeros(sparse.dims, values.dtype)
+            dense.put(indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape), values)
+            graph.initializer.append(numpy_helper.from_array(dense, sparse.values.name))
+        graph.ClearField("sparse_initializer")
+
+
 def is_compiled(model: onnx.ModelProto) -> bool:
     return any(node.domain == DOMAIN for node in model.graph.node)
 
@@ -114,14 +126,20 @@ def _load_weights(tensor: onnx.TensorProto, path: Path) -> None:
     tensor.ClearField("external_data")
 
 
-def _tensors(owner: Any) -> Iterator[onnx.TensorProto]:
-    """Of a model, a graph or a function, and of all within it."""
+def _graphs(owner: Any) -> Iterator[Any]:
+    """The graphs and functions of a model, or a graph, and all those within."""
     if isinstance(owner, onnx.ModelProto):
-        for part in (owner.graph, *owner.functions):
-            yield from _tensors(part)
-        return
-    yield from getattr(owner, "initializer", ())
-    for attribute in (attribute for node in owner.node for attribute in node.attribute):
-        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
-        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            yield from _tensors(graph)
+        inner = [owner.graph, *owner.functions]
+    else:
+        yield owner
+        attributes = (own for node in owner.node for own in node.attribute)
+        inner = [graph for own in attributes for graph in ([own.g] if own.HasField("g") else own.graphs)]
+    for graph in inner:
+        yield from _graphs(graph)
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    for graph in _graphs(model):
+        yield from getattr(graph, "initializer", ())
+        for attribute in (own for node in graph.node for own in node.attribute):
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors

@@ -10,7 +10,7 @@ from ._editor import Editor, Order, inverse, order_of, to_first, to_last
 from ._shapes import pads_of
 from ._values import CONVOLUTIONS, ELEMENTWISE, attribute, constant, is_constant, operand, operator
 
-Ranks = Callable[[ir.Value | None], int | None]
+Ranks = Callable[[ir.Value], int | None]
 
 
 class Image(NamedTuple):
@@ -53,8 +53,8 @@ def plan_move(node: ir.Node, order: Order, ranks: Ranks, opset: int) -> Move | N
         return Move([*inputs[:3], np.array(places, axes.dtype)[axes], *inputs[4:]], {}, 0.5)
     if kind == "Pad" and (pads := pads_of(node, rank)):
         return Move([inputs[0], np.array(pads, np.int64)[list(order)].T.ravel(), *inputs[2:3]], {})
-    if kind in ("ReduceMean", "ReduceSum", "ReduceMax") and attribute(node, "keepdims", 1) and (axes := axes_of(node)):
-        moved = sorted(places[axis] for axis in axes)
+    if kind in ("ReduceMean", "ReduceSum", "ReduceMax") and attribute(node, "keepdims", 1) and (along := axes_of(node)):
+        moved = sorted(places[axis] for axis in along)
         return Move([inputs[0], np.array(moved)], {}, 1) if len(inputs) > 1 else Move(inputs, {"axes": moved}, 1)
     return _plan_resize(node, order) if kind == "Resize" else None
 
@@ -85,7 +85,7 @@ def join_across_transposes(model: ir.Model) -> None:
     editor = Editor(model)
     results = {node.outputs[0] for node in model.graph if operator(node) in (*CONVOLUTIONS, "BatchNormalization")}
 
-    def rank_if_transposed(value: ir.Value | None) -> int | None:
+    def rank_if_transposed(value: ir.Value) -> int | None:
         """Only if it is channels last, and exists channels first too."""
         orders = [(order_of(value.producer()), to_last), *((order_of(own), to_first) for own in value.consumers())]
         return next((len(order) for order, wanted in orders if order and order == wanted(len(order))), None)
@@ -96,10 +96,11 @@ def join_across_transposes(model: ir.Model) -> None:
         elif operator(node) in (*ELEMENTWISE, "Pad"):
             sources = (own.producer() for own in node.inputs[: 1 if node.op_type == "Pad" else None] if own)
             order = next((order_of(own) for own in sources if order_of(own) and own.inputs[0] in results), None)
-            if order and len(order) > 2 and order == to_last(len(order)):
-                if move := plan_move(node, inverse(order), rank_if_transposed, editor.opset):
-                    write_move(editor, node, move, inverse(order))
-                    results.add(editor.current(node.outputs[0]).producer().inputs[0])
+            if not order or len(order) < 3 or order != to_last(len(order)):
+                continue
+            if move := plan_move(node, inverse(order), rank_if_transposed, editor.opset):
+                write_move(editor, node, move, inverse(order))
+                results.add(editor.transposed(node.outputs[0], inverse(order)))
     editor.remove_unused()
 
 

@@ -17,7 +17,7 @@ from ._editor import order_of, to_first, to_last
 from ._layers import LeftAlone, is_layer, name_of, read_layer
 from ._layouts import Move, axes_of, plan_move
 from ._shapes import Shapes, pads_of
-from ._values import CONVOLUTIONS, attribute, constant, is_constant, operand, operator, scalar
+from ._values import CONVOLUTIONS, attribute, constant, has_disputed_padding, is_constant, operand, operator, scalar
 
 _IMAGE_RANKS = (3, 4, 5)
 _OLDEST_OPSET = 11  # before it, many operators take their constants as attributes
@@ -54,7 +54,8 @@ class Reader:
             return None
         if kind == "ReduceMean" and sorted(axis % rank for axis in axes_of(node) or ()) == list(range(2, rank)):
             return "GlobalAveragePool"
-        return kind if kind in ("MaxPool", "AveragePool", "GlobalAveragePool") else None
+        is_pool = kind in ("MaxPool", "AveragePool", "GlobalAveragePool")
+        return kind if is_pool and not has_disputed_padding(node) else None
 
     def _read(self) -> Graph:
         main, nodes = self.model.graph, dict[ir.Node, Node]()
@@ -87,7 +88,7 @@ class Reader:
 
     def _is_float(self, node: ir.Node) -> bool:
         """Whether it is a standard node on a float32 image or matrix. Types are unknown after unknown operators."""
-        value = operand(node, 0) if operator(node) == "Shape" else node.outputs[0]
+        value = node.inputs[0] if operator(node) == "Shape" else node.outputs[0]
         is_float = operator(node) and value.dtype in (ir.DataType.FLOAT, None)
         return bool(is_float) and self.shapes.rank(value) in (2, *_IMAGE_RANKS)
 
@@ -106,9 +107,9 @@ class Reader:
         rank = len(shapes[0] or ())
         if kind == "Pad" and len(inputs) == 1 and (padding := _padding(node, rank)):
             return padding
-        if rank in _IMAGE_RANKS and order_of(node) in (to_last(rank), to_first(rank)):
+        if rank in _IMAGE_RANKS and (order := order_of(node)) in (to_last(rank), to_first(rank)):
             # For sequences the two orders are the same, so only what came before can tell.
-            return Transposition(to_last=inputs[0] in self._channels_first if rank == 3 else order_of(node)[1] == 2)
+            return Transposition(to_last=inputs[0] in self._channels_first if rank == 3 else order == to_last(rank))
         if self.pool_of(node) or (kind == "Shape" and rank in _IMAGE_RANKS):
             return Opaque(takes_any_layout=kind == "Shape" or node.outputs[0].dtype == ir.DataType.FLOAT)
         move = self.plan_move(node)

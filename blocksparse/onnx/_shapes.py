@@ -12,7 +12,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from ._values import CONVOLUTIONS, ELEMENTWISE, attribute, constant, operand, operator
+from ._values import CONVOLUTIONS, ELEMENTWISE, attribute, constant, has_disputed_padding, operand, operator
 
 # What a dynamic size is taken to be for an estimate of time, by the tensor's rank. A dynamic batch is taken to be 1.
 _TYPICAL_LENGTHS = {2: 128, 3: 256, 4: 224}
@@ -49,6 +49,7 @@ class Shapes:
 
     def __init__(self, model: ir.Model) -> None:
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        _forget_sizes_in_sequences(model.graph)
         self._model = model
         self._named: dict[str, Size] = {}
         self._shapes: dict[ir.Value, Shape | None] = {value: self._declared(value) for value in model.graph.inputs}
@@ -76,7 +77,7 @@ class Shapes:
         """Gives equal dynamic sizes one name in the model, so that the runtime can reuse a tensor's memory."""
         names: dict[Size, int | str] = {size: name for name, size in reversed(self._named.items())}
         for value, shape in self._shapes.items():
-            if shape is not None and not value.is_graph_input():
+            if shape is not None and isinstance(value.type, ir.TensorType) and not value.is_graph_input():
                 for size in shape:
                     names.setdefault(size, f"blocksparse_size_{len(names)}")
                 value.shape = ir.Shape([size if isinstance(size, int) else names[size] for size in shape])
@@ -129,7 +130,7 @@ class Shapes:
         kind, shape = operator(node), self[operand(node, 0)]
         if kind in ELEMENTWISE:
             shapes = [self[value] for value in node.inputs if value is not None]
-            return None if None in shapes else reduce(_broadcast, filter(None, shapes), ())
+            return None if None in shapes else reduce(_broadcast, [own or () for own in shapes] or [()])
         if kind in CONVOLUTIONS and (weights := self[operand(node, 1)]) and len(weights) > 2:
             filter_size = [size for size in weights[2:] if isinstance(size, int)]
             if len(filter_size) + 2 != len(weights) or not isinstance(weights[1], int):
@@ -140,12 +141,22 @@ class Shapes:
         if shape is None:
             return None
         if kind in ("MaxPool", "AveragePool") and len(shape) > 2 and not attribute(node, "ceil_mode"):
-            return _under_window(node, shape, shape[1], attribute(node, "kernel_shape", ()))
+            filter_size = [] if has_disputed_padding(node) else attribute(node, "kernel_shape", [])
+            return _under_window(node, shape, shape[1], filter_size)
         if kind == "Pad" and (pads := pads_of(node, len(shape))):
             return tuple(_shifted(size, sum(sides)) for size, sides in zip(shape, pads, strict=True))
         if kind == "Transpose" and sorted(order := attribute(node, "perm", ())) == list(range(len(shape))):
             return tuple(shape[axis] for axis in order)
         return shape if kind in ("BatchNormalization", "InstanceNormalization", "LayerNormalization") else None
+
+
+def _forget_sizes_in_sequences(graph: ir.Graph) -> None:
+    """The tensors in a sequence may differ in size, but ONNX's inference gives all of them the same names."""
+    values = [value for node in graph for value in node.outputs if value.shape is not None]
+    sequences = (own for own in (*graph.inputs, *values) if isinstance(own.type, ir.SequenceType | ir.OptionalType))
+    if vague := {size for own in sequences for size in own.shape or () if not isinstance(size, int)}:
+        for value in values:
+            value.shape = ir.Shape([None if size in vague else size for size in value.shape])
 
 
 def pads_of(node: ir.Node, rank: int) -> list[tuple[int, int]] | None:

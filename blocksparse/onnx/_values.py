@@ -1,5 +1,7 @@
 """Small questions about the nodes and values of `onnx_ir`, and the folding of constants."""
 
+import contextlib
+import math
 from typing import Any
 
 import onnx_ir as ir
@@ -18,6 +20,8 @@ CONVOLUTIONS = ("Conv", "ConvTranspose")
 PRODUCTS = ("MatMul", "Gemm")
 # Folding these would turn a quantised layer into a float one.
 _NEVER_FOLDED = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+# These make a large tensor of a small one, which would swell the file.
+_GROWING, _MOST_GROWTH = ("ConstantOfShape", "Expand", "Tile"), 2**12
 
 
 def operator(node: ir.Node | None) -> str:
@@ -49,6 +53,11 @@ def scalar(value: ir.Value | None) -> float | None:
     return float(array.item()) if array is not None and array.size == 1 else None
 
 
+def has_disputed_padding(pool: ir.Node) -> bool:
+    """The runtime pads a dilated pool otherwise than the standard says."""
+    return bool(attribute(pool, "auto_pad", "").startswith("SAME") and max(attribute(pool, "dilations") or [1]) > 1)
+
+
 def fold_constants(model: ir.Model) -> None:
     """Computes what depends on constants alone: whatever is small, and the weights of layers at any size."""
     from onnxscript import optimizer  # it takes a second to import
@@ -61,8 +70,12 @@ def fold_constants(model: ir.Model) -> None:
             waiting += node.inputs
 
     def should_fold(node: ir.Node) -> bool | None:
-        if node.op_type in _NEVER_FOLDED or not operator(node):
+        if node.op_type in _NEVER_FOLDED or "Sequence" in node.op_type or len(node.outputs) > 1 or not operator(node):
             return False
-        return True if node in for_weights and node.op_type not in ("ConstantOfShape", "Expand", "Tile") else None
+        if node.op_type in _GROWING:
+            sizes = constant(operand(node, len(node.inputs) - 1))
+            return sizes is not None and math.prod(sizes.ravel().tolist()) <= _MOST_GROWTH
+        return True if node in for_weights else None
 
-    optimizer.fold_constants(model, output_size_limit=2**31, should_fold=should_fold)
+    with contextlib.suppress(RuntimeError):  # at a node that it cannot handle; those before it stay folded
+        optimizer.fold_constants(model, output_size_limit=2**31, should_fold=should_fold)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ..graph import Activation, Affine, Convolution, Node, Regions, Transposition
 from . import _operators
-from ._editor import Editor, to_last
+from ._editor import Editor, order_of, to_last
 from ._layouts import write_move
 from ._reader import Reader
 from ._values import attribute, operator
@@ -31,7 +31,8 @@ class _Writer:
         self._plans = {piece: self._reader.pool_of(piece) or self._reader.plan_move(piece) for piece in pieces}
         self._shapes.name_sizes()
         for node in regions.graph.nodes:
-            self._editor.place = node.outputs[0].producer()
+            result: ir.Value = node.outputs[0]
+            self._editor.place = result.producer()
             if isinstance(node, Convolution):
                 if node.is_replaced:
                     self._write_layer(node)
@@ -40,7 +41,24 @@ class _Writer:
             elif node in regions.moved and self._shapes.rank(node.inputs[0]) != 2:
                 self._write_moved(node)
         self._editor.remove_unused()
+        for transpose in self._editor.new_transposes():
+            self._pin(transpose)
+        self._editor.remove_unused()
         self._reader.model.opset_imports[_operators.DOMAIN] = _operators.OPSET
+
+    def _pin(self, transpose: ir.Node) -> None:
+        """Puts our own operator in the place of a Transpose that the runtime would push through the nodes after it.
+
+        It pushes one even into nodes that then fail, such as a cubic Resize. Next to a convolution a standard one is
+        better, since the runtime merges it with the change to or from its own layout.
+        """
+        (source,), (result,) = transpose.inputs, transpose.outputs
+        is_held = all(own.domain == _operators.DOMAIN or operator(own) == "Conv" for own in result.consumers())
+        if not is_held and source.dtype == ir.DataType.FLOAT:
+            order = order_of(transpose) or ()
+            self._editor.place = transpose
+            ours = _operators.move_channels(source, last=order == to_last(len(order)), name=transpose.name)
+            self._editor.replace(result, self._editor.insert(ours))
 
     def _write_layer(self, own: Convolution) -> None:
         editor, result, rank = self._editor, own.outputs[0], own.window.rank + 2
@@ -59,12 +77,12 @@ class _Writer:
     def _write_moved(self, own: Node) -> None:
         editor, source, result = self._editor, own.inputs[0], own.outputs[0]
         if isinstance(own, Affine):
-            order = to_last(self._shapes.rank(result))
+            order = to_last(len(self._shapes[result] or ()))
             editor.replace(result, self._affine(own, editor.transposed(source, order)), order)
             return
         for node in own.origin:
             plan = self._plans[node]
-            order = to_last(self._shapes.rank(source if isinstance(plan, str) or not plan else result))
+            order = to_last(len(self._shapes[source if isinstance(plan, str) or not plan else result] or ()))
             if isinstance(plan, str):
                 geometry = None if plan == "GlobalAveragePool" else _operators.Geometry.of(node)
                 new = editor.insert(_operators.pool(plan, editor.transposed(source, order), geometry, name=node.name))

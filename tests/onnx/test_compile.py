@@ -148,6 +148,19 @@ def test_tensors_stay_channels_last_between_our_layers(between):
     assert operators(fast) == f"T CONV {between} CONV T"
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda b, x: b.Resize(x, "", np.float32([1, 1, 0.8, 0.8]), mode="cubic"),
+        lambda b, x: b.CenterCropPad(x, [12, 5], axes=[2, 3]),
+        lambda b, x: b.AveragePool(x, kernel_shape=[2, 2], dilations=[2, 2], auto_pad="SAME_UPPER"),
+    ],
+)
+def test_nodes_that_the_runtime_gets_right_only_channels_first(between):
+    b = Builder(opset=19, x=IMAGE)
+    compiled(b.model(b.conv(between(b, b.conv("x")))))
+
+
 def test_a_channels_last_export_needs_no_transpose():
     b, y = Builder(x=["n", 9, 8, 16]), "x"
     for _ in range(2):
@@ -173,7 +186,7 @@ def test_gemm(bias):
     assert report.converted == (bias != (5, 32))
 
 
-@pytest.mark.parametrize("source", ["Constant", "Cast", "weight norm", "shared"])
+@pytest.mark.parametrize("source", ["Constant", "Cast", "weight norm", "sparse", "shared"])
 def test_weights_that_are_computed_from_constants(source):
     b = Builder(x=[1, 64, 4, 4])
     values = b.weights(64, 64, 3, 3)
@@ -183,10 +196,15 @@ def test_weights_that_are_computed_from_constants(source):
         "weight norm": lambda: b.Mul(
             b.Div(v := b.constant(values), b.ReduceL2(v, axes=[1, 2, 3])), b.normal(64, 1, 1, 1)
         ),
+        "sparse": lambda: "sparse",
         "shared": lambda: b.constant(values),
     }[source]()
     y = b.Conv(b.batch_norm(b.Conv("x", weights, pads=[1] * 4), 64), weights, pads=[1] * 4)
-    fast, report = compiled(b.model(b.Conv(y, weights, name="stays")), exclude="stays")
+    model = b.model(b.Conv(y, weights, name="stays"))
+    if source == "sparse":
+        parts = numpy_helper.from_array(values[values != 0], "sparse"), numpy_helper.from_array(np.flatnonzero(values))
+        model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, values.shape))
+    fast, report = compiled(model, exclude="stays")
     assert reasons(report) == [None, None, "excluded"]
     assert operators(fast).endswith("T CONV CONV T Conv")
 
@@ -235,6 +253,14 @@ def test_subgraphs_and_functions_keep_what_they_read():
     model.opset_import.append(helper.make_opsetid("own", 1))
     _, report = compiled(model)
     assert reasons(report) == [None, "it is inside If", "it is inside the function Layer"]
+
+
+def test_the_tensors_of_a_sequence_may_differ_in_size():
+    b = Builder(x=ANY_IMAGE)
+    sequence = b.SequenceConstruct(b.Flatten("x"), b.Flatten(b.GlobalMaxPool("x")))
+    first, second = (b.Reshape(b.SequenceAt(sequence, np.int64(place)), [0, 16, -1, 1]) for place in (0, 1))
+    _, report = compiled(b.model(b.conv(b.Add(b.conv(first), b.conv(second)))), n=2, h=3, w=4)
+    assert [layer.fused for layer in report.layers] == [()] * 3
 
 
 def network(densities, channels=128, size=3):
