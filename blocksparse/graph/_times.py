@@ -21,17 +21,17 @@ class _Rates(NamedTuple):
 
     call: float
     product: float
-    weight: float  # fetched from memory, once in each call
+    weight: float  # fetched once in each call, at best from the last cache
     element: float  # of an image, read or written
     activations: Mapping[str, float]  # for each result; the others cost next to nothing
 
 
 _ACTIVATIONS = {"silu": 38, "gelu": 60, "hard_silu": 5}
-_RUNTIME = _Rates(1.5e5, 0.92, 10, 6, _ACTIVATIONS)
-_RUNTIME_DEPTHWISE = _Rates(1.5e5, 2.2, 10, 6, _ACTIVATIONS)
+_RUNTIME = _Rates(1.5e5, 0.92, 4, 6, _ACTIVATIONS)
+_RUNTIME_DEPTHWISE = _Rates(1.5e5, 2.2, 4, 6, _ACTIVATIONS)
 _OUR_ACTIVATIONS = {"silu": 45, "gelu": 80, "hard_silu": 15}
-_OURS = _Rates(7e5, 0.96, 12, 14, _OUR_ACTIVATIONS)
-_OURS_DEPTHWISE = _Rates(7e5, 1.6, 12, 9, _OUR_ACTIVATIONS)
+_OURS = _Rates(7e5, 0.96, 6, 14, _OUR_ACTIVATIONS)
+_OURS_DEPTHWISE = _Rates(7e5, 1.6, 6, 9, _OUR_ACTIVATIONS)
 
 PASS = 25.0  # reading and writing an element, as an element-wise node does
 _TRANSPOSITION = 45.0  # likewise, into another layout
@@ -40,7 +40,12 @@ _TRANSPOSITION = 45.0  # likewise, into another layout
 _SPARSE = 0.25  # more, at a density near 0, since a source that is loaded serves fewer results
 _WIDTHS, _SLOWDOWNS = (1, 2, 4, 8, 16), (3.0, 2.0, 1.3, 1.15, 1.0)  # by the outputs side by side in a block
 _SCATTERED = 1.3  # the most that it costs if they lie apart
-_WINOGRAD = 0.72  # for a filter of 3×3 or 5×5, with the transforms
+_NARROW = 1.1  # a map that is slower than this counts as one of narrow blocks
+_WINOGRAD = 0.68  # for a filter of 3×3 or 5×5, with the transforms of the images
+_WORST_WINOGRAD = 1.25
+# What a call costs besides its products, as if it had so many more positions.
+_NARROW_POSITIONS = 12  # for narrow blocks, whose vectors run along the positions
+_WINOGRAD_POSITIONS = 26  # for transforming the weights, and for tiles that overhang a small image
 
 # The runtime keeps 2-D images in blocks of channels, and wants several blocks of outputs at once. Groups that do not
 # fill a block, other ranks and transposed layers are unfolded into a matrix.
@@ -70,8 +75,12 @@ def our_time(own: Convolution, sizes: Sizes) -> float:
     if _is_depthwise(channel_map):
         return _time(own, sizes, _OURS_DEPTHWISE, weights)
     slowdown = padded_pairs(channel_map, side_by_side=own.output_order is not None) / channel_map.pair_count
-    slowdown *= (1 + _SPARSE * (1 - channel_map.density)) * (_WINOGRAD if _has_transform(own) else 1)
-    return _time(own, sizes, _OURS, weights, slowdown)
+    positions = _positions(own, sizes)
+    if slowdown > _NARROW:
+        slowdown *= 1 + _NARROW_POSITIONS / positions
+    if _has_transform(own):
+        slowdown *= min(_WINOGRAD + _WINOGRAD_POSITIONS / positions, _WORST_WINOGRAD)
+    return _time(own, sizes, _OURS, weights, slowdown * (1 + _SPARSE * (1 - channel_map.density)))
 
 
 def runtime_time(own: Convolution, sizes: Sizes) -> float:
@@ -109,7 +118,7 @@ def _positions(own: Convolution, sizes: Sizes) -> float:
 
 
 def _has_transform(own: Convolution) -> bool:
-    """Whether Winograd's algorithm will run, and gain."""
+    """Whether Winograd's algorithm will run."""
     window = own.window
     is_padded = window.padding == "same" or np.min(window.padding) > 0
     is_plain = window.filter_size in ((3, 3), (5, 5)) and max(window.strides + window.dilations) == 1

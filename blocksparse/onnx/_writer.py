@@ -66,13 +66,21 @@ class _Writer:
         order = None if own.channels_last else to_last(rank)
         inputs = [editor.transposed(value, order) if order else editor.current(value) for value in own.inputs]
         if is_matrix:
-            inputs = [editor.along("Unsqueeze", value, [1]) for value in inputs]
+            inputs = list(map(self._as_sequences, inputs))
         node = _operators.conv(_operator_of(own), *inputs, name=editor.new_name(f"{own.name}.blocks"))
         node.name = own.name
         for value in _operators.constants(node):
             editor.add_initializer(value)
         new = editor.insert(node)
         editor.replace(result, editor.along("Squeeze", new, [1]) if is_matrix else new, order)
+
+    def _as_sequences(self, matrix: ir.Value) -> ir.Value:
+        """Of one position each."""
+        sequences = self._editor.along("Unsqueeze", matrix, [1])
+        sequences.dtype = ir.DataType.FLOAT
+        if matrix.shape is not None:
+            sequences.shape = ir.Shape([matrix.shape[0], 1, matrix.shape[1]])
+        return sequences
 
     def _write_moved(self, own: Node) -> None:
         editor, source, result = self._editor, own.inputs[0], own.outputs[0]
