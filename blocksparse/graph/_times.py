@@ -77,8 +77,8 @@ def our_time(own: Convolution, sizes: Sizes) -> float:
     slowdown = padded_pairs(channel_map, side_by_side=own.output_order is not None) / channel_map.pair_count
     positions = _positions(own, sizes)
     if slowdown > _NARROW:
-        slowdown *= 1 + _NARROW_POSITIONS / positions
-    if _has_transform(own):
+        slowdown *= (1 + _NARROW_POSITIONS / positions) * (_WINOGRAD if _has_transform(own) else 1)
+    elif _has_transform(own):
         slowdown *= min(_WINOGRAD + _WINOGRAD_POSITIONS / positions, _WORST_WINOGRAD)
     return _time(own, sizes, _OURS, weights, slowdown * (1 + _SPARSE * (1 - channel_map.density)))
 
