@@ -43,19 +43,22 @@ bs_window Geometry::unpadded_window() const {
   return window;
 }
 
+// Where ONNX Runtime departs from the specification, this follows it, since compiling must change no result.
 Geometry::Axis Geometry::forward_axis(int axis, int64_t size) const {
   const int64_t stride = strides_[axis];
   int64_t before = pads_[axis], after = pads_[rank() + axis];
   if (auto_pad_ == kSameUpper || auto_pad_ == kSameLower) {
-    // It is negative where the stride is longer than the kernel. The runtime then crops, rounding towards zero.
-    const int64_t total = (ceil_div(size, stride) - 1) * stride + span(axis) - size;
-    before = (total + (auto_pad_ == kSameLower)) / 2;
+    // A pool is padded as if it had no dilation. A stride well beyond the kernel's size crops the image.
+    const int64_t total =
+        (ceil_div(size, stride) - 1) * stride + (kind_ == kPooling ? kernel_shape_[axis] : span(axis)) - size;
+    before = (total + (auto_pad_ == kSameLower) + (total < 0 && kind_ == kConvolution)) / 2;
     after = total - before;
   }
   const int64_t room = size + before + after - span(axis);
-  int64_t count = (rounds_up_ ? ceil_div(room, stride) : floor_div(room, stride)) + 1;
-  if (rounds_up_ && (count - 1) * stride >= size + before) --count;  // no window starts behind the image
-  return {before, after, count};
+  if (kind_ == kConvolution) return {before, after, floor_div(room, stride) + 1};
+  // Rounding towards zero leaves one window on an image that is a little too small. None starts behind the image.
+  const int64_t last = rounds_up_ ? ceil_div(room, stride) : room / stride;
+  return {before, after, last + !(rounds_up_ && last * stride >= size + before)};
 }
 
 Geometry::Axis Geometry::transposed_axis(int axis, int64_t size) const {

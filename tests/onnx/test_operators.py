@@ -88,7 +88,9 @@ def assert_alike(ours, stock, x, channels_last=True):
     move = last if channels_last else np.asarray
     try:
         expected = run(stock, x)
-    except Exception:
+    except Exception as error:
+        if "padding values must be non-negative" in str(error):  # its MaxPool cannot crop, as its AveragePool does
+            return
         with pytest.raises(Exception, match="blocksparse: "):
             run(ours, move(x))
     else:

@@ -44,7 +44,7 @@ std::vector<PoolSpan> spans_along(const bs_pooling& pooling, int axis, int64_t p
     };
     span.taps = taps_below(size) - taps_below(0);
     span.first = span.taps ? (start + taps_below(0) * dilation) * pixel_step : 0;
-    span.divisor = std::max<int64_t>(pooling.kind == BS_AVERAGE ? span.taps : taps_below(size + after), 1);
+    span.counted = pooling.kind == BS_AVERAGE_WITH_PADDING ? taps_below(size + after) : span.taps;
     start += window.strides[axis];
   }
   return spans;

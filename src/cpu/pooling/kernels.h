@@ -9,7 +9,7 @@ namespace blocksparse::cpu {
 struct PoolSpan {
   int64_t first;  // as an offset in elements
   int64_t taps;
-  float divisor;  // this axis's factor in that of an average
+  float counted;  // the taps, with those in the padding if it counts
 };
 
 // Some channels of a row of outputs.

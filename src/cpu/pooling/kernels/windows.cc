@@ -13,13 +13,14 @@ struct Maximum {
   BS_INLINE static Floats add(Floats most, Floats value) {
     return (Floats)((Words)(value > most ? value : most) | (Words)(value != value));
   }
-  BS_INLINE static Floats finish(Floats most, float) { return most; }
+  // A window that holds only padding gives the lowest float.
+  BS_INLINE static Floats finish(Floats most, float taps) { return taps > 0 ? most : -__FLT_MAX__ - Floats{}; }
 };
 
 struct Average {
   static constexpr float kStart = 0;
   BS_INLINE static Floats add(Floats sum, Floats value) { return sum + value; }
-  BS_INLINE static Floats finish(Floats sum, float divisor) { return sum / divisor; }
+  BS_INLINE static Floats finish(Floats sum, float taps) { return taps > 0 ? sum / taps : sum; }
 };
 
 // A long window is added up in runs of this many taps, so that the error of a global average grows slowly.
@@ -45,9 +46,9 @@ BS_INLINE void pool_window(const PoolRow& row, const PoolSpan& column, int64_t c
       }
     }
   }
-  const float divisor = row.depth.divisor * row.height.divisor * column.divisor;
+  const float counted = row.depth.counted * row.height.counted * column.counted;
   BS_UNROLL for (int v = 0; v < kVectors; ++v) {
-    const Floats result = Kind::finish(std::is_same_v<Kind, Maximum> ? run[v] : totals[v] + run[v], divisor);
+    const Floats result = Kind::finish(std::is_same_v<Kind, Maximum> ? run[v] : totals[v] + run[v], counted);
     kIsWhole ? store(output + channel + v * kFloats, result) : store_first(output + channel, result, width);
   }
 }
