@@ -6,7 +6,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 JOBS ?= $(shell nproc)
 NATIVE := $(MAKE) --no-print-directory $(if $(SHARE_JOBS),,-j$(JOBS)) -f src/Makefile PYTHON=$(BIN)/python
-CXX_SOURCES := $(shell find src tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES := $(shell find src tests benchmarks examples -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 BEST_ISA := $(if $(shell grep -sw avx512vl /proc/cpuinfo),avx512,$(if $(shell grep -sw avx2 /proc/cpuinfo),avx2,baseline))
@@ -30,7 +30,7 @@ export PYTHONPATH := $(CURDIR)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: all demo bench gpu-check gpu-stage gpu-floors test lint format test-python test-native test-cuda test-large shim clean
-.PHONY: test-oldest-keras demo-pruning demo-resnet test-cudnn test-install test-gpu-versions test-builds sanitized early-objects early-sanitized cpu-only oldest-gpu
+.PHONY: test-deploy test-oldest-keras demo-pruning demo-resnet test-cudnn test-install test-gpu-versions test-builds sanitized early-objects early-sanitized cpu-only oldest-gpu
 # Targets take turns, and each uses every core. Only those of test-builds run side by side.
 ifndef SHARE_JOBS
 .NOTPARALLEL:
@@ -68,7 +68,7 @@ gpu-floors: $(VENV)/has-runtime $(VENV)/has-cuda-test shim
 
 # Tests of the CUDA code run on the shim, and those that need a real GPU are left to gpu-check.
 test: WERROR := -Werror
-test: test-builds test-native $(if $(HAS_NVCC),test-cuda) test-python test-oldest-keras
+test: test-builds test-native $(if $(HAS_NVCC),test-cuda) test-deploy test-python test-oldest-keras
 	$(if $(HAS_NVCC),,@echo "blocksparse: skipped test-cuda, which needs nvcc 12 or 13"$(if $(CI),; false))
 
 # The linters and all that the tests need, as one pool of jobs, so that no core waits for pip or for a link.
@@ -140,6 +140,27 @@ test-cuda: sanitized build/fragments_test
 	$(NATIVE) core check-oldest-gpu WERROR=-Werror
 	$(BIN)/pytest -q $(IN_PARALLEL) tests/cuda/check_machine_code.py
 	$(SANITIZED_PYTEST) $(IN_PARALLEL) tests/cuda -m 'not large and not real_gpu' $(SKIP_OPTIONS)
+
+# Our header for ONNX Runtime against the real one, and the C++ example, on conda-forge's build of the runtime. Only
+# x86-64 is sure to have one, so elsewhere even continuous integration goes on without it.
+ONNXRUNTIME := build/onnxruntime-cpp
+ONNXRUNTIME_CXX := $(CXX) -std=c++17 -Wall -Wextra -Werror -isystem $(ONNXRUNTIME)/include/onnxruntime/core/session
+test-deploy: all $(VENV)/has-test
+	@if $(MAKE) --no-print-directory $(ONNXRUNTIME)/is-installed; then $(MAKE) --no-print-directory run-deploy; else \
+	    echo "blocksparse: skipped test-deploy, which needs micromamba and conda-forge's onnxruntime-cpp"; \
+	    test -z "$(CI)" || test "$$(uname -m)" != x86_64; fi
+
+.PHONY: run-deploy
+run-deploy: build/run_model
+	$(ONNXRUNTIME_CXX) -Isrc -fsyntax-only tests/native/onnxruntime_abi_test.cc
+	$(PYTEST) tests/deploy/check_example.py
+
+$(ONNXRUNTIME)/is-installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels -c conda-forge 'onnxruntime-cpp=*=*cpu'
+	@touch $@
+
+build/run_model: examples/deploy/run_model.cc $(ONNXRUNTIME)/is-installed
+	$(ONNXRUNTIME_CXX) $< -o $@ -L$(ONNXRUNTIME)/lib -Wl,-rpath,$(CURDIR)/$(ONNXRUNTIME)/lib -lonnxruntime
 
 # The core with its CUDA code compiled for the host (tests/shim/README.md).
 shim:
