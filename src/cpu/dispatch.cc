@@ -9,7 +9,7 @@
 
 namespace blocksparse::cpu {
 
-Offerer offer_direct, offer_winograd_1d, offer_indirect, offer_winograd_2d;
+Offerer offer_direct, offer_winograd_1d, offer_indirect, offer_winograd_2d, offer_pointwise;
 
 namespace {
 
@@ -21,10 +21,9 @@ struct Algorithm {
 
 // The first takes any call, so it stands in for a forced algorithm that cannot.
 constexpr Algorithm kAlgorithms[] = {
-    {"direct-packed", "planes", true, offer_direct},
-    {"winograd-1d", "winograd", false, offer_winograd_1d},
-    {"indirect", "in-place", true, offer_indirect},
-    {"winograd-2d", "patches", false, offer_winograd_2d},
+    {"direct-packed", "planes", true, offer_direct}, {"winograd-1d", "winograd", false, offer_winograd_1d},
+    {"indirect", "in-place", true, offer_indirect},  {"winograd-2d", "patches", false, offer_winograd_2d},
+    {"pointwise", "strips", true, offer_pointwise},
 };
 
 // A setting is a set of algorithms, with a bit for each.
