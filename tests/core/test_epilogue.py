@@ -58,6 +58,16 @@ def test_the_result_may_be_the_residual(isa, algorithm, channel_map, strides, ch
         np.testing.assert_array_equal(both, want)
 
 
+@pytest.mark.parametrize("algorithm", ["indirect", "pointwise"], indirect=True)
+@pytest.mark.parametrize("pixels", [1, 7, 13, 99])
+def test_the_result_of_one_tap_may_be_the_residual(isa, algorithm, pixels):
+    layer, rng = make_plan(ChannelMap.grouped(16, 64, 1), (1,), (pixels,)), np.random.default_rng(0)
+    source, weights, both = (rng.standard_normal(s, "f4") for s in CorePlan(layer).shapes("fprop", 1, True))
+    want = source.astype("f8") @ weights.reshape(64, 16).T + both
+    execute(call_of("fprop", True, source=source, operand=weights, result=both, residual=both), layer)
+    np.testing.assert_allclose(both, want, atol=1e-5)
+
+
 @on_store_sites
 def test_a_nan_in_the_residual_stays_where_it_is(isa, algorithm, channel_map, strides, channels_last, dtypes):
     plan, rng = CorePlan(make_plan(channel_map, (3, 3), (9, 11), strides=strides)), np.random.default_rng(0)

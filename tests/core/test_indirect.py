@@ -28,6 +28,22 @@ def test_wide_tiles(isa, seed):
         check_pass(plan, pass_name, rng, batch=batch, fused=seed % 2 and random_epilogue(rng), threads=3)
 
 
+@pytest.mark.parametrize("seed", range(16))
+def test_runs_of_feeds(isa, seed):
+    rng = np.random.default_rng(seed)
+    mask = rng.random((128 if seed == 1 else 5, 3)) < 0.5  # one has pixels of a whole page
+    mask.flat[0], mask[:, 1] = True, mask[:, 1] & bool(seed % 4)
+    channel_map = ChannelMap.from_mask(mask, (8, 64)) if seed % 8 < 6 else ChannelMap.grouped(3, 64, 1)
+    one_tap = make_plan(channel_map, (1, 1), rng.integers(1, 15, 2), strides=1 + seed % 3 // 2)
+    plan = CorePlan(one_tap if seed % 2 else Plan(channel_map, random_geometry(rng)))
+    assert "of runs" in explained(plan, "fprop")
+    check_pass(plan, "fprop", rng, batch=1 + seed % 3, fused=random_epilogue(rng), threads=3)
+    if seed % 2 == 0:
+        plan = CorePlan(Plan(channel_map.transposed(), random_geometry(rng)))
+        assert "of runs" in explained(plan, "bprop")
+        check_pass(plan, "bprop", rng, batch=2, fused=random_epilogue(rng), threads=3)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_bfloat16_dot_products(seed):
     rng = np.random.default_rng(seed)

@@ -53,14 +53,15 @@ struct Team {
   bool work() {
     const int worker =
         std::this_thread::get_id() == caller && !std::exchange(has_caller_begun, true) ? 0 : next_worker++;
+    int64_t done = 0;  // counted apart, since a shared counter would move between the cores with every task
     for (size_t turn = 0; turn < shares.size() && size_t(worker) < shares.size(); ++turn) {
-      for (int64_t task; (task = shares[(worker + turn) % shares.size()].take(turn == 0)) >= 0;) {
+      for (int64_t task; (task = shares[(worker + turn) % shares.size()].take(turn == 0)) >= 0; ++done) {
         body(worker, task);
-        if (++finished == tasks) {
-          const std::lock_guard<std::mutex> lock(mutex);
-          all_finished.notify_one();
-        }
       }
+    }
+    if (done > 0 && (finished += done) == tasks) {
+      const std::lock_guard<std::mutex> lock(mutex);
+      all_finished.notify_one();
     }
     return size_t(worker) < shares.size();
   }

@@ -72,12 +72,16 @@ bool Pass::run(const Tensors& tensors, const bs_threads* threads) const {
   constexpr int64_t kCanaryFloats = kLineFloats;
   float* canaries = scratch_.find<float>(scratch, kCanaries);
   std::fill_n(canaries, tasks_.workers * kCanaryFloats, 0.0f);
-  std::vector<int64_t> last_tasks(tasks_.workers, -1);
+  struct alignas(kCacheLine) Last {
+    int64_t task = -1;
+  };
+  std::vector<Last> lasts(tasks_.workers);
   run_tasks(threads, tasks_.workers, tasks_.groups * tasks_.splits * tasks_.slices, [&](int worker, int64_t slice) {
     const int64_t task = slice / tasks_.slices;
-    run_task({tensors.source, tensors.operand, tensors.result, epilogue, weights, counters, prepared != nullptr,
-              task / tasks_.splits, task % tasks_.splits, slice % tasks_.slices,
-              std::exchange(last_tasks[worker], task) == task,
+    const int64_t group = tasks_.is_in_order_of_splits ? task % tasks_.groups : task / tasks_.splits;
+    const int64_t split = tasks_.is_in_order_of_splits ? task / tasks_.groups : task % tasks_.splits;
+    run_task({tensors.source, tensors.operand, tensors.result, epilogue, weights, counters, prepared != nullptr, group,
+              split, slice % tasks_.slices, std::exchange(lasts[worker].task, task) == task,
               scratch_.find(scratch, kWorkspaces) + worker * workspace_.bytes(), canaries + worker * kCanaryFloats});
   });
   return std::all_of(canaries, canaries + tasks_.workers * kCanaryFloats, [](float lane) { return lane == 0; });

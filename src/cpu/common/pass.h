@@ -21,6 +21,9 @@ struct TaskGrid {
   int64_t groups, splits;
   int32_t workers;
   int64_t slices = 1;
+  // Tasks come split after split, rather than group after group, so that a thread's own run of them is some whole
+  // pixels. Threads that write different channels of the same pixels prefetch each other's cache lines.
+  bool is_in_order_of_splits = false;
 };
 
 // An algorithm's packed weights, or one partial sum of their gradient.

@@ -14,6 +14,7 @@ namespace {
 constexpr int64_t kStreamedWeightBytes = 20 << 10;
 // Past this, a task uses under half of what it would fetch ahead.
 constexpr double kMostBytesPerProduct = 8;
+constexpr int64_t kBuffersBeforeGroup = 4;
 
 class IndirectPass final : public Pass {
  public:
@@ -21,6 +22,7 @@ class IndirectPass final : public Pass {
                const TaskGrid& tasks)
       : Pass(request, tasks),
         wide_(request.kernels<WideKernels>()),
+        runs_(request.kernels<RunKernels>()),
         diagonal_(request.kernels<DiagonalKernels>()),
         tiling_(std::move(tiling)),
         tiles_(table_of(tiling_->tiles)),
@@ -81,6 +83,13 @@ class IndirectPass final : public Pass {
     sliding_.run(task, tasks_.splits, tiles_.slice(first, count), in_workspace<FilterRow>(task, kSourceTable));
   }
 
+  decltype(IndirectProducts::multiply) choose_kernel() const {
+    const IndirectProducts& products = tiling_->is_diagonal ? diagonal_.products : wide_.products;
+    if (call_.pass == BS_UPDAT) return products.correlate;
+    if (tiling_->run) return tiling_->run == kColours ? runs_.multiply_colours : runs_.multiply;
+    return tiling_->fold > 1 ? wide_.multiply_folded : products.multiply;
+  }
+
   void run_products(const Task& task, int64_t first, int64_t count) const {
     const Table<VectorTile> tiles = (joined_tiles_.empty() ? tiles_ : table_of(joined_tiles_)).slice(first, count);
     const bool is_updat = call_.pass == BS_UPDAT, is_diagonal = tiling_->is_diagonal;
@@ -95,7 +104,7 @@ class IndirectPass final : public Pass {
     const char** sources = in_workspace<const char*>(task, kSourceTable);
     if (is_updat) std::fill_n(sources + taps_.live.size * kBufferPositions, kSpareTaps * kBufferPositions, zeros);
 
-    const IndirectProducts& products = is_diagonal ? diagonal_.products : wide_.products;
+    const auto kernel = choose_kernel();
     const int64_t tile_bytes = tiling_->weights_of(tiles[0]) * taps_.live.size * sizeof(float);
     const int64_t together =
         is_diagonal ? std::max<int64_t>(kStreamedWeightBytes / std::max<int64_t>(tile_bytes, 1), 1) : tiles.size;
@@ -111,6 +120,7 @@ class IndirectPass final : public Pass {
     job.lead = !is_diagonal              ? int64_t{grid_.result_channels} * image_taps_->axes[2].row.result_step
                : together >= tiles_.size ? 12 * grid_.result_channels
                                          : together * common_.lanes;
+    job.source_lead = int64_t{grid_.source_channels} * image_taps_->axes[2].row.source_step;
     job.gradients = in_workspace<float>(task, kGradients);
     job.lookahead = lookahead;
 
@@ -124,12 +134,14 @@ class IndirectPass final : public Pass {
       if (is_updat) {
         lookahead[0] = next_pixels(images.source, all_source_bytes_, filled, steps);
         lookahead[1] = next_pixels(images.result, all_result_bytes_, filled, steps);
+      } else if (tiling_->run == kRunFeeds && job.buffer.taps == 1) {
+        lookahead[0] = next_weights(task, end - index, steps);
       } else if (!is_diagonal) {
         lookahead[0] = look_past(task, index, filled, steps);
       }
       for (int64_t tile = 0; tile < tiles.size; tile += together) {
         job.tiles = tiles.slice(tile, std::min(together, tiles.size - tile));
-        (is_updat ? products.correlate : tiling_->fold > 1 ? wide_.multiply_folded : products.multiply)(job);
+        kernel(job);
       }
       job.add = true;
     }
@@ -144,6 +156,18 @@ class IndirectPass final : public Pass {
   static Lookahead next_pixels(const void* tensor, double bytes, const Indirection::Filled& filled, int64_t products) {
     const double span = bytes / filled.count;
     return spread_over(products, reinterpret_cast<uintptr_t>(tensor) + uintptr_t(span * (filled.place + 1)), span);
+  }
+
+  // A thread's next task is nearly always the next in order. If that has other weights, the last few buffers fetch
+  // them.
+  Lookahead next_weights(const Task& task, int64_t buffers_left, int64_t products) const {
+    const int64_t buffers = std::min(indirection_.buffer_count() / tasks_.splits, kBuffersBeforeGroup);
+    const bool is_group_done = tasks_.is_in_order_of_splits || task.split + 1 == tasks_.splits;
+    if (tasks_.groups == 1 || !is_group_done || buffers_left > buffers)
+      return {reinterpret_cast<uintptr_t>(task.weights), 0};
+    const double span = double(tiling_->weight_count) * taps_.live.size * sizeof(float) / tasks_.groups / buffers;
+    const float* next = weights_of(task, tiles_[first_tile((task.group + 1) % tasks_.groups)]);
+    return spread_over(products, reinterpret_cast<uintptr_t>(next) + uintptr_t(span * (buffers - buffers_left)), span);
   }
 
   // Where the weights are the larger, they are what comes from memory.
@@ -205,6 +229,7 @@ class IndirectPass final : public Pass {
   }
 
   const WideKernels& wide_;
+  const RunKernels& runs_;
   const DiagonalKernels& diagonal_;
   const std::shared_ptr<const IndirectTiling> tiling_;
   const Table<VectorTile> tiles_;

@@ -18,6 +18,9 @@ constexpr int kSpareTaps = 8;
 // A wide tile's filter gradient copies a few feeds at a time, into a row of this many floats for each position.
 constexpr int kPackedRow = 48;
 
+// Where feeds come in runs of this many neighbours, as in dense layers and large blocks, a run is one unrolled step.
+constexpr int kRunFeeds = 8, kColours = 3;
+
 // The addresses of up to kBufferPositions positions of one phase. A tap in the padding reads a pixel of zeros. The
 // tables repeat the last position to the end of a tile, whose results are then computed and stored more than once.
 struct IndirectionBuffer {
@@ -42,6 +45,7 @@ struct IndirectProduct {
   const void* result;    // the tensor that `buffer.results` point into
   bool add;              // to the gradient that is there
   int64_t lead;          // elements to what should be fetched; for wide tiles, to the phase's next position
+  int64_t source_lead;   // the same in the sources, for runs of feeds
   int32_t newest_tap;    // the one that reads furthest on
   float* gradients;      // room for a tile and kPackedRow more, at all of a buffer's positions
   Lookahead* lookahead;  // for wide tiles; two for the filter gradient
@@ -64,6 +68,12 @@ struct WideKernels {
   int32_t fold;
   void (*multiply_folded)(const IndirectProduct&);
   void (*fold_weights)(const TileWeights&);
+};
+
+// For float32 tiles of `most_vectors` whole vectors, whose feeds come in runs.
+struct RunKernels {
+  void (*multiply)(const IndirectProduct&);
+  void (*multiply_colours)(const IndirectProduct&);  // whose runs are the pixels of an RGB image
 };
 
 struct DiagonalKernels {

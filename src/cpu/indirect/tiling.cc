@@ -16,6 +16,11 @@ IndirectTiling::IndirectTiling(const Request& request) : VectorTiling(request.ro
     return vectors_of(tile) == 1 && has_runs_of_feeds(tile, wide.fold);
   };
   if (std::all_of(tiles.begin(), tiles.end(), folds)) fold = wide.fold;
+  const int32_t length = request.grid.source_channels == kColours ? kColours : kRunFeeds;
+  const auto takes_runs = [&](const VectorTile& tile) {
+    return tile.channel_count == wide.most_vectors * lanes && has_runs_of_feeds(tile, length);
+  };
+  if (!has_dot_products && std::all_of(tiles.begin(), tiles.end(), takes_runs)) run = length;
   // Merged weights are sums, which bfloat16 would round.
   const auto takes_pairs = [](const VectorTile& tile) { return has_runs_of_feeds(tile, 2) && !tile.merged_feeds; };
   if (has_dot_products && !(has_bfloat16_dot_products() && std::all_of(tiles.begin(), tiles.end(), takes_pairs))) {
@@ -56,6 +61,7 @@ std::string IndirectTiling::describe() const {
   Census kinds = census(is_diagonal        ? "diagonal tiles"
                         : has_dot_products ? "wide tiles of dot products"
                         : fold > 1         ? "folded wide tiles"
+                        : run              ? "wide tiles of runs"
                                            : "wide tiles");
   kinds.count("overlapping", has_overlap());
   return kinds.text();

@@ -14,6 +14,7 @@ struct IndirectTiling : VectorTiling {
   std::string describe() const;
 
   bool is_diagonal = false, has_dot_products = false;
+  int32_t run = 0;             // the length, if the forward pass and the input gradient can take RunKernels
   int32_t fold = 1;            // of the wide tiles in the forward pass and the input gradient
   std::vector<int32_t> pairs;  // the (input, output) pair behind each weight of the diagonal tiles
 

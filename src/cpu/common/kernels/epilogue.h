@@ -51,6 +51,7 @@ class Finisher {
       }
     }
     BS_UNROLL for (int i = 0; i < kCount; ++i) sums[i] = sums[i] < floor_ ? floor_ : sums[i];  // a NaN passes
+    if (epilogue_.ceiling == __builtin_inff()) return;
     const Reals ceiling = Real{epilogue_.ceiling} - Reals{};
     BS_UNROLL for (int i = 0; i < kCount; ++i) sums[i] = sums[i] > ceiling ? ceiling : sums[i];
   }

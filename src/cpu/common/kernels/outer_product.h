@@ -32,6 +32,22 @@ struct MultiplyAdd {
   }
 };
 
+// For unrolled steps. Left to itself, GCC moves their sums from register to register, and spills some.
+struct MultiplyAddInPlace {
+  template <typename V>
+  BS_INLINE static void add(V& sum, V a, V b) {
+#ifdef __AVX2__
+    if constexpr (sizeof a[0] == sizeof(float)) {
+      V copy = sum;  // given an element of an array, GCC stores it after each instruction
+      asm volatile("vfmadd231ps %2, %1, %0" : "+v"(copy) : "v"(a), "v"(b));
+      sum = copy;
+      return;
+    }
+#endif
+    sum += a * b;
+  }
+};
+
 // sums[r][c] += row(r) * column(c), holding the shorter edge in registers and streaming the longer.
 template <int kRows, int kColumns, typename Step = MultiplyAdd, typename V, typename Row, typename Column>
 BS_INLINE void add_outer_product(V* sums, Row row, Column column) {

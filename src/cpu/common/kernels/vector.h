@@ -70,17 +70,24 @@ BS_INLINE V in_register(V vector) {
   return vector;
 }
 
-// Hides how a pointer was made, or the compiler would add its parts again in every address.
+// Hides how a pointer or an index was made, or the compiler would add its parts again in every address.
 template <typename T>
-BS_INLINE T* opaque(T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
+BS_INLINE T opaque(T part) {
+  asm("" : "+r"(part));
+  return part;
 }
 
 // It cannot fault, so the offset may be that of padding or lie past the end.
 template <bool kForWriting, typename Element>
 BS_INLINE void prefetch(const Element* start, int64_t offset) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(start) + offset * sizeof(Element);
+#ifdef __AVX2__
+  // A line that was fetched for reading must be asked for again if another core has a copy. Only Haswell ignores this.
+  if constexpr (kForWriting) {
+    asm volatile("prefetchw %a0" : : "p"(address));
+    return;
+  }
+#endif
   __builtin_prefetch(reinterpret_cast<const void*>(address), kForWriting, 2);
 }
 

@@ -6,6 +6,7 @@ namespace blocksparse::cpu {
 namespace {
 
 constexpr int64_t kStepsAhead = 256;
+constexpr int kRoundSteps = 4;  // that share their prefetches
 
 // The widest tile whose sums fit the registers beside its shorter edge and one more operand.
 constexpr int tile_width(int rows, int most) {
@@ -63,20 +64,27 @@ template <typename Real, int kRows, int kVectors, bool kFolds = false>
   auto [ahead, ahead_step] = take_share(*job.lookahead, operands.steps, weights);
   Vector<Real> sums[kVectors * kRows], folded_sums{};
   BS_UNROLL for (auto& sum : sums) sum = Vector<Real>{};
-  for (int64_t step = -operands.steps; step != 0; ++step, weights = opaque(weights + kRows)) {
-    const Real* source = sources + end[step];
-    // In a network at batch 1 both come from memory, too slowly for the processor's own prefetching.
-    prefetch<false>(weights, kStepsAhead * kRows);
-    prefetch<false>(end, step + kStepsAhead);
-    prefetch<false>(reinterpret_cast<const char*>(ahead), 0);
-    ahead += ahead_step;
-    add_outer_product<kRows, kVectors>(
+  int64_t step = -operands.steps;
+  const auto take_step = [&]() BS_INLINE_LAMBDA {
+    const Real* source = opaque(sources + end[step++]);
+    add_outer_product<kRows, kVectors, MultiplyAddInPlace>(
         sums, [=](int r) { return weights[r] - Vector<Real>{}; },
         [=](int v) { return load(source + v * kLanes<Real>); });
     if constexpr (kFolds) {
       const Floats all = repeated<kFoldedRows>(weights);
       folded_sums += shuffle<ResultOfLane>(all, all) * repeated<kFloats / kFoldedRows>(source + kVectors * kFloats);
     }
+    weights += kRows;
+    prefetch<false>(reinterpret_cast<const char*>(ahead), 0);
+    ahead += ahead_step;
+  };
+  while (step % kRoundSteps != 0) take_step();
+  while (step != 0) {
+    // In a network at batch 1 both come from memory, too slowly for the processor's own prefetching.
+    prefetch<false>(weights, kStepsAhead * kRows);
+    prefetch<false>(end, step + kStepsAhead);
+    BS_UNROLL for (int i = 0; i < kRoundSteps; ++i) take_step();
+    weights = opaque(weights);
   }
   if constexpr (kFolds) {
     for_each_constant<kRows>([&](auto r) BS_INLINE_LAMBDA {

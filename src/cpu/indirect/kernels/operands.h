@@ -2,10 +2,27 @@
 #pragma once
 
 #include "cpu/common/kernels/epilogue.h"
+#include "cpu/common/kernels/outer_product.h"
 #include "cpu/indirect/kernels.h"
 
 namespace blocksparse::cpu {
 namespace {
+
+constexpr int kWideVectors = kRegisters == 32 ? 4 : 2;
+
+// Addresses of more positions would not fit the integer registers, nor their lines one set of the cache.
+constexpr int wide_height(int vectors) { return smaller(8, kMostSums / vectors); }
+
+// Calls body(height, first) for tiles of two heights, which cover all but the shortest buffers exactly.
+template <int kHeight, typename Body>
+BS_INLINE void in_rows(int positions, Body body) {
+  const int count = (positions + kHeight - 1) / kHeight;
+  int first = 0;
+  for (int tall = positions - count * (kHeight - 1); tall > 0; --tall, first += kHeight) {
+    body(std::integral_constant<int, kHeight>{}, first);
+  }
+  for (; first < positions; first += kHeight - 1) body(std::integral_constant<int, kHeight - 1>{}, first);
+}
 
 BS_INLINE float* weights_of(const IndirectProduct& job, const VectorTile& tile, int vectors) {
   return job.weights + tile.first_weight * job.live_taps + int64_t{job.first_tap} * tile.feeds * vectors * kFloats;

@@ -5,11 +5,6 @@
 namespace blocksparse::cpu {
 namespace {
 
-constexpr int kWideVectors = kRegisters == 32 ? 4 : 2;
-
-// Addresses of more positions would not fit the integer registers, nor their lines one set of the cache.
-constexpr int wide_height(int vectors) { return smaller(8, kMostSums / vectors); }
-
 #ifdef __AVX512F__
 // Each lane holds two bfloat16. Assembly spares a fourth build of all kernels for the sake of one instruction.
 struct DotProductAdd {
@@ -90,22 +85,16 @@ template <typename Element, typename Step, int kFold, int kVectors, int kHeight>
   job.lookahead->at = ahead;
 }
 
-// Tiles of two heights cover all but the shortest buffers exactly.
 template <typename Element, typename Step, int kFold = 1>
 void multiply_wide(const IndirectProduct& job) {
   const auto vectors_of = [&](int64_t tile) { return (job.tiles[tile].channel_count * kFold + kFloats - 1) / kFloats; };
   for (int64_t start = 0, end = 0; start < job.tiles.size; start = end) {
     while (end < job.tiles.size && vectors_of(end) == vectors_of(start)) ++end;
     with_constant<(kFold > 1 ? kFold : kWideVectors)>(vectors_of(start), [&](auto vectors) {
-      constexpr int kVectors = vectors, kHeight = wide_height(kVectors);
-      const Table<VectorTile> tiles{job.tiles.rows + start, end - start};
-      const int positions = job.buffer.positions, count = (positions + kHeight - 1) / kHeight;
-      int first = 0;
-      for (int tall = positions - count * (kHeight - 1); tall > 0; --tall, first += kHeight) {
-        multiply_rows<Element, Step, kFold, kVectors, kHeight>(job, tiles, first);
-      }
-      for (; first < positions; first += kHeight - 1)
-        multiply_rows<Element, Step, kFold, kVectors, kHeight - 1>(job, tiles, first);
+      constexpr int kVectors = vectors;
+      in_rows<wide_height(kVectors)>(job.buffer.positions, [&](auto height, int first) {
+        multiply_rows<Element, Step, kFold, kVectors, height>(job, {job.tiles.rows + start, end - start}, first);
+      });
     });
   }
 }

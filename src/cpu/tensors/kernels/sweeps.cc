@@ -5,12 +5,19 @@
 namespace blocksparse::cpu {
 namespace {
 
+constexpr int kFloatsAhead = 768;
+
 template <bool kHasAllRows, bool kHasAllColumns>
 BS_INLINE void transpose_square(const MatrixTile& tile, int64_t row, int64_t column) {
   const int rows = kHasAllRows ? kFloats : smaller<int64_t>(kFloats, tile.rows - row);
   const int columns = kHasAllColumns ? kFloats : smaller<int64_t>(kFloats, tile.columns - column);
   const float* input = tile.input + row * tile.input_step + column;
   float* output = tile.output + column * tile.output_step + row;
+  if (tile.output_step < kFloats) {  // the output is one stream
+    for (int i = 0; i < rows; i += 2) prefetch<true>(output, kFloatsAhead + i * kFloats);
+  } else {
+    BS_UNROLL for (int i = 0; i < kFloats; ++i) prefetch<true>(output, (2 * kFloats + i) * tile.output_step);
+  }
   Floats square[kFloats];
   BS_UNROLL for (int i = 0; i < kFloats; ++i) {
     square[i] = i < rows ? load_first(input + i * tile.input_step, columns) : Floats{};
