@@ -33,7 +33,8 @@ struct Theirs<Result (*)(Parameters...)> {
   using Type = Their<Result> (*)(Their<Parameters>...);
 };
 
-// Their functions may also be noexcept.
+// Their functions may also be noexcept, and have attributes that are no part of the ABI.
+#pragma GCC diagnostic ignored "-Wignored-attributes"
 #define SAME_FUNCTION(Ours, Real, name) \
   static_assert(std::is_convertible_v<decltype(Real::name), Their<decltype(Ours::name)>>, #name)
 
