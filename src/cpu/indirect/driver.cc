@@ -4,6 +4,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "cpu/common/costs.h"
 #include "cpu/indirect/sliding.h"
 
 namespace blocksparse::cpu {
@@ -177,6 +178,10 @@ class IndirectPass final : public Pass {
       const double span = weight_bytes / tasks_.groups / indirection_.buffer_count();
       const float* next = weights_of(task, tiles_[first_tile(task.group + 1)]);
       return spread_over(products, reinterpret_cast<uintptr_t>(next) + uintptr_t(span * index), span);
+    }
+    // Runs fetch their own pixels' next lines, so they can do without what would push those out of the cache.
+    if (tiling_->run && all_source_bytes_ / filled.count > kCacheFraction * cache_bytes()) {
+      return {reinterpret_cast<uintptr_t>(task.weights), 0};
     }
     const bool of_results = filled.count == indirection_.buffer_count() && all_result_bytes_ > all_source_bytes_;
     return of_results ? next_pixels(task.result, all_result_bytes_, filled, products)

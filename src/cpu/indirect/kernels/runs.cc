@@ -8,7 +8,7 @@ namespace {
 constexpr int kWidth = kWideVectors * kFloats, kLine = 64 / sizeof(float), kPageFloats = 4096 / sizeof(float);
 
 // With one tap, a run fetches the next positions' sources itself, and the lookahead has only the next weights to fetch.
-// With more taps they swap: the lookahead takes the sources, in shorter steps.
+// With more taps, a run fetches its own pixels' next line, and the lookahead takes the next buffer, in shorter steps.
 template <int kRun, bool kHasOneTap>
 constexpr int kLookaheadFeeds = kHasOneTap || kRun % 2 ? kRun : 2;
 constexpr int kFeedsAhead = 12;
@@ -24,7 +24,7 @@ BS_INLINE void add_runs(Floats* sums, const char* const* pixels, const VectorTil
       if (feed % kLookaheadFeeds<kRun, kHasOneTap> == 0)
         prefetch<false>(reinterpret_cast<const char*>(ahead += ahead_step), 0);
       if (!kHasOneTap) prefetch<false>(weights, (feed + kFeedsAhead) * kWidth);
-      if (kHasOneTap && feed < kHeight) prefetch<false>(sources[feed], next);
+      if (kRun == kRunFeeds && feed < kHeight) prefetch<false>(sources[feed], next);
       add_outer_product<kHeight, kWideVectors, MultiplyAddInPlace>(
           sums, [&](int p) { return repeated<1>(sources[p] + channel + feed); },
           [=](int v) { return load(weights + feed * kWidth + v * kFloats); });
@@ -39,7 +39,9 @@ template <int kRun, int kHeight, bool kHasOneTap>
   const Epilogue epilogue = *job.epilogue;
   // Pixels that lie pages apart may share a set of the first-level cache, and the next ones would push them out. Such a
   // long pixel is a stream of its own.
-  const int64_t source_lead = job.source_lead >= kPageFloats ? 2 * kLine : kHeight * job.source_lead,
+  const int64_t source_lead = !kHasOneTap                      ? kLine
+                              : job.source_lead >= kPageFloats ? 2 * kLine
+                                                               : kHeight * job.source_lead,
                 result_lead = kHeight * job.lead;
   const uintptr_t to_residual =
       reinterpret_cast<uintptr_t>(epilogue.residual) - reinterpret_cast<uintptr_t>(job.result);
