@@ -9,7 +9,7 @@
 
 namespace blocksparse::cpu {
 
-Offerer offer_direct, offer_winograd_1d, offer_indirect, offer_winograd_2d;
+Offerer offer_direct, offer_winograd_1d, offer_indirect, offer_winograd_2d, offer_pointwise;
 
 namespace {
 
@@ -21,10 +21,9 @@ struct Algorithm {
 
 // The first takes any call, so it stands in for a forced algorithm that cannot.
 constexpr Algorithm kAlgorithms[] = {
-    {"direct-packed", true, offer_direct},
-    {"winograd-1d", false, offer_winograd_1d},
-    {"indirect", true, offer_indirect},
-    {"winograd-2d", false, offer_winograd_2d},
+    {"direct-packed", true, offer_direct}, {"winograd-1d", false, offer_winograd_1d},
+    {"indirect", true, offer_indirect},    {"winograd-2d", false, offer_winograd_2d},
+    {"pointwise", true, offer_pointwise},
 };
 
 // A setting is a set of algorithms, with a bit for each.
