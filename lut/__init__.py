@@ -9,6 +9,7 @@ from .channel_map import ChannelMap
 from .geometry import Axis, Geometry, Window
 from .packing import PackingError
 from .plan import Plan, channel_bytes
+from .quad_tables import QuadBlocks
 from .routing import CudnnRule, Routing, route, route_bytes
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Geometry",
     "PackingError",
     "Plan",
+    "QuadBlocks",
     "Routing",
     "Window",
     "channel_bytes",

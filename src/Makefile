@@ -30,7 +30,7 @@ sources = $(sort $(shell find $(wildcard $(1)) -name '$(2)'))
 # The CPU's kernels/ are compiled once for each instruction set, and an absent.cc stands in for what a build lacks.
 KERNEL_SOURCES := $(call sources,src/cpu/*/kernels,*.cc)
 DEVICE_SOURCES := $(call sources,src/gpu,*.cu)
-CORE_SOURCES := $(filter-out $(KERNEL_SOURCES) %/absent.cc src/gpu/cudnn/graph/%,$(call sources,src/core src/cpu src/gpu,*.cc))
+CORE_SOURCES := $(filter-out $(KERNEL_SOURCES) %/absent.cc src/cpu/int8/isa/% src/gpu/cudnn/graph/%,$(call sources,src/core src/cpu src/gpu,*.cc))
 CORE_OBJECTS := $(patsubst src/%.cc,$(BUILD)/%.o,$(CORE_SOURCES))
 KERNEL_OBJECTS := $(foreach isa,$(ISAS),$(patsubst src/%.cc,$(BUILD)/$(isa)/%.o,$(KERNEL_SOURCES)))
 
@@ -45,9 +45,10 @@ print-device-code:
 DEVICE_RULES ?= src/gpu/cuda/build.mk
 include $(DEVICE_RULES)
 include src/gpu/cudnn/build.mk
+include src/cpu/int8/build.mk
 
 # The slowest start first. These need no Python package, so they can be compiled while pip fetches TensorFlow.
-objects: $(KERNEL_OBJECTS) $(DEVICE_OBJECTS) $(CORE_OBJECTS)
+objects: $(KERNEL_OBJECTS) $(INT8_OBJECTS) $(DEVICE_OBJECTS) $(CORE_OBJECTS)
 core: objects $(CORE_LIBRARY)
 
 # These have no hot loop, and under the sanitizers they compile in half the time at -Og.
@@ -67,7 +68,7 @@ endef
 $(foreach isa,$(ISAS),$(eval $(call kernel_rule,$(isa))))
 
 # The linker keeps the first copy of an inline function, so the baseline's objects come before those of other sets.
-LINKED_OBJECTS := $(CORE_OBJECTS) $(DEVICE_OBJECTS) $(CUDNN_OBJECTS) $(KERNEL_OBJECTS)
+LINKED_OBJECTS := $(CORE_OBJECTS) $(DEVICE_OBJECTS) $(CUDNN_OBJECTS) $(KERNEL_OBJECTS) $(INT8_OBJECTS)
 # Rewritten only when that list changes, as when a source is gone or the build is for other GPUs.
 OBJECT_LIST := $(BUILD)/$(subst /,-,$(OUT)).objects
 $(OBJECT_LIST): objects-changed

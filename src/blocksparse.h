@@ -22,8 +22,8 @@ typedef enum { BS_OK, BS_INVALID_ARGUMENT, BS_OUT_OF_MEMORY, BS_UNAVAILABLE, BS_
 BS_API const char* bs_last_error(void);
 
 typedef enum { BS_FPROP, BS_BPROP, BS_UPDAT } bs_pass;
-typedef enum { BS_FLOAT32, BS_FLOAT16, BS_BFLOAT16, BS_FLOAT64 } bs_dtype;
-typedef enum { BS_CHANNELS_FIRST, BS_CHANNELS_LAST } bs_layout;
+typedef enum { BS_FLOAT32, BS_FLOAT16, BS_BFLOAT16, BS_FLOAT64, BS_UINT8, BS_INT8 } bs_dtype;
+typedef enum { BS_CHANNELS_FIRST, BS_CHANNELS_LAST, BS_QUADS /* see blocksparse_int8.h */ } bs_layout;
 typedef enum {
   BS_LINEAR,
   BS_RELU,

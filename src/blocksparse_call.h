@@ -28,7 +28,7 @@ typedef struct {
 } bs_window;
 
 typedef struct {
-  bs_bytes channel_tables;
+  bs_bytes channel_tables; /* or those of an int8 convolution, which needs only the window besides */
   bs_bytes image_tables;   /* for one image size, or empty to derive them for each size that comes */
   bs_bytes route_tables;   /* the blocks that go to cuDNN on a GPU, or empty for none */
   const bs_window* window; /* may be NULL where there are image tables */
@@ -97,6 +97,22 @@ typedef enum { BS_CPU, BS_CUDA } bs_backend;
  * BS_ANY_ALGORITHM does too where the geometry or the weights call for it (docs/cpu.md). */
 typedef enum { BS_ANY_ALGORITHM, BS_DIRECT } bs_algorithm;
 
+/* An 8-bit value q stands for scale * (q - zero_point). */
+typedef struct {
+  float scale;
+  int32_t zero_point;
+} bs_quantized;
+
+/* For a convolution that was made of int8 tables. It runs forward on the CPU, on images and a residual in BS_QUADS. Its
+ * filter is the blocks' BS_INT8 weights, whose scales are the vector BS_SCALE, and its vectors are float32. Sums are
+ * exact, the epilogue is in float32, and each rounding is half to even and saturates. */
+typedef struct {
+  bs_quantized source;
+  bs_quantized sums; /* with a scale, `scale * sum + bias` is first rounded to such 8 bits, as in an unfused model */
+  bs_quantized residual;
+  bs_quantized result; /* without a scale, the result is float32 and channels first */
+} bs_quantization;
+
 /*              source            operand           result
  *   BS_FPROP   input             filter            output
  *   BS_BPROP   output gradient   filter            input gradient (a transposed convolution)
@@ -136,6 +152,7 @@ typedef struct {
   bs_cuda_context cuda;
   void (*warn)(bs_warning kind, const char* message); /* NULL for the standard error */
   int32_t algorithm;                                  /* bs_algorithm */
+  bs_quantization quantization;
 } bs_call;
 
 /* Checks the shapes and dtypes, and fills in those of the result. Any rank or size may be BS_UNKNOWN, and what

@@ -27,6 +27,7 @@ from ._cuda import (
 )
 from ._cudnn import CudnnReport, cudnn_version, last_cudnn_report
 from ._device_array import DeviceArray
+from ._int8 import Int8Convolution, Quantized, available_int8_isas, force_int8_isa, from_quads, to_quads
 from ._plan import BoundPass, CorePlan, PreparedWeights
 
 __all__ = [
@@ -39,8 +40,11 @@ __all__ = [
     "CudaTrial",
     "CudnnReport",
     "DeviceArray",
+    "Int8Convolution",
     "PreparedWeights",
+    "Quantized",
     "UnavailableError",
+    "available_int8_isas",
     "available_isas",
     "cuda_architectures",
     "cuda_device",
@@ -50,8 +54,11 @@ __all__ = [
     "current_isa",
     "force_cpu_algorithm",
     "force_cuda_kernel",
+    "force_int8_isa",
     "force_isa",
+    "from_quads",
     "last_cuda_choice",
     "last_cuda_trials",
     "last_cudnn_report",
+    "to_quads",
 ]

@@ -106,6 +106,10 @@ class Tensor(Structure):
     )
 
 
+class Quantized(Structure):
+    _fields_ = (("scale", ctypes.c_float), ("zero_point", c_int32))
+
+
 class Call(Structure):
     _fields_ = (
         ("struct_size", c_size_t),
@@ -126,6 +130,7 @@ class Call(Structure):
         ("cuda", CudaContext),
         ("warn", c_void_p),
         ("algorithm", c_int32),
+        ("quantization", Quantized * 4),
     )
 
     def set_tensor(self, name: str, dtype: Any, shape: Sequence[int], address: int | None = None) -> None:
@@ -154,6 +159,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bs_cpu_isa": (POINTER(c_char_p),),
     "bs_cpu_force_isa": (c_char_p,),
     "bs_cpu_force_algorithm": (c_char_p,),
+    "bs_int8_force_isa": (c_char_p,),
+    "bs_int8_to_quads": (POINTER(Tensor), POINTER(Tensor), POINTER(Threads)),
+    "bs_int8_from_quads": (POINTER(Tensor), POINTER(Tensor), POINTER(Threads)),
+    "bs_int8_max_pool": (POINTER(Window), POINTER(Tensor), POINTER(Tensor), POINTER(Threads)),
     "bs_cuda_device_count": (POINTER(c_int32),),
     "bs_cuda_describe_device": (c_int32, POINTER(CudaDescription)),
     "bs_cuda_explain": (c_void_p, POINTER(Call), POINTER(CudaDescription), POINTER(CudaAnswer)),
@@ -171,6 +180,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 _TEXTS = (
     "bs_last_error",
     "bs_cpu_available_isas",
+    "bs_int8_available_isas",
     "bs_cuda_architectures",
     "bs_cuda_kernels",
     "bs_cuda_last_choice",

@@ -10,8 +10,7 @@ namespace {
 
 thread_local char last_error[1024];
 
-void infer_result(const Shapes& shapes, bs_call* call) {
-  const bs_tensor result = shapes.measure(read_call(call)).result;
+void describe_result(const bs_tensor& result, bs_call* call) {
   call->result.given = true;
   call->result.dtype = result.dtype;
   call->result.rank = result.rank;
@@ -71,7 +70,9 @@ int64_t bs_prepared_objects() { return bs_prepared::count; }
 bs_status bs_infer_result(const bs_convolution* convolution, bs_call* call) {
   return guarded([&] {
     require(convolution, "convolution is null");
-    infer_result(convolution->shapes(), call);
+    const bs_call given = read_call(call);
+    const auto* int8 = convolution->int8();
+    describe_result(int8 ? int8->infer_result(given) : convolution->shapes().measure(given).result, call);
   });
 }
 
@@ -79,19 +80,24 @@ bs_status bs_infer_result_from_spec(const bs_convolution_spec* spec, bs_call* ca
   return guarded([&] {
     require(spec && spec->window, "spec or its window is null");
     const std::string_view tables = view_of(spec->channel_tables);
-    infer_result({read_sizes(Directory(tables.data(), tables.size())), spec->window, nullptr}, call);
+    const Shapes shapes(read_sizes(Directory(tables.data(), tables.size())), spec->window, nullptr);
+    describe_result(shapes.measure(read_call(call)).result, call);
   });
 }
 
 bs_status bs_scratch_bytes(const bs_convolution* convolution, const bs_call* call, size_t* bytes) {
   return guarded([&] {
     require(bytes, "bytes is null");
-    *bytes = scratch_bytes({convolution, call});
+    const auto* int8 = convolution ? convolution->int8() : nullptr;
+    *bytes = int8 ? int8->scratch_bytes(read_call(call)) : scratch_bytes({convolution, call});
   });
 }
 
 bs_status bs_run(const bs_convolution* convolution, const bs_call* call) {
-  return guarded([&] { run({convolution, call}); });
+  return guarded([&] {
+    if (convolution && convolution->int8()) return convolution->int8()->run(read_call(call));
+    run({convolution, call});
+  });
 }
 
 bs_status bs_hash_weights(const bs_convolution* convolution, const bs_call* call, uint64_t* hash) {

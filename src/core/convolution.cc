@@ -29,20 +29,30 @@ std::string_view view_of(const bs_bytes& bytes) {
 
 using namespace blocksparse;
 
-bs_convolution::bs_convolution(const bs_convolution_spec& spec)
-    : channels_(ChannelPlan::shared(view_of(spec.channel_tables))),
-      only_plan_(spec.image_tables.size > 0 || !spec.window
-                     ? make_plan(*channels_, view_of(spec.image_tables), view_of(spec.route_tables))
-                     : nullptr),
-      shapes_(channels_->sizes, spec.window, only_plan_.get()) {
+bs_convolution::bs_convolution(const bs_convolution_spec& spec) {
+  if (cpu::int8::Tables::are_in(view_of(spec.channel_tables))) {
+    int8_.emplace(view_of(spec.channel_tables), spec.window);
+    return;
+  }
+  channels_ = ChannelPlan::shared(view_of(spec.channel_tables));
+  if (spec.image_tables.size > 0 || !spec.window) {
+    only_plan_ = make_plan(*channels_, view_of(spec.image_tables), view_of(spec.route_tables));
+  }
+  shapes_.emplace(channels_->sizes, spec.window, only_plan_.get());
   if (only_plan_ || spec.route_tables.size == 0) return;
   route_tables_ = RoutePlan(view_of(spec.route_tables), *channels_).store.bytes();  // damage shows now
 }
 
+const Shapes& bs_convolution::shapes() const {
+  require(shapes_.has_value(), "this function takes no int8 convolution");
+  return *shapes_;
+}
+
 std::shared_ptr<const bs_plan> bs_convolution::plan_for(const ImageSize& input_size) const {
   if (only_plan_) return only_plan_;
+  const Window& window = *shapes().window();
   require(std::count(input_size.begin(), input_size.end(), BS_UNKNOWN) == 0,
           "the size of the input image must be known, got ", Dimensions(input_size));
   const Cache::Key key{input_size[0], input_size[1], input_size[2]};
-  return derived_.get<Derived>(key, *channels_, *shapes_.window(), input_size, route_tables_)->plan;
+  return derived_.get<Derived>(key, *channels_, window, input_size, route_tables_)->plan;
 }

@@ -130,6 +130,10 @@ bs_status bs_cpu_explain(const bs_convolution* convolution, const bs_call* call,
   return guarded([&] {
     require(text, "text is null");
     thread_local std::string line;
+    if (convolution && convolution->int8()) {
+      *text = (line = convolution->int8()->explain(read_call(call))).c_str();
+      return;
+    }
     const CheckedCall checked(convolution, call);
     const auto pass = pass_for(*checked.plan, checked.problem, checked.call.threads);
     line = pass ? pass->explain() : join(pass_name(call->pass), ": an empty batch needs no kernel");

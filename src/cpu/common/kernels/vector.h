@@ -24,7 +24,9 @@ namespace {
 
 constexpr IsaId kThisIsa = IsaId::BS_ISA;
 
-#if defined(__AVX512F__)
+#if defined(BS_VECTOR_BYTES)  // the tests emulate other processors
+constexpr int kVectorBytes = BS_VECTOR_BYTES, kRegisters = BS_REGISTERS;
+#elif defined(__AVX512F__)
 constexpr int kVectorBytes = 64, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kVectorBytes = 32, kRegisters = 16;

@@ -1,0 +1,267 @@
+// Compiled once for each of the int8 instruction sets. As in any folder of kernels, all has internal linkage.
+#include "cpu/int8/kernels.h"
+
+#include "cpu/int8/isa/rescale.h"
+
+namespace blocksparse::cpu::int8 {
+namespace {
+
+// The spare vector takes what a run writes past its end, and keeps rows from sharing their sets in the cache.
+constexpr int kRowBytes = 4 * kTilePixels + kVectorBytes;
+constexpr int kQuadSums = kQuad * kTilePixels;
+constexpr int kMostVectors = smaller(kTileVectors, kRegisters > 16 ? 16 : 8);  // of sums, in registers
+constexpr uint32_t kFlip = kBias * 0x01010101u;
+
+template <int kStride>
+BS_INLINE void copy_run(const Gather& job, const Run& run) {
+  const int64_t plane_pixels = job.plane_pixels, quad_bytes = job.quad_bytes;
+  const int32_t quads = job.quads, count = run.count;
+  const uint32_t* plane = job.planes + run.pixel;
+  char* row = job.rows + 4 * run.place;
+  for (int32_t quad = 0; quad < quads; ++quad, plane += plane_pixels, row += quad_bytes) {
+    for (int32_t pixel = 0; pixel < count; pixel += kPixels) {
+      Words words = load_bytes<Words>(plane + kStride * pixel);
+      if (kStride == 2) words = shuffle<Unzip<0>>(words, load_bytes<Words>(plane + 2 * pixel + kPixels));
+      store_bytes(row + 4 * pixel, words ^ kFlip);
+    }
+  }
+}
+
+void gather(const Gather& job) {
+  const int64_t plane_pixels = job.plane_pixels, quad_bytes = job.quad_bytes, stride = job.stride;
+  const int32_t quads = job.quads;
+  for (const Run* run = job.runs; run != job.runs_end; ++run) {
+    const int64_t whole_vectors = (run->count + kPixels - 1) / kPixels * kPixels;
+    if (stride <= 2 && run->pixel + stride * whole_vectors <= job.readable_pixels) {
+      stride == 1 ? copy_run<1>(job, *run) : copy_run<2>(job, *run);
+      continue;
+    }
+    for (int32_t quad = 0; quad < quads; ++quad) {
+      const uint32_t* from = job.planes + quad * plane_pixels + run->pixel;
+      char* to = job.rows + quad * quad_bytes + 4 * run->place;
+      for (int32_t pixel = 0, count = run->count; pixel < count; ++pixel) {
+        store_bytes(to + 4 * pixel, load_bytes<uint32_t>(from + pixel * stride) ^ kFlip);
+      }
+    }
+  }
+  const uint32_t padding = job.padding ^ kFlip;
+  for (const Run* fill = job.fills; fill != job.fills_end; ++fill) {
+    char *to = job.rows + 4 * fill->place, *end = to + 4 * fill->count;
+    for (; end - to >= kVectorBytes; to += kVectorBytes) {
+      for (int32_t quad = 0; quad < quads; ++quad) store_bytes(to + quad * quad_bytes, all(padding));
+    }
+    for (; to != end; to += 4) {
+      for (int32_t quad = 0; quad < quads; ++quad) store_bytes(to + quad * quad_bytes, padding);
+    }
+  }
+}
+
+// Fetches what a quad is about to write and add, and a share of what the next tile will gather.
+BS_INLINE void fetch_ahead(const Tile& tile, const Visit& visit, Lookahead& ahead) {
+  if (visit.is_last && tile.result) {
+    const int64_t first = visit.quad * tile.plane_pixels + tile.first_pixel + kTilePixels;
+    BS_UNROLL for (int line = 0; line < kTilePixels / 16; ++line) {
+      prefetch<true>(tile.result, first + 16 * line);
+      if (tile.residual) prefetch<false>(tile.residual, first + 16 * line);
+    }
+  }
+  for (int32_t count = smaller(ahead.planes, ahead.planes_in_visit); count > 0; --count, --ahead.planes) {
+    for (int32_t line = 0; line < ahead.lines; ++line) {
+      prefetch<false>(ahead.start, (ahead.planes - 1) * ahead.plane_bytes + 64 * line);
+    }
+  }
+}
+
+// A dot product takes several cycles, so few vectors of sums alternate between two sets.
+template <int kVectors>
+constexpr int kSets = kHasDot && kVectors <= 4 ? 2 : 1;
+
+template <int kBlocks, int kVectors>
+BS_INLINE void add_groups(Words (*sums)[kVectors], const char* rows, int32_t count, const uint32_t*& weights,
+                          const uint16_t*& offsets) {
+  constexpr int kUsedSets = smaller(kSets<kVectors>, kBlocks), kShare = kBlocks / kUsedSets;
+  for (; count > 0; --count, weights += kBlocks, offsets += kBlocks) {
+    const char* starts[kBlocks];
+    Words broadcast[kBlocks];
+    BS_UNROLL for (int block = 0; block < kBlocks; ++block) {
+      starts[block] = opaque(rows + kOffsetUnit * int64_t{offsets[block]});
+      broadcast[block] = in_register(all(weights[block]));
+    }
+    BS_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      BS_UNROLL for (int set = 0; set < kUsedSets; ++set) {
+        sums[set][vector] = add_group<kShare>(sums[set][vector], starts + set * kShare, vector * kVectorBytes,
+                                              broadcast + set * kShare);
+      }
+    }
+  }
+}
+
+// For the vectors from `first` on.
+template <int kVectors>
+void add_products(const Tile& tile, const Visit& visit, int32_t* quad_sums, int32_t first) {
+  const uint32_t* weights = tile.weights + visit.first_block;
+  const uint16_t* offsets = tile.offsets + visit.first_block;
+  const char* rows = tile.rows + first * kVectorBytes;
+  for (int channel = 0; channel < kQuad; ++channel) {
+    int32_t* kept = quad_sums + channel * kTilePixels + first * kPixels;
+    Words sums[kSets<kVectors>][kVectors] = {};
+    if (visit.is_first) {
+      const Words start = all(tile.rescaling->starts[kQuad * visit.quad + channel]);
+      BS_UNROLL for (Words& sum : sums[0]) sum = start;
+    } else {
+      BS_UNROLL for (int vector = 0; vector < kVectors; ++vector) sums[0][vector] =
+          load_bytes<Words>(kept + vector * kPixels);
+    }
+    add_groups<kGroupSizes[0]>(sums, rows, visit.groups[channel][0], weights, offsets);
+    add_groups<kGroupSizes[1]>(sums, rows, visit.groups[channel][1], weights, offsets);
+    add_groups<kGroupSizes[2]>(sums, rows, visit.groups[channel][2], weights, offsets);
+    BS_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      if (kSets<kVectors> > 1) sums[0][vector] += sums[kSets<kVectors> - 1][vector];
+      store_bytes(kept + vector * kPixels, sums[0][vector]);
+    }
+  }
+}
+
+void multiply(const Tile& tile) {
+  using AddProducts = void (*)(const Tile&, const Visit&, int32_t*, int32_t);
+  const int32_t vectors = (tile.pixels + kPixels - 1) / kPixels;
+  const int32_t whole = (vectors - 1) / kMostVectors * kMostVectors;
+  AddProducts add_rest = nullptr;
+  with_constant<kMostVectors>(vectors - whole, [&](auto count) { add_rest = add_products<count>; });
+  const Finish finish = finish_for(tile);
+  Lookahead ahead = tile.lookahead;
+  for (const Visit* visit = tile.visits; visit != tile.visits_end; ++visit) {
+    const int64_t slot = visit->is_first && visit->is_last ? 0 : 1 + visit->quad - tile.first_quad;
+    int32_t* sums = tile.sums + slot * kQuadSums;
+    fetch_ahead(tile, *visit, ahead);
+    for (int32_t first = 0; first < whole; first += kMostVectors) add_products<kMostVectors>(tile, *visit, sums, first);
+    add_rest(tile, *visit, sums, whole);
+    if (visit->is_last) finish(tile, visit->quad, sums);
+  }
+}
+
+// The low 16 bits of each word of `a` with those of `b` above them, and the same for the high 16 bits.
+template <int kHigh>
+struct PairHalves {
+  static constexpr int pick(int i, int lanes) { return i + i % 2 * lanes; }
+  BS_INLINE static Halves of(Words a, Words b) {
+    return kHigh ? shuffle<PairHalves>((Halves)(a >> 16), (Halves)b)
+                 : shuffle<PairHalves>((Halves)a, (Halves)(b << 16));
+  }
+};
+
+// One load of a row serves its four channels.
+BS_INLINE void add_depthwise(Words* sums, const char* row, const char* next_row, const Words* weights) {
+  const Words pixels = load_bytes<Words>(row);
+  if constexpr (kHasDot) {
+    BS_UNROLL for (int channel = 0; channel < kQuad; ++channel) sums[channel] =
+        dot(sums[channel], pixels, weights[channel]);
+  } else {
+    const Words next = load_bytes<Words>(next_row);
+    const Halves low = PairHalves<0>::of(pixels, next), high = PairHalves<1>::of(pixels, next);
+    const Halves channels[] = {low & 255, low >> 8, high & 255, high >> 8};
+    BS_UNROLL for (int channel = 0; channel < kQuad; ++channel) {
+      sums[channel] += multiply_halves((Words)channels[channel], weights[channel]);
+    }
+  }
+}
+
+void multiply_depthwise(const Tile& tile) {
+  constexpr int kTapsInStep = kHasDot ? 1 : 2, kVectors = kRegisters > 16 ? 4 : 2;
+  const Finish finish = finish_for(tile);
+  const int32_t taps = tile.taps;
+  const char* rows = tile.rows;
+  Lookahead ahead = tile.lookahead;
+  for (const Visit* visit = tile.visits; visit != tile.visits_end; ++visit, rows += taps * kRowBytes) {
+    fetch_ahead(tile, *visit, ahead);
+    for (int32_t pixel = 0; pixel < tile.pixels; pixel += kVectors * kPixels) {
+      Words sums[kVectors][kQuad];
+      BS_UNROLL for (int i = 0; i < kVectors * kQuad; ++i) {
+        sums[i / kQuad][i % kQuad] = all(tile.rescaling->starts[kQuad * visit->quad + i % kQuad]);
+      }
+      const uint32_t* weights = tile.weights + visit->first_block;
+      for (int32_t tap = 0; tap < taps; tap += kTapsInStep, weights += kQuad) {
+        const char* row = rows + tap * kRowBytes + 4 * pixel;
+        const char* next_row = tap + 1 < taps ? row + kRowBytes : row;  // whose weights are zero
+        const Words broadcast[] = {all(weights[0]), all(weights[1]), all(weights[2]), all(weights[3])};
+        BS_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+          add_depthwise(sums[vector], row + vector * kVectorBytes, next_row + vector * kVectorBytes, broadcast);
+        }
+      }
+      BS_UNROLL for (int i = 0; i < kVectors * kQuad; ++i) {
+        store_bytes(tile.sums + i % kQuad * kTilePixels + pixel + i / kQuad * kPixels, sums[i / kQuad][i % kQuad]);
+      }
+    }
+    finish(tile, visit->quad, tile.sums);
+  }
+}
+
+void take_largest(const Tile& tile) {
+  using Bytes = Vector<uint8_t>;
+  const int32_t taps = tile.taps, pixels = tile.pixels;
+  const char* rows = tile.rows;
+  Lookahead ahead = tile.lookahead;
+  for (const Visit* visit = tile.visits; visit != tile.visits_end; ++visit, rows += taps * kRowBytes) {
+    fetch_ahead(tile, *visit, ahead);
+    uint32_t* result = tile.result + visit->quad * tile.plane_pixels + tile.first_pixel;
+    for (int32_t pixel = 0; pixel < pixels; pixel += kPixels) {
+      Bytes largest{};
+      for (int32_t tap = 0; tap < taps; ++tap) {
+        const Bytes own = (Bytes)(load_bytes<Words>(rows + tap * kRowBytes + 4 * pixel) ^ kFlip);
+        largest = own > largest ? own : largest;
+      }
+      store_pixels(result + pixel, (Words)largest, pixels - pixel);
+    }
+  }
+}
+
+void interleave_channels(const uint8_t* channels, int64_t pitch, int32_t present, uint32_t flip, uint32_t* quads,
+                         int64_t count) {
+  using Bytes = VectorOf<uint8_t, 16>::Type;
+  const uint8_t* starts[kQuad];
+  for (int channel = 0; channel < kQuad; ++channel) starts[channel] = channels + smaller(channel, present - 1) * pitch;
+  int64_t pixel = 0;
+  for (; pixel + 16 <= count; pixel += 16) {
+    Bytes rows[kQuad];
+    BS_UNROLL for (int row = 0; row < kQuad; ++row) rows[row] = load_bytes<Bytes>(starts[row] + pixel) ^ uint8_t(flip);
+    interleave<kQuad, 16>(rows);
+    BS_UNROLL for (int row = 0; row < kQuad; ++row) store_bytes(quads + pixel + 4 * row, rows[row]);
+  }
+  for (uint8_t* bytes = reinterpret_cast<uint8_t*>(quads); pixel < count; ++pixel) {
+    for (int channel = 0; channel < kQuad; ++channel) bytes[kQuad * pixel + channel] = starts[channel][pixel] ^ flip;
+  }
+}
+
+void deinterleave_channels(const uint32_t* quads, uint32_t flip, uint8_t* channels, int64_t pitch, int32_t present,
+                           int64_t count) {
+  using Bytes = VectorOf<uint8_t, 16>::Type;
+  int64_t pixel = 0;
+  for (; pixel + 16 <= count; pixel += 16) {
+    Bytes rows[kQuad];
+    BS_UNROLL for (int row = 0; row < kQuad; ++row) rows[row] =
+        load_bytes<Bytes>(quads + pixel + 4 * row) ^ uint8_t(flip);
+    deinterleave<kQuad, 1, 1>(rows);
+    for (int row = 0; row < present; ++row) store_bytes(channels + row * pitch + pixel, rows[row]);
+  }
+  for (const uint8_t* bytes = reinterpret_cast<const uint8_t*>(quads); pixel < count; ++pixel) {
+    for (int channel = 0; channel < present; ++channel)
+      channels[channel * pitch + pixel] = bytes[kQuad * pixel + channel] ^ flip;
+  }
+}
+
+}  // namespace
+
+const Kernels BS_INT8_ISA = {kName,
+                             kPixels,
+                             kRowBytes,
+                             kMerges,
+                             kBias,
+                             !kHasDot,
+                             gather,
+                             multiply,
+                             multiply_depthwise,
+                             take_largest,
+                             interleave_channels,
+                             deinterleave_channels};
+
+}  // namespace blocksparse::cpu::int8

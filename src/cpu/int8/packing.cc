@@ -1,0 +1,219 @@
+#include "cpu/int8/packing.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "core/error.h"
+
+namespace blocksparse::cpu::int8 {
+namespace {
+
+constexpr int32_t kChunkRows = 80;  // which leaves a quarter of a 32 KB cache for the weights, sums and results
+
+using Weights = std::array<int8_t, kQuad>;
+
+uint32_t word_of(const Weights& weights) { return __builtin_bit_cast(uint32_t, weights); }
+
+// AVX2 adds the products of a block's first two weights in one signed 16-bit lane, and of its last two in another. With
+// pixels of up to 255, a lane is safe while its positive weights add up to at most 128, and its negative ones to at
+// least -128. A *load* holds those four totals, in 16 bits each.
+using Load = uint64_t;
+constexpr int kMostInLane = 128;
+
+Load load_of(const Weights& weights) {
+  Load load = 0;
+  for (int i = 0; i < kQuad; ++i) load += Load(std::abs(weights[i])) << (i / 2 * 32 + (weights[i] < 0) * 16);
+  return load;
+}
+
+bool is_safe(Load load) { return !((load + 0x0001000100010001 * (0x7FFF - kMostInLane)) & 0x8000800080008000); }
+
+int largest_in(Load load) {
+  return std::max({uint16_t(load), uint16_t(load >> 16), uint16_t(load >> 32), uint16_t(load >> 48)});
+}
+
+// Puts the blocks that one output has in one chunk into groups.
+class Grouper {
+ public:
+  explicit Grouper(bool merges) : merges_(merges) {}
+
+  // A block that could saturate by itself is split. What is split off is small, and so finds room in some group.
+  void add(Weights weights, uint16_t offset) {
+    if (merges_ && !is_safe(load_of(weights))) {
+      Weights excess{};
+      for (int i = 1; i < kQuad; i += 2) {
+        const int total = weights[i - 1] + weights[i];
+        excess[i] = total - std::clamp(total, -kMostInLane, kMostInLane);
+        weights[i] -= excess[i];
+      }
+      add(excess, offset);
+    }
+    const Load load = merges_ ? load_of(weights) : 0;
+    blocks_.push_back({load, word_of(weights), offset, uint16_t(largest_in(load))});
+  }
+
+  // Each block goes into the first group that has room for it, the largest first.
+  void flush(Packing& packing, uint16_t (&counts)[3]) {
+    require(blocks_.size() <= UINT16_MAX, "an int8 output lists the same blocks too often");
+    if (merges_)
+      std::sort(blocks_.begin(), blocks_.end(), [](const Block& a, const Block& b) { return a.size > b.size; });
+    size_t first_open = 0;
+    for (const Block& block : blocks_) {
+      while (first_open < groups_.size() && groups_[first_open].count == kGroupSizes[0]) ++first_open;
+      auto group = std::find_if(groups_.begin() + first_open, groups_.end(), [&](const Group& own) {
+        return own.count < kGroupSizes[0] && is_safe(own.load + block.load);
+      });
+      if (group == groups_.end()) group = groups_.insert(group, Group{});
+      group->load += block.load;
+      group->weights[group->count] = block.weights, group->offsets[group->count++] = block.offset;
+    }
+    // Three blocks cost AVX2 as much as four, of which the last is zero. Other kernels take them as two and one.
+    if (!merges_ && !groups_.empty() && groups_.back().count == 3) {
+      Group& last = groups_.back();
+      last.count = 2;
+      groups_.push_back({0, 1, {last.weights[2]}, {last.offsets[2]}});
+    }
+    for (int kind = 0; kind < 3; ++kind) {
+      const int size = kGroupSizes[kind];
+      for (const Group& group : groups_) {
+        if (group.count > size || 2 * group.count <= size) continue;
+        packing.weights.insert(packing.weights.end(), group.weights, group.weights + size);
+        packing.offsets.insert(packing.offsets.end(), group.offsets, group.offsets + size);
+        ++counts[kind];
+      }
+    }
+    blocks_.clear(), groups_.clear();
+  }
+
+ private:
+  struct Block {
+    Load load;
+    uint32_t weights;
+    uint16_t offset, size;
+  };
+  struct Group {
+    Load load;
+    int count;
+    uint32_t weights[kGroupSizes[0]];
+    uint16_t offsets[kGroupSizes[0]];
+  };
+
+  const bool merges_;
+  std::vector<Block> blocks_;
+  std::vector<Group> groups_;
+};
+
+Weights block_at(const int8_t* blocks, int64_t block) {
+  Weights weights;
+  std::memcpy(weights.data(), blocks + kQuad * block, kQuad);
+  return weights;
+}
+
+// Whether each channel reads itself alone, with one block for a tap.
+bool is_depthwise(const Tables& tables, const int8_t* blocks) {
+  if (tables.in_channels != tables.out_channels()) return false;
+  for (int32_t channel = 0; channel < tables.in_channels; ++channel) {
+    const auto [first, count] = tables.rows[channel];
+    for (int64_t block = first; block < first + count; ++block) {
+      Weights others = block_at(blocks, block);
+      others[channel % kQuad] = 0;
+      const bool is_new_tap = block == first || tables.feeds[block].tap > tables.feeds[block - 1].tap;
+      if (tables.feeds[block].quad != channel / kQuad || word_of(others) || !is_new_tap) return false;
+    }
+  }
+  return true;
+}
+
+void pack_depthwise(const Tables& tables, const int8_t* blocks, const Kernels& kernels, Packing& packing) {
+  const int taps_in_step = kernels.pairs_taps ? 2 : 1;
+  const int64_t quad_words = kQuad * ceil_div(tables.taps, taps_in_step);
+  packing.weights.resize(packing.out_quads * quad_words);
+  for (Visit& visit : packing.visits) visit.first_block = visit.quad * quad_words;
+  for (int32_t channel = 0; channel < tables.out_channels(); ++channel) {
+    const auto [first, count] = tables.rows[channel];
+    for (int64_t block = first; block < first + count; ++block) {
+      const int tap = tables.feeds[block].tap, lane = channel % kQuad;
+      const int8_t weight = blocks[kQuad * block + lane];
+      packing.weights[channel / kQuad * quad_words + tap / taps_in_step * kQuad + lane] |=
+          kernels.pairs_taps ? uint32_t{uint16_t(weight)} << tap % 2 * 16 : uint32_t{uint8_t(weight)} << 8 * lane;
+    }
+  }
+}
+
+void pack_blocks(const Tables& tables, const int8_t* blocks, const Kernels& kernels, Packing& packing) {
+  // The chunks that each quad of outputs has blocks in. One that has none still needs its bias.
+  std::vector<std::vector<int32_t>> visitors(packing.chunk_count());
+  std::vector<std::pair<int32_t, int32_t>> spans;
+  for (int32_t quad = 0; quad < packing.out_quads; ++quad) {
+    auto& [first, last] = spans.emplace_back(INT32_MAX, 0);
+    for (int32_t output = kQuad * quad; output < std::min(kQuad * (quad + 1), tables.out_channels()); ++output) {
+      const Tables::Row row = tables.rows[output];
+      for (int64_t block = row.first_block; block < row.first_block + row.block_count; ++block) {
+        const int32_t chunk = tables.feeds[block].quad / packing.chunk_quads;
+        if (visitors[chunk].empty() || visitors[chunk].back() != quad) visitors[chunk].push_back(quad);
+        first = std::min(first, chunk), last = std::max(last, chunk);
+      }
+    }
+    if (first > last) visitors[first = 0].push_back(quad);
+    packing.has_partial_sums |= first < last;
+  }
+
+  packing.is_by_quad = false;
+  packing.visits.clear(), packing.first_visits = {0};
+  packing.weights.reserve(tables.feeds.size() * 9 / 8), packing.offsets.reserve(tables.feeds.size() * 9 / 8);
+  std::vector<Tables::Row> left = tables.rows;
+  Grouper grouper(kernels.merges);
+  for (int32_t chunk = 0; chunk < int32_t(visitors.size()); ++chunk) {
+    const int32_t first_quad = chunk * packing.chunk_quads;
+    for (const int32_t quad : visitors[chunk]) {
+      Visit visit{quad, spans[quad].first == chunk, spans[quad].second == chunk, {}, int64_t(packing.weights.size())};
+      for (int32_t output = kQuad * quad; output < std::min(kQuad * (quad + 1), tables.out_channels()); ++output) {
+        auto& [block, count] = left[output];
+        for (; count > 0 && tables.feeds[block].quad < first_quad + packing.chunk_quads; ++block, --count) {
+          const int32_t row = (tables.feeds[block].quad - first_quad) * tables.taps + tables.feeds[block].tap;
+          grouper.add(block_at(blocks, block), row * kernels.row_bytes / kOffsetUnit);
+        }
+        grouper.flush(packing, visit.groups[output % kQuad]);
+      }
+      packing.visits.push_back(visit);
+    }
+    packing.first_visits.push_back(packing.visits.size());
+  }
+}
+
+}  // namespace
+
+Schedule::Schedule(int32_t quads, int32_t tap_count)
+    : in_quads(quads),
+      out_quads(quads),
+      taps(tap_count),
+      chunk_quads(ceil_div(quads, ceil_div(quads, std::max(kChunkRows / taps, 1)))) {
+  for (int32_t quad = 0; quad < quads; ++quad) {
+    if (quad % chunk_quads == 0) first_visits.push_back(quad);
+    visits.push_back({quad, true, true, {}, 0});
+  }
+  first_visits.push_back(quads);
+}
+
+Packing::Packing(const Tables& tables, const int8_t* blocks, const Kernels& kernels)
+    : Schedule(tables.in_quads(), tables.taps), totals(kQuad * tables.out_quads()) {
+  out_quads = tables.out_quads();
+  const int32_t spare = kQuad * in_quads - tables.in_channels;
+  for (int32_t output = 0; output < tables.out_channels(); ++output) {
+    const auto [first, count] = tables.rows[output];
+    int64_t total = 0, size = 0;
+    for (int64_t block = first; block < first + count; ++block) {
+      const Weights own = block_at(blocks, block);
+      for (const int8_t weight : own) total += weight, size += std::abs(weight);
+      require(!spare || tables.feeds[block].quad + 1 < in_quads || !(word_of(own) >> 8 * (kQuad - spare)), "block ",
+              block, " has weights for channels that the input lacks");
+    }
+    require(255 * size <= INT32_MAX, "the sizes of output ", output, "'s weights add up to ", size,
+            ", so its sum could pass 32 bits");
+    totals[output] = total;
+  }
+  (is_depthwise(tables, blocks) ? pack_depthwise : pack_blocks)(tables, blocks, kernels, *this);
+}
+
+}  // namespace blocksparse::cpu::int8
