@@ -119,8 +119,8 @@ test-python: $(VENV)/has-test all
 
 # The tests that lean most on Keras's own ways, on the oldest release that setup.py allows.
 OLDEST_KERAS := $(shell sed -n 's/.*"keras>=\([0-9.]*\)".*/\1/p' setup.py)
-KERAS_TESTS := tests/models $(patsubst %,tests/tensorflow/test_%.py,keras_models like_conv2d weight_files) \
-    $(patsubst %,--ignore=tests/models/test_%.py,resnet50 random_models fused_networks gradual_pruning)
+KERAS_TESTS := tests/keras \
+    $(patsubst %,--ignore=tests/keras/test_%.py,resnet50 random_models fused_networks gradual_pruning keras_layer transposed_layer)
 test-oldest-keras: all $(VENV)/has-test | build/keras-$(OLDEST_KERAS)
 	PYTHONPATH="$(CURDIR):$(CURDIR)/build/keras-$(OLDEST_KERAS)" $(PYTEST) $(IN_PARALLEL) $(SKIP_OPTIONS) \
 	    --disable-warnings $(KERAS_TESTS)

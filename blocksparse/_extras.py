@@ -10,6 +10,7 @@ _EXTRA_OF = {
     "matplotlib": "plot",
     "tensorflow": "tensorflow",
     "torch": "torch",
+    **dict.fromkeys(("onnx", "onnx_ir", "onnxruntime", "onnxscript", "PIL", "scipy"), "onnx"),
 }
 _REMARKS = {
     "keras": ", or '.[tensorflow]' to run Keras on TensorFlow",

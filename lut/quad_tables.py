@@ -55,7 +55,8 @@ class QuadBlocks:
         outputs, width, tap_count = *weights.shape[:2], math.prod(weights.shape[2:])
         if tap_count > MAX_QUAD_TAPS or width * groups > MAX_QUAD_INPUTS:
             raise ValueError(
-                f"int8 takes at most {MAX_QUAD_TAPS} taps and {MAX_QUAD_INPUTS} inputs, got {tap_count} and {width * groups}"
+                f"int8 takes at most {MAX_QUAD_TAPS} taps and {MAX_QUAD_INPUTS} inputs, "
+                f"got {tap_count} and {width * groups}"
             )
         if max(int(weights.max()), -int(weights.min())) > 255:
             raise ValueError("int8 weights must lie within 255 of their zero point")

@@ -62,6 +62,8 @@ def test_jax_needs_no_other_extra():
 def test_what_needs_a_missing_extra_names_it_in_one_line():
     plan = "blocksparse.lut.Plan(blocksparse.ChannelMap.depthwise(1), blocksparse.lut.Window(1).on(2))"
     extras = {
+        **{f"import blocksparse.{name}": name for name in ("keras", "tensorflow", "torch", "jax")},
+        "import blocksparse.conv": "tensorflow",
         "blocksparse.layers": "keras",
         "from blocksparse import sparsify": "keras",
         "blocksparse.BlocksparseConv": "tensorflow",

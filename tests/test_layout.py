@@ -17,11 +17,15 @@ def ours(*names):
 EVERYWHERE = {*sys.stdlib_module_names, "numpy", *ours("lut", "_extras")}
 ALLOWED = {
     "core": {"ml_dtypes"},
-    "graph": set(),
+    "graph": {"scipy"},
     "pruning": {"scipy", "rich", "matplotlib", *ours("graph")},  # the report is a table and a plot
     "torch": {"torch", *ours("core", "graph", "pruning", "_settings", "_sparsify")},
-    "jax": {"jax", *ours("core")},
-    "tensorflow": {"tensorflow", *ours("core")},
+    "onnx": {
+        *("onnx", "onnx_ir", "onnxruntime", "onnxscript", "google"),
+        *ours("core", "graph", "pruning", "_settings", "_sparsify"),
+    },
+    "jax": {"jax", "wrapt", *ours("core")},
+    "tensorflow": {"tensorflow", "wrapt", *ours("core")},
 }
 
 

@@ -9,10 +9,10 @@ import json
 import sys
 from typing import NoReturn
 
+from .._extras import naming_extras
 from . import _bench, _compile
 
 _SUBCOMMANDS = {"compile": _compile, "bench": _bench}
-_EXTRA = ("onnx", "onnx_ir", "onnxruntime", "onnxscript", "scipy", "google")
 _JSON_VERSION = 1
 
 
@@ -24,7 +24,8 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: list[str] | None = None) -> int:
     try:
         options = _parser().parse_args(arguments)
-        outcome = _SUBCOMMANDS[options.command].run(options)
+        with naming_extras():
+            outcome = _SUBCOMMANDS[options.command].run(options)
     except KeyboardInterrupt:
         return 130
     except Exception as problem:  # ONNX Runtime's errors have no other base in common
@@ -47,8 +48,6 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _cause(problem: Exception) -> str:
-    if isinstance(problem, ModuleNotFoundError) and (problem.name or "").partition(".")[0] in _EXTRA:
-        return f'{problem}: install the extra, with `pip install ".[onnx]"` in a checkout of blocksparse'
     if isinstance(problem, OSError) and problem.filename:
         return f"{problem.filename}: {problem.strerror}"
     return str(problem) or type(problem).__name__

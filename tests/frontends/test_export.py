@@ -152,7 +152,8 @@ torch.testing.assert_close(torch.export.load(sys.argv[2] + "/model.pt2").module(
 
 
 @pytest.mark.parametrize(
-    ("backend", "converter"), [("torch", "onnxscript"), ("tensorflow", "tf2onnx"), ("jax", "jax2onnx")]
+    ("backend", "converter"),
+    [("torch", "onnxscript"), ("tensorflow", "tf2onnx"), pytest.param("jax", "jax2onnx", marks=pytest.mark.large)],
 )
 def test_keras_layers_become_stock_nodes_with_constant_weights(backend, converter, tmp_path):
     if not (find_spec(backend) and find_spec(converter)):

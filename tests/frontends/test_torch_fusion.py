@@ -110,7 +110,7 @@ def test_each_chain_is_one_op(memory_format):
     ]
     assert report.layers[1].flops_before == 2 * 64 * 64 * 6 * 6
     names = ops_of(sparse, images)
-    assert names.count("infer") == 6 and not any("norm" in name or "relu" in name or "add" == name for name in names)
+    assert names.count("infer") == 6 and not any("norm" in name or "relu" in name or name == "add" for name in names)
     assert isinstance(sparse, type(model)) and set(model.state_dict()) <= set(sparse.state_dict())
 
 
@@ -155,7 +155,8 @@ def test_it_is_saved_copied_restored_and_undone():
     for own in torch.load(file, weights_only=False), copy.deepcopy(sparse), restored:
         assert_same(own, sparse, IMAGES)
         assert ops_of(own, IMAGES) == ops_of(sparse, IMAGES)
-    assert type(plain := densify(sparse)) is Net and vars(plain).keys() == vars(Net()).keys()
+    plain = densify(sparse)
+    assert type(plain) is Net and vars(plain).keys() == vars(Net()).keys()
     assert_same(plain, sparse, IMAGES)
 
 

@@ -1,4 +1,4 @@
-"""The pruning package on its own. tests/models has its results inside Keras models."""
+"""The pruning package on its own. tests/keras has its results inside Keras models."""
 
 import subprocess
 import sys
