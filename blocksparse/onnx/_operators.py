@@ -154,13 +154,13 @@ def read_conv(node: ir.Node) -> Convolution:
 
 def _vector(name: str, values: NDArray[Any]) -> ir.Value:
     tensor = ir.tensor(np.ascontiguousarray(values, np.float32).ravel(), name=name)
-    return ir.Value(name=name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
+    return ir.Value(name=name, shape=ir.Shape([values.size]), type=ir.TensorType(tensor.dtype), const_value=tensor)
 
 
 def _transpose(channel_map: ChannelMap, weights: NDArray[np.float32]) -> tuple[ChannelMap, NDArray[np.float32]]:
     """The opposite map, and the weights in the order of its pairs."""
     block, place = expand(np.diff(channel_map.pair_offsets))
-    column, row = np.divmod(place, channel_map.output_counts[block])
+    column, row = place // channel_map.output_counts[block], place % channel_map.output_counts[block]
     order = channel_map.pair_offsets[block] + row * channel_map.input_counts[block] + column
     return channel_map.transposed(), weights[order]
 

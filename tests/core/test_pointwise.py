@@ -1,4 +1,4 @@
-"""Pointwise convolution against the float64 answer. Only AVX2 has its kernels; elsewhere another algorithm stands in."""
+"""Pointwise convolution against the float64 answer. Only AVX2 has it, and elsewhere another algorithm stands in."""
 
 import numpy as np
 import pytest
