@@ -30,27 +30,27 @@ _ACTIVATIONS = {"silu": 38, "gelu": 60, "hard_silu": 5}
 _RUNTIME = _Rates(1.5e5, 0.92, 4, 6, _ACTIVATIONS)
 _RUNTIME_DEPTHWISE = _Rates(1.5e5, 2.2, 4, 6, _ACTIVATIONS)
 _OUR_ACTIVATIONS = {"silu": 45, "gelu": 80, "hard_silu": 15}
-_OURS = _Rates(7e5, 0.96, 6, 14, _OUR_ACTIVATIONS)
-_OURS_DEPTHWISE = _Rates(7e5, 1.6, 6, 9, _OUR_ACTIVATIONS)
+_OURS = _Rates(3e5, 0.9, 4, 7, _OUR_ACTIVATIONS)
+_OURS_DEPTHWISE = _Rates(3e5, 1.6, 4, 9, _OUR_ACTIVATIONS)
 
 PASS = 25.0  # reading and writing an element, as an element-wise node does
 _TRANSPOSITION = 45.0  # likewise, into another layout
 
 # Our products, against those of a dense layer.
 _SPARSE = 0.25  # more, at a density near 0, since a source that is loaded serves fewer results
-_WIDTHS, _SLOWDOWNS = (1, 2, 4, 8, 16), (3.0, 2.0, 1.3, 1.15, 1.0)  # by the outputs side by side in a block
-_SCATTERED = 1.3  # the most that it costs if they lie apart
+_WIDTHS, _SLOWDOWNS = (1, 2, 4, 8, 16), (3.0, 2.0, 1.18, 1.12, 1.0)  # by the outputs side by side in a block
+_SCATTERED = 1.18  # the most that it costs if they lie apart
 _NARROW = 1.1  # a map that is slower than this counts as one of narrow blocks
 _WINOGRAD = 0.68  # for a filter of 3×3 or 5×5, with the transforms of the images
 _WORST_WINOGRAD = 1.25
 # What a call costs besides its products, as if it had so many more positions.
-_NARROW_POSITIONS = 12  # for narrow blocks, whose vectors run along the positions
-_WINOGRAD_POSITIONS = 26  # for transforming the weights, and for tiles that overhang a small image
+_NARROW_POSITIONS = 10  # for narrow blocks, whose vectors run along the positions
+_WINOGRAD_POSITIONS = 20  # for transforming the weights, and for tiles that overhang a small image
 
 # The runtime keeps 2-D images in blocks of channels, and wants several blocks of outputs at once. Groups that do not
 # fill a block, other ranks and transposed layers are unfolded into a matrix.
 _CHANNEL_BLOCK = 8
-_GROUP_WIDTHS, _GROUP_SLOWDOWNS = (8, 16, 32), (1.9, 1.25, 1.0)
+_GROUP_WIDTHS, _GROUP_SLOWDOWNS = (8, 16, 32), (1.9, 1.4, 1.0)
 _UNFOLDING = 12.0  # for each element of that matrix
 
 

@@ -54,7 +54,8 @@ class _Writer:
         """
         (source,), (result,) = transpose.inputs, transpose.outputs
         is_held = all(own.domain == _operators.DOMAIN or operator(own) == "Conv" for own in result.consumers())
-        if not is_held and source.dtype == ir.DataType.FLOAT:
+        is_alone = source.is_graph_input() and all(own.domain == _operators.DOMAIN for own in result.consumers())
+        if (is_alone or not is_held) and source.dtype == ir.DataType.FLOAT:
             order = order_of(transpose) or ()
             self._editor.place = transpose
             ours = _operators.move_channels(source, last=order == to_last(len(order)), name=transpose.name)
