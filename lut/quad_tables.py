@@ -85,22 +85,26 @@ class QuadBlocks:
 
     @classmethod
     def from_bytes(cls, tables: bytes, weights: NDArray[np.int8]) -> Self:
-        """Of tables that the core has validated."""
-        sizes, rows, feeds = (
-            LAYOUTS[name].unpack(deserialize(tables, LAYOUTS)[name])
-            for name in ("quad_sizes", "quad_rows", "quad_feeds")
-        )
+        found = deserialize(tables, LAYOUTS)
+        if serialize(found, LAYOUTS) != tables:
+            raise ValueError("its tables do not match their checksum")
+        sizes, rows, feeds = (LAYOUTS[name].unpack(found[name]) for name in ("quad_sizes", "quad_rows", "quad_feeds"))
         numbers = int(sizes["in_channels"][0]), int(sizes["taps"][0])
-        return cls(*numbers, rows["block_count"], feeds["quad"], feeds["tap"], weights.reshape(-1, QUAD))
+        return cls(*numbers, rows["block_count"], feeds["quad"], feeds["tap"], weights.reshape(len(feeds["tap"]), QUAD))
 
     @property
     def out_channels(self) -> int:
         return len(self.counts)
 
     @property
+    def feed_count(self) -> int:
+        """The quads times the taps, which is how many blocks a dense layer has for each output."""
+        return -(-self.in_channels // QUAD) * self.tap_count
+
+    @property
     def density(self) -> float:
         """The share of the dense layer's blocks."""
-        return len(self.quads) / (self.out_channels * -(-self.in_channels // QUAD) * self.tap_count)
+        return len(self.quads) / (self.out_channels * self.feed_count)
 
     def tables(self) -> dict[str, Any]:
         return {

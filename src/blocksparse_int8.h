@@ -11,10 +11,12 @@
 extern "C" {
 #endif
 
-/* Between BS_QUADS and channels-first images of shape (batch, channels, *image size), in BS_UINT8 or BS_INT8. A signed
+/* Between BS_QUADS and images in BS_UINT8 or BS_INT8, whose `axes` are BS_CHANNELS_FIRST or BS_CHANNELS_LAST. A signed
  * value is 128 more as a quad, and so is its zero point. Both tensors must be given in full. */
-BS_API bs_status bs_int8_to_quads(const bs_tensor* images, const bs_tensor* quads, const bs_threads* threads);
-BS_API bs_status bs_int8_from_quads(const bs_tensor* quads, const bs_tensor* images, const bs_threads* threads);
+BS_API bs_status bs_int8_to_quads(const bs_tensor* images, int32_t axes, const bs_tensor* quads,
+                                  const bs_threads* threads);
+BS_API bs_status bs_int8_from_quads(const bs_tensor* quads, const bs_tensor* images, int32_t axes,
+                                    const bs_threads* threads);
 
 /* The largest value in each window, in BS_QUADS. With a result whose data is NULL, it only fills in its shape. */
 BS_API bs_status bs_int8_max_pool(const bs_window* window, const bs_tensor* source, bs_tensor* result,

@@ -20,6 +20,8 @@ _PEERS = {"openvino": "onnx", "onnxruntime": "onnx", "torch": "torch", "keras": 
 _TRAINERS = ("ours in keras", "torch", "keras")
 _MOST_SECONDS = 40  # for a peer's first call. Keras takes minutes for a step of a grouped network
 _TOLERANCE = 2e-3  # of the norm: a random network magnifies rounding errors a thousandfold
+# Ours against the unfused quantised file, and a peer against the float32 network.
+_INT8_TOLERANCE, _INT8_PEER_TOLERANCE = 0.05, 0.5
 
 
 def parse() -> argparse.Namespace:
@@ -48,7 +50,7 @@ def parse() -> argparse.Namespace:
     return options
 
 
-def entrants(workers: dict[str, Worker], pass_name: str) -> list[str]:
+def entrants(workers: dict[str, Worker], case: Case, pass_name: str) -> list[str]:
     """Those that have the pass and get it right."""
     is_step = pass_name.startswith("step")
 
@@ -73,15 +75,16 @@ def entrants(workers: dict[str, Worker], pass_name: str) -> list[str]:
                 raise
             print(f"{name} is left out of {pass_name}: {error}", file=sys.stderr)
             continue
-        if not (distance := np.linalg.norm(got - want) / np.linalg.norm(want)) < _TOLERANCE:
+        tolerance = (_INT8_PEER_TOLERANCE if name in _PEERS else _INT8_TOLERANCE) if case.int8 else _TOLERANCE
+        if not (distance := np.linalg.norm(got - want) / np.linalg.norm(want)) < tolerance:
             sys.exit(f"in {pass_name}, {name} differs from stock layers by {distance:.1e} of the norm")
         names.append(name)
     return names
 
 
-def race(workers: dict[str, Worker], pass_name: str, options: argparse.Namespace) -> dict[str, float]:
+def race(workers: dict[str, Worker], case: Case, pass_name: str, options: argparse.Namespace) -> dict[str, float]:
     """Each one's median milliseconds. A peer that is far behind another gets only one turn."""
-    seconds: dict[str, list[float]] = {name: [] for name in entrants(workers, pass_name)}
+    seconds: dict[str, list[float]] = {name: [] for name in entrants(workers, case, pass_name)}
     for turn in range(options.rounds):
         for name, own in seconds.items():
             peers = [statistics.median(times) for peer, times in seconds.items() if times and peer in _PEERS]
@@ -91,6 +94,10 @@ def race(workers: dict[str, Worker], pass_name: str, options: argparse.Namespace
 
 
 def contest(title: str, case: Case, workers: dict[str, Worker], options: argparse.Namespace) -> None:
+    if case.int8:  # which only ONNX has
+        workers = {name: own for name, own in workers.items() if name == "ours" or _PEERS.get(name) == "onnx"}
+        if "ours" not in workers:
+            return
     for worker in workers.values():
         worker.load(Job(case))
     if case.saved:
@@ -100,7 +107,7 @@ def contest(title: str, case: Case, workers: dict[str, Worker], options: argpars
     trains = case.trains and "keras" in options.ours and not options.inference_only
     for pass_name, batch in PASSES.items():
         if batch in options.batches and (trains or not pass_name.startswith("step")):
-            times = race(workers, pass_name, options)
+            times = race(workers, case, pass_name, options)
             line = f"{title}, {pass_name}: " + ", ".join(f"{name} {time:.1f} ms" for name, time in times.items())
             if peers := [time for name, time in times.items() if name in _PEERS]:
                 ratios = (f"{name} {min(peers) / time:.2f}x" for name, time in times.items() if name not in _PEERS)
@@ -122,7 +129,7 @@ def main() -> None:
             workers |= dict.fromkeys(_OURS[module], start(module))
         workers |= {name: start(_PEERS[name]) for name in options.peers if not (options.isa and name == "onnxruntime")}
         versions = {key: value for worker in workers.values() for key, value in worker.ask("versions").items()}
-        print(f"\nWhole models in float32 on {options.threads} threads of {machine.name()}: {versions}", flush=True)
+        print(f"\nWhole models on {options.threads} threads of {machine.name()}: {versions}", flush=True)
         cases = {title: CASES[title] for title in options.only}
         if options.saved:
             cases = {"saved": Case(options.saved[0], saved=options.saved[1])}

@@ -19,6 +19,7 @@ class Case:
     block: tuple[int, int] = (16, 16)
     trains: bool = False  # whether a training step is timed too, where ours is the Keras model
     saved: str | None = None
+    int8: bool = False  # the blocks are then 4 inputs × 1 output of one tap, and the peers are quantised too
 
 
 CASES = {
@@ -29,6 +30,9 @@ CASES = {
     "resnext50": Case("resnext50", trains=True),
     "regnetx": Case("regnetx", trains=True),
     "mobilenetv2": Case("mobilenetv2", 0.25),
+    "resnet50-int8-dense": Case("resnet50", int8=True),
+    **{f"resnet50-int8-{density}": Case("resnet50", density, int8=True) for density in (0.5, 0.25, 0.1)},
+    "mobilenetv2-int8-0.5": Case("mobilenetv2", 0.5, int8=True),
 }
 
 

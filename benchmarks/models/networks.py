@@ -128,20 +128,36 @@ def pruned(case: Case) -> list[Step]:
     steps = stock(case.network)
     if case.density is None:
         return steps
-    masks = _masks(case, [step for step in steps if step.kind == "conv"])
+    layers = [step for step in steps if step.kind == "conv"]
+    masks = _quad_masks(case.density, layers) if case.int8 else _masks(case, layers)
 
     def with_zeros(step: Step) -> Step:
-        kept = step.weights[0] * masks[step.name][..., None, None]
+        kept = step.weights[0] * masks[step.name]
         return step._replace(weights=[kept * (np.linalg.norm(step.weights[0]) / np.linalg.norm(kept))])
 
     return [with_zeros(step) if step.name in masks else step for step in steps]
 
 
+def _quad_masks(density: float, layers: list[Step]) -> dict[str, Any]:
+    """The largest blocks of each layer, but for the stem and the depthwise ones."""
+    masks = {}
+    for step in layers:
+        if (kernel := step.weights[0]).shape[1] % 4 == 0:
+            sizes = np.square(kernel.reshape(len(kernel), -1, 4, *kernel.shape[2:])).sum(2)
+            masks[step.name] = np.repeat(sizes >= np.quantile(sizes, 1 - density), 4, axis=1)
+    return masks
+
+
+def kept_file(name: str, key: object, sources: list[Path]) -> Path:
+    """A place for what takes long to make. It changes with the key, these networks and the other sources."""
+    number = zlib.crc32(repr(key).encode() + b"".join(own.read_bytes() for own in (Path(__file__), *sources)))
+    (folder := Path(__file__).parents[2] / "build" / "benchmarks").mkdir(parents=True, exist_ok=True)
+    return folder / f"{number:08x}-{name}"
+
+
 def _masks(case: Case, layers: list[Step]) -> dict[str, Any]:
-    """(outputs, inputs of a group). Regrouping takes seconds, so they are kept until the code changes."""
-    sources = [Path(__file__), *sorted(Path(pruning.__file__).parent.glob("*.py"))]
-    key = zlib.crc32(repr(case).encode() + b"".join(source.read_bytes() for source in sources))
-    file = Path(__file__).parents[2] / "build" / "benchmarks" / f"{case.network}-{key:08x}.npz"
+    """Each broadcasts to its kernel. Regrouping takes seconds, so they are kept."""
+    file = kept_file(f"{case.network}.npz", case, sorted(Path(pruning.__file__).parent.glob("*.py")))
     if not file.exists():
         masks = {}
         for step in layers:
@@ -149,8 +165,7 @@ def _masks(case: Case, layers: list[Step]) -> dict[str, Any]:
             (choice,) = pruning.Pruning(case.density, case.block).choose([kernel], merges=True)
             kept = np.zeros(kernel.channels, bool)
             kept[choice.channel_map.pair_channels()] = True
-            masks[step.name] = kernel.within_groups(kept).T
-        file.parent.mkdir(parents=True, exist_ok=True)
+            masks[step.name] = kernel.within_groups(kept).T[..., None, None]
         np.savez_compressed(partial := file.with_suffix(f".{os.getpid()}.npz"), allow_pickle=False, **masks)
         partial.replace(file)
     with np.load(file) as stored:

@@ -16,7 +16,8 @@ from ._plan import PreparedWeights
 
 Array = NDArray[Any]
 
-_DTYPES, _QUADS = (*_c_api.DTYPES, "uint8", "int8"), 2
+_DTYPES = (*_c_api.DTYPES, "uint8", "int8")
+_CHANNELS_FIRST, _QUADS = 0, 2  # of bs_layout
 
 
 class Quantized(NamedTuple):
@@ -39,13 +40,13 @@ def force_int8_isa(name: str | None) -> None:
 def to_quads(images: Array) -> Array:
     """From (batch, channels, *image size) in uint8 or int8. Signed values, and their zero point, become 128 more."""
     quads = np.empty((-(-images.shape[1] // QUAD), len(images), *images.shape[2:], QUAD), np.uint8)
-    core().bs_int8_to_quads(_tensor(images), _tensor(quads), _c_api.Threads())
+    core().bs_int8_to_quads(_tensor(images), _CHANNELS_FIRST, _tensor(quads), _c_api.Threads())
     return quads
 
 
 def from_quads(quads: Array, channels: int, dtype: Any = np.uint8) -> Array:
     images = np.empty((quads.shape[1], channels, *quads.shape[2:-1]), dtype)
-    core().bs_int8_from_quads(_tensor(quads), _tensor(images), _c_api.Threads())
+    core().bs_int8_from_quads(_tensor(quads), _tensor(images), _CHANNELS_FIRST, _c_api.Threads())
     return images
 
 

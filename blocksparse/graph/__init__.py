@@ -11,6 +11,7 @@ from ._kernel import Kernel
 from ._layouts import channels_last_tensors, takes_any_layout
 from ._nodes import ROLES, Activation, Add, Affine, Convolution, Node, Opaque, Padding, Tensor, Transposition
 from ._regions import Regions, choose_regions
+from ._times import int8_gain, int8_time
 from ._zeros import find_any_zeros, find_zeros
 
 __all__ = [
@@ -31,6 +32,8 @@ __all__ = [
     "choose_regions",
     "find_any_zeros",
     "find_zeros",
+    "int8_gain",
+    "int8_time",
     "match_chains",
     "merge_affines",
     "order_channels",

@@ -5,12 +5,13 @@ to profiles of whole networks in ONNX Runtime, on two cores with AVX2. Nothing i
 so a model compiles to the same file everywhere.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from ..lut import ChannelMap
+from ..lut import ChannelMap, QuadBlocks
 from ._nodes import Activation, Convolution, Tensor
 
 Sizes = Callable[[Tensor], int]  # a tensor's elements in a typical call
@@ -52,6 +53,29 @@ _WINOGRAD_POSITIONS = 20  # for transforming the weights, and for tiles that ove
 _CHANNEL_BLOCK = 8
 _GROUP_WIDTHS, _GROUP_SLOWDOWNS = (8, 16, 32), (1.9, 1.4, 1.0)
 _UNFOLDING = 12.0  # for each element of that matrix
+
+# In int8, for each vector of positions. Our kernels' vectors run along the positions, and the runtime's do not.
+_INT8_LANES = 8
+_INT8_BLOCK, _INT8_RESULT, _INT8_FEED = 12.0, 46.0, 18.0  # a feed is four inputs at one tap
+_INT8_RUNTIME_PRODUCT, _INT8_RUNTIME_WEIGHT, _INT8_CROSSING = 0.45, 1.0, 6.0
+
+
+def int8_time(blocks: float, outputs: int, feeds: int, positions: float) -> float:
+    """Of one of our int8 layers."""
+    vectors = math.ceil(positions / _INT8_LANES)
+    return vectors * (_INT8_BLOCK * blocks + _INT8_RESULT * outputs + _INT8_FEED * feeds) + _INT8_BLOCK * blocks
+
+
+def int8_gain(blocks: QuadBlocks, dense_weights: int, positions: float, is_product: bool) -> float:
+    """The time saved on the runtime's int8 layer.
+
+    A convolution that fills our vectors always gains, since the runtime too would change the layout for it.
+    """
+    if positions >= _INT8_LANES and not is_product:
+        return math.inf
+    ours = int8_time(len(blocks.quads), blocks.out_channels, blocks.feed_count, positions)
+    crossings = 2 * _RUNTIME.call + _INT8_CROSSING * positions * (blocks.in_channels + blocks.out_channels)
+    return dense_weights * (_INT8_RUNTIME_WEIGHT + _INT8_RUNTIME_PRODUCT * positions) - ours - crossings * is_product
 
 
 def crossing_time(size: int) -> float:

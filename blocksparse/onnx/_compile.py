@@ -7,12 +7,14 @@ import onnx
 import onnx_ir as ir
 
 from ..graph import choose_regions, find_any_zeros, match_chains, merge_affines, order_channels
+from ..pruning import LayerReport
+from . import int8
 from ._files import Model, fill_sparse_initializers, is_compiled, load
 from ._layers import name_of
 from ._layouts import join_across_transposes
 from ._operators import DOMAIN
 from ._reader import Reader, layers_of
-from ._report import CompileReport, report_of, report_of_compiled
+from ._report import CompileReport, report_of, report_of_compiled, rows_of
 from ._values import fold_constants
 from ._writer import write
 
@@ -44,7 +46,7 @@ def compile(
         report = report_of_compiled(ir.from_proto(proto))
     else:
         working = _working_copy(proto)
-        report = _convert_floats(working, [exclude] if isinstance(exclude, str) else list(exclude or ()), force)
+        report = _convert(working, [exclude] if isinstance(exclude, str) else list(exclude or ()), force)
         if any(node.domain == DOMAIN for node in working.graph):
             proto = _with_interface_of(proto, ir.to_proto(working))
         else:
@@ -66,18 +68,26 @@ def _working_copy(proto: onnx.ModelProto) -> ir.Model:
     return model
 
 
-def _convert_floats(model: ir.Model, exclude: list[str], force: bool) -> CompileReport:
+def _convert(model: ir.Model, exclude: list[str], force: bool) -> CompileReport:
     if unknown := set(exclude) - {name_of(node) for node, _ in layers_of(model)}:
         raise ValueError(f"exclude must name layers as the report does, got {sorted(unknown, key=str)}")
     join_across_transposes(model)
     reader = Reader(model, exclude)
+    layers, rows = reader.layers, int8.convert(reader, force)
+    if any(row.skipped is None for row in rows.values()):
+        reader = Reader(model, exclude)
+    rows = _convert_floats(reader, force) | rows
+    return report_of(model, [rows[node] for node in layers])
+
+
+def _convert_floats(reader: Reader, force: bool) -> dict[ir.Node, LayerReport]:
     graph = match_chains(find_any_zeros(merge_affines(reader.graph)))
     regions = choose_regions(graph, reader.shapes.typical_size, force)
     regions = regions._replace(graph=order_channels(regions.graph))
-    report = report_of(reader, regions.graph)
-    if report.converted:
+    rows = rows_of(reader, regions.graph)
+    if any(row.skipped is None for row in rows.values()):
         write(reader, regions)
-    return report
+    return rows
 
 
 def _with_interface_of(original: onnx.ModelProto, compiled: onnx.ModelProto) -> onnx.ModelProto:

@@ -12,7 +12,8 @@ from ._operators import Geometry
 from ._shapes import Shapes
 from ._values import CONVOLUTIONS, PRODUCTS, attribute, constant, is_constant, operand, operator
 
-_QUANTISED = ("QLinearConv", "ConvInteger")
+QUANTISED = "it is quantised"  # the reason of the layers that `int8.convert` then looks at
+_IN_INTEGERS = ("QLinearConv", "ConvInteger")
 _MOST_RANK = 3  # of an image, without its batch and its channels
 
 
@@ -32,7 +33,11 @@ def is_layer(node: ir.Node) -> bool:
     """Whether the report lists it. A product of two activations, as in attention, is no layer."""
     if operator(node) in PRODUCTS and (weights := operand(node, 1)) is not None:
         return is_constant(weights) or weights.is_initializer() or _is_dequantised(weights)
-    return operator(node) in (*CONVOLUTIONS, *_QUANTISED)
+    return operator(node) in (*CONVOLUTIONS, *_IN_INTEGERS)
+
+
+def is_quantised(layer: ir.Node) -> bool:
+    return layer.op_type in _IN_INTEGERS or _is_dequantised(operand(layer, 1))
 
 
 def name_of(node: ir.Node) -> str:
@@ -42,8 +47,8 @@ def name_of(node: ir.Node) -> str:
 
 def read_layer(node: ir.Node, shapes: Shapes) -> Convolution:
     """Raises `LeftAlone` for one that our operator cannot stand for."""
-    if node.op_type in _QUANTISED or _is_dequantised(operand(node, 1)):
-        raise LeftAlone("it is quantised")
+    if is_quantised(node):
+        raise LeftAlone(QUANTISED)
     weights, bias = _constant(node, 1, "weights are"), _constant(node, 2, "bias is")
     if weights is None or not weights.size:
         raise LeftAlone("it has no weights")

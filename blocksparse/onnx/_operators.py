@@ -5,7 +5,8 @@ them, and lets a `Conv` overwrite its residual only if the two shapes are equal,
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from ..lut import ChannelMap, channel_bytes
 from ..lut.integers import expand
 from ..lut.layouts import LAYOUTS
 from ..lut.packing import deserialize, serialize
+from ._values import attribute
 
 DOMAIN = "ai.blocksparse"
 OPSET = 1  # of the domain, for the model's imports
@@ -74,14 +76,18 @@ class Convolution:
 
 
 def make_node(
-    op_type: str, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any], name: str | None = None
+    op_type: str,
+    inputs: Sequence[ir.Value | None],
+    attributes: Mapping[str, Any],
+    name: str | None = None,
+    dtype: ir.DataType = ir.DataType.FLOAT,
 ) -> ir.Node:
-    """A node of ours with one float32 output. Absent inputs at the end are dropped."""
+    """A node of ours with one output. Absent inputs at the end are dropped."""
     given = list(inputs)
     while given[-1] is None:
         given.pop()
     node = ir.node(op_type, given, {"format_version": FORMAT_VERSION, **attributes}, domain=DOMAIN, name=name)
-    node.outputs[0].dtype = ir.DataType.FLOAT
+    node.outputs[0].dtype = dtype
     return node
 
 
@@ -103,8 +109,8 @@ def conv(convolution: Convolution, x: ir.Value, residual: ir.Value | None = None
         "channels_last": int(convolution.channels_last),
         "algorithm": convolution.algorithm,
     }
-    bias = None if convolution.bias is None else _vector(f"{name}.B", convolution.bias)
-    return make_node("Conv", [x, _vector(f"{name}.W", weights), bias, residual], attributes, name)
+    bias = None if convolution.bias is None else vector(f"{name}.B", convolution.bias)
+    return make_node("Conv", [x, vector(f"{name}.W", weights), bias, residual], attributes, name)
 
 
 def constants(node: ir.Node) -> list[ir.Value]:
@@ -125,20 +131,12 @@ def move_channels(x: ir.Value, *, last: bool, name: str | None = None) -> ir.Nod
 def read_conv(node: ir.Node) -> Convolution:
     """The reverse of `conv`."""
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    if (version := attributes.get("format_version")) != FORMAT_VERSION:
-        raise ValueError(
-            f"the node {node.name!r} has format version {version}, but this release reads version {FORMAT_VERSION}; "
-            "upgrade blocksparse"
-        )
+    check_version(node)
     geometry, transposed = Geometry.of(node), bool(attributes.get("transposed", 0))
-    try:
+    with damaged(node):
         channel_map = _read_map(attributes["tables"].tobytes())
         weights, *bias = (value.const_value.numpy() for value in constants(node) if value.const_value is not None)
         weights = weights.reshape(channel_map.pair_count, *geometry.kernel_shape)
-    except (KeyError, IndexError, ValueError) as problem:
-        raise ValueError(
-            f"the node {node.name!r} is damaged ({problem}); compile the original model again"
-        ) from problem
     if transposed:
         channel_map, weights = _transpose(channel_map, weights)
     return Convolution(
@@ -152,8 +150,27 @@ def read_conv(node: ir.Node) -> Convolution:
     )
 
 
-def _vector(name: str, values: NDArray[Any]) -> ir.Value:
-    tensor = ir.tensor(np.ascontiguousarray(values, np.float32).ravel(), name=name)
+def check_version(node: ir.Node) -> None:
+    if (version := attribute(node, "format_version")) != FORMAT_VERSION:
+        raise ValueError(
+            f"the node {node.name!r} has format version {version}, but this release reads version {FORMAT_VERSION}; "
+            "upgrade blocksparse"
+        )
+
+
+@contextmanager
+def damaged(node: ir.Node) -> Iterator[None]:
+    """Encloses the reading of a node's tables and weights."""
+    try:
+        yield
+    except (AttributeError, KeyError, IndexError, ValueError) as problem:
+        raise ValueError(
+            f"the node {node.name!r} is damaged ({problem}); compile the original model again"
+        ) from problem
+
+
+def vector(name: str, values: NDArray[Any], dtype: Any = np.float32) -> ir.Value:
+    tensor = ir.tensor(np.ascontiguousarray(values, dtype).ravel(), name=name)
     return ir.Value(name=name, shape=ir.Shape([values.size]), type=ir.TensorType(tensor.dtype), const_value=tensor)
 
 

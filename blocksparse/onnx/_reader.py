@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ..graph import Activation, Add, Affine, Graph, Node, Opaque, Padding, Transposition
 from ._activations import activation_ending_at
 from ._editor import order_of, to_first, to_last
-from ._layers import LeftAlone, is_layer, name_of, read_layer
+from ._layers import LeftAlone, is_layer, is_quantised, name_of, read_layer
 from ._layouts import Move, axes_of, plan_move
 from ._shapes import Shapes, pads_of
 from ._values import CONVOLUTIONS, attribute, constant, has_disputed_padding, is_constant, operand, operator, scalar
@@ -38,7 +38,8 @@ class Reader:
         self.reasons |= {node: "excluded" for node in self.layers if name_of(node) in exclude}
         if self._opset < _OLDEST_OPSET:
             remedy = f"convert the model to opset {_OLDEST_OPSET} or later with onnx.version_converter"
-            self.reasons = dict.fromkeys(self.layers, f"its opset is {self._opset}; {remedy}")
+            in_floats = (node for node in self.layers if not is_quantised(node))
+            self.reasons |= dict.fromkeys(in_floats, f"its opset is {self._opset}; {remedy}")
         self._channels_first: set[ir.Value] = set()  # convolutions' results, and what is made of them
         self.graph = self._read()
 

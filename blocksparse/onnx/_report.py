@@ -11,6 +11,7 @@ from ._layers import name_of
 from ._operators import DOMAIN, read_conv
 from ._reader import Reader
 from ._values import operator
+from .int8._operators import CONVOLUTIONS, read_blocks
 
 
 @dataclass(frozen=True)
@@ -41,23 +42,27 @@ def printable(text: str) -> str:
     return "".join(own if own.isprintable() else own.encode("unicode_escape").decode() for own in text)
 
 
-def report_of(reader: Reader, graph: Graph) -> CompileReport:
+def rows_of(reader: Reader, graph: Graph) -> dict[ir.Node, LayerReport]:
     """`graph` is the reader's after the passes."""
     before, after = ({own.origin.node: own for own in one.convolutions} for one in (reader.graph, graph))
-    rows = [
-        _row(before[node], after[node]) if node in after else _bare_row(node, 1, reader.reasons[node])
+    return {
+        node: _row(before[node], after[node]) if node in after else _bare_row(node, 1, reader.reasons[node])
         for node in reader.layers
-    ]
+    }
+
+
+def report_of(model: ir.Model, rows: list[LayerReport]) -> CompileReport:
     notes = [f"{sum(row.skipped is None for row in rows)} of {len(rows)} layers run on blocksparse's kernels."]
-    others = {f"{node.domain}.{node.op_type}" for node in reader.model.graph if not operator(node)}
+    others = {f"{node.domain}.{node.op_type}" for node in model.graph if not operator(node)}
     if unknown := sorted(own for own in others if not own.startswith(f"{DOMAIN}.")):
         notes.append(f"Operators that are not standard are left alone: {', '.join(unknown)}.")
     return CompileReport(tuple(rows), notes=tuple(notes))
 
 
 def report_of_compiled(model: ir.Model) -> CompileReport:
-    layers = (node for node in model.graph if (node.domain, node.op_type) == (DOMAIN, "Conv"))
-    rows = tuple(_bare_row(node, read_conv(node).channel_map.density, None) for node in layers)
+    layers = (node for node in model.graph if node.domain == DOMAIN and node.op_type in ("Conv", *CONVOLUTIONS))
+    maps = {node: read_conv(node).channel_map if node.op_type == "Conv" else read_blocks(node) for node in layers}
+    rows = tuple(_bare_row(node, own.density, None) for node, own in maps.items())
     return CompileReport(rows, notes=("The model is compiled already, and stays as it is.",))
 
 

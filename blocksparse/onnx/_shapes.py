@@ -4,6 +4,7 @@ A residual may be fused only if it can never broadcast. ONNX's inference gives e
 sizes, so it cannot tell that. Here a dynamic size is a formula, and equal formulas are equal sizes.
 """
 
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from functools import cached_property, reduce
@@ -12,11 +13,15 @@ from typing import NamedTuple
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from ._values import CONVOLUTIONS, ELEMENTWISE, attribute, constant, has_disputed_padding, operand, operator
+from ._values import CONVOLUTIONS, ELEMENTWISE, attribute, constant, extension, has_disputed_padding, operand, operator
 
 # What a dynamic size is taken to be for an estimate of time, by the tensor's rank. A dynamic batch is taken to be 1.
 _TYPICAL_LENGTHS = {2: 128, 3: 256, 4: 224}
 _TYPICAL_LENGTH = 32
+_KEEPING_SHAPE = (
+    *("BatchNormalization", "InstanceNormalization", "LayerNormalization", "QuantizeLinear", "DequantizeLinear"),
+    *("QLinearSigmoid", "QLinearLeakyRelu"),
+)
 
 
 class Length(NamedTuple):
@@ -75,12 +80,21 @@ class Shapes:
 
     def name_sizes(self) -> None:
         """Gives equal dynamic sizes one name in the model, so that the runtime can reuse a tensor's memory."""
-        names: dict[Size, int | str] = {size: name for name, size in reversed(self._named.items())}
         for value, shape in self._shapes.items():
             if shape is not None and isinstance(value.type, ir.TensorType) and not value.is_graph_input():
-                for size in shape:
-                    names.setdefault(size, f"blocksparse_size_{len(names)}")
-                value.shape = ir.Shape([size if isinstance(size, int) else names[size] for size in shape])
+                value.shape = self.named(shape)
+
+    def named(self, shape: Shape) -> ir.Shape:
+        for size in shape:
+            if not isinstance(size, int) and size not in self._names:
+                fresh = (f"blocksparse_size_{number}" for number in itertools.count(len(self._named)))
+                self._names[size] = next(name for name in fresh if name not in self._named)
+                self._named[self._names[size]] = size
+        return ir.Shape([size if isinstance(size, int) else self._names[size] for size in shape])
+
+    @cached_property
+    def _names(self) -> dict[Size, str]:
+        return {size: name for name, size in reversed(self._named.items())}
 
     def typical_size(self, value: ir.Value) -> int:
         """Its elements in a typical call."""
@@ -128,15 +142,17 @@ class Shapes:
 
     def _derived(self, node: ir.Node) -> Shape | None:
         kind, shape = operator(node), self[operand(node, 0)]
-        if kind in ELEMENTWISE:
-            shapes = [self[value] for value in node.inputs if value is not None]
+        if kind in ELEMENTWISE or extension(node) in ("QLinearAdd", "QLinearMul"):
+            shapes = [self[value] for value in node.inputs[:4:3] if value] if extension(node) else None
+            shapes = shapes or [self[value] for value in node.inputs if value is not None]
             return None if None in shapes else reduce(_broadcast, [own or () for own in shapes] or [()])
-        if kind in CONVOLUTIONS and (weights := self[operand(node, 1)]) and len(weights) > 2:
+        weights = self[operand(node, 3 if kind == "QLinearConv" else 1)]
+        if kind in (*CONVOLUTIONS, "QLinearConv") and weights and len(weights) > 2:
             filter_size = [size for size in weights[2:] if isinstance(size, int)]
             if len(filter_size) + 2 != len(weights) or not isinstance(weights[1], int):
                 return None
             shape = shape or tuple(Length((node.inputs[0], axis)) for axis in range(len(weights)))
-            channels = weights[0] if kind == "Conv" else weights[1] * attribute(node, "group", 1)
+            channels = weights[1] * attribute(node, "group", 1) if kind == "ConvTranspose" else weights[0]
             return _under_window(node, shape, channels, filter_size)
         if shape is None:
             return None
@@ -147,7 +163,7 @@ class Shapes:
             return tuple(_shifted(size, sum(sides)) for size, sides in zip(shape, pads, strict=True))
         if kind == "Transpose" and sorted(order := attribute(node, "perm", ())) == list(range(len(shape))):
             return tuple(shape[axis] for axis in order)
-        return shape if kind in ("BatchNormalization", "InstanceNormalization", "LayerNormalization") else None
+        return shape if (kind or extension(node)) in _KEEPING_SHAPE else None
 
 
 def _forget_sizes_in_sequences(graph: ir.Graph) -> None:

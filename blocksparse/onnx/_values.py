@@ -29,6 +29,11 @@ def operator(node: ir.Node | None) -> str:
     return node.op_type if node is not None and node.domain in ("", "ai.onnx") else ""
 
 
+def extension(node: ir.Node | None) -> str:
+    """Its name if it is one of ONNX Runtime's own, or else nothing."""
+    return node.op_type if node is not None and node.domain == "com.microsoft" else ""
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 

@@ -43,6 +43,12 @@ bs_window Geometry::unpadded_window() const {
   return window;
 }
 
+Shape Geometry::least_image() const {
+  Shape sizes;
+  for (int axis = 0; axis < rank(); ++axis) sizes.push_back(ceil_div(span(axis), strides_[axis]) * strides_[axis]);
+  return sizes;
+}
+
 // Where ONNX Runtime departs from the specification, this follows it, since compiling must change no result.
 Geometry::Axis Geometry::forward_axis(int axis, int64_t size) const {
   const int64_t stride = strides_[axis];

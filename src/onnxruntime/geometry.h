@@ -21,6 +21,8 @@ class Geometry {
   bool is_channels_last() const { return is_channels_last_; }
   int64_t taps() const { return element_count(kernel_shape_); }
   bs_window unpadded_window() const;
+  // The sizes of a small image that the window fits, and that the strides divide, as they do most.
+  Shape least_image() const;
 
   Placement place(const Shape& input) const;
   Shape output_shape(const Placement& placement, int64_t channels) const;

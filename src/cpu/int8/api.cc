@@ -1,4 +1,6 @@
 // The calls of blocksparse_int8.h.
+#include <cstring>
+
 #include "blocksparse_int8.h"
 #include "cpu/common/parallel.h"
 #include "cpu/int8/choice.h"
@@ -11,62 +13,90 @@ using namespace blocksparse::cpu::int8;
 
 namespace {
 
-constexpr int64_t kPixelsInTask = 1 << 14;
+constexpr int64_t kQuadsInTask = 1 << 14;
+constexpr int64_t kPixelsInLine = kCacheLine / kQuad;
 
-// Calls convert(the first channel's offset, the pitch, how many channels there are, the first quad's offset, a count).
-template <typename Convert>
-void for_each_piece(const bs_tensor* images, const bs_tensor* quads, const bs_threads* threads, Convert convert) {
-  require(images && quads && threads, "images, quads or threads is null");
-  check_threads(*threads);
-  const QuadImages shape("the quads", *quads);
-  const int64_t channels = images->shape[1], pixels = shape.size[0] * shape.size[1] * shape.size[2];
-  bs_tensor wanted{
-      true, images->dtype == BS_INT8 ? BS_INT8 : BS_UINT8, shape.rank + 2, false, {shape.batch, channels}, {}, nullptr};
-  std::copy_n(quads->shape + 2, shape.rank, wanted.shape + 2);
-  require_like("the images", *images, wanted);
-  require(channels >= 0 && ceil_div(channels, kQuad) == shape.quads, channels, " channels do not make ", shape.quads,
-          " quads");
-  require_data("the images", *images, 1), require_data("the quads", *quads, kQuad);
-  require(!overlap(*images, *quads), "the images must not overlap the quads");
+// Copies images into quads, or back.
+template <bool kToQuads>
+class Conversion {
+ public:
+  Conversion(const bs_tensor* images, int32_t axes, const bs_tensor* quads, const bs_threads* threads) {
+    require(images && quads && threads, "images, quads or threads is null");
+    require(axes == BS_CHANNELS_FIRST || axes == BS_CHANNELS_LAST, "the images must be channels first or last");
+    check_threads(*threads);
+    const QuadImages shape("the quads", *quads);
+    const bool is_last = axes == BS_CHANNELS_LAST;
+    bs_tensor wanted{true, images->dtype == BS_INT8 ? BS_INT8 : BS_UINT8, shape.rank + 2, false, {shape.batch}, {}, {}};
+    std::copy_n(quads->shape + 2, shape.rank, wanted.shape + (is_last ? 1 : 2));
+    const int channel_axis = is_last ? shape.rank + 1 : 1;
+    channels_ = wanted.shape[channel_axis] = images->shape[channel_axis];
+    require_like("the images", *images, wanted);
+    require(channels_ >= 0 && ceil_div(channels_, kQuad) == shape.quads, channels_, " channels do not make ",
+            shape.quads, " quads");
+    require_data("the images", *images, 1), require_data("the quads", *quads, kQuad);
+    require(!overlap(*images, *quads), "the images must not overlap the quads");
+    images_ = static_cast<uint8_t*>(images->data), quads_ = static_cast<uint32_t*>(quads->data);
+    batch_ = shape.batch, pixels_ = shape.size[0] * shape.size[1] * shape.size[2];
+    flip_ = images->dtype == BS_INT8 ? 128 : 0;
 
-  const int64_t total = shape.quads * shape.batch * pixels, tasks = ceil_div(total, kPixelsInTask);
-  const int workers = std::clamp<int64_t>(std::min<int64_t>(tasks, threads->count), 1, kMostThreads);
-  run_tasks(workers > 1 ? threads : nullptr, workers, tasks, [&](int, int64_t task) {
-    const int64_t end = std::min(total, (task + 1) * kPixelsInTask);
-    for (int64_t at = task * kPixelsInTask, count; at < end; at += count) {
-      const int64_t place = at % pixels, sample = at / pixels % shape.batch,
-                    channel = at / pixels / shape.batch * kQuad;
-      count = std::min(end - at, pixels - place);
-      convert((sample * channels + channel) * pixels + place, pixels, std::min<int64_t>(kQuad, channels - channel), at,
-              count);
+    const int64_t tasks = ceil_div(shape.quads * batch_ * pixels_, kQuadsInTask);
+    const int64_t parts = is_last ? ceil_div(batch_ * pixels_, kPixelsInLine) : shape.quads * batch_ * pixels_;
+    const int workers = std::clamp<int64_t>(std::min<int64_t>(tasks, threads->count), 1, kMostThreads);
+    run_tasks(workers > 1 ? threads : nullptr, workers, tasks, [&](int, int64_t task) {
+      const int64_t first = part_start(parts, tasks, task), end = part_start(parts, tasks, task + 1);
+      is_last ? transpose(first, end) : interleave(first, end);
+    });
+  }
+
+ private:
+  // Some of the quads, in their own order.
+  void interleave(int64_t first, int64_t end) const {
+    for (int64_t at = first, count; at < end; at += count) {
+      const int64_t place = at % pixels_, sample = at / pixels_ % batch_, channel = at / pixels_ / batch_ * kQuad;
+      const int32_t present = std::min<int64_t>(kQuad, channels_ - channel);
+      uint8_t* planes = images_ + (sample * channels_ + channel) * pixels_ + place;
+      count = std::min(end - at, pixels_ - place);
+      kToQuads ? kernels_.interleave(planes, pixels_, present, flip_, quads_ + at, count)
+               : kernels_.deinterleave(quads_ + at, flip_, planes, pixels_, present, count);
     }
-  });
-}
+  }
 
-uint32_t flip_of(const bs_tensor* images) { return images->dtype == BS_INT8 ? 128 : 0; }
+  // All the channels of some pixels, a cache line of each plane at a time.
+  void transpose(int64_t first_line, int64_t end_line) const {
+    const int64_t plane = batch_ * pixels_, channels = channels_;
+    const uint32_t flip = flip_ * 0x01010101u;
+    const auto move = [&](int64_t line, int64_t channel, auto bytes) {
+      const int64_t first = line * kPixelsInLine, count = std::min(kPixelsInLine, plane - first);
+      uint32_t* quad = quads_ + channel / kQuad * plane + first;
+      uint8_t* pixel = images_ + first * channels + channel;
+      for (int64_t i = 0; i < count; ++i, pixel += channels) {
+        uint32_t word = kToQuads ? 0 : quad[i] ^ flip;
+        kToQuads ? std::memcpy(&word, pixel, bytes) : std::memcpy(pixel, &word, bytes);
+        if (kToQuads) quad[i] = word ^ flip;
+      }
+    };
+    for (int64_t line = first_line; line < end_line; ++line) {
+      int64_t channel = 0;
+      for (; channel + kQuad <= channels; channel += kQuad) move(line, channel, std::integral_constant<int, kQuad>());
+      if (channel < channels) move(line, channel, channels - channel);
+    }
+  }
+
+  const Kernels& kernels_ = current_kernels();
+  uint8_t* images_;
+  uint32_t* quads_;
+  int64_t batch_, channels_, pixels_;
+  uint32_t flip_;
+};
 
 }  // namespace
 
-bs_status bs_int8_to_quads(const bs_tensor* images, const bs_tensor* quads, const bs_threads* threads) {
-  return guarded([&] {
-    const Kernels& kernels = current_kernels();
-    for_each_piece(images, quads, threads,
-                   [&](int64_t first, int64_t pitch, int32_t present, int64_t at, int64_t count) {
-                     kernels.interleave(static_cast<const uint8_t*>(images->data) + first, pitch, present,
-                                        flip_of(images), static_cast<uint32_t*>(quads->data) + at, count);
-                   });
-  });
+bs_status bs_int8_to_quads(const bs_tensor* images, int32_t axes, const bs_tensor* quads, const bs_threads* threads) {
+  return guarded([&] { Conversion<true>(images, axes, quads, threads); });
 }
 
-bs_status bs_int8_from_quads(const bs_tensor* quads, const bs_tensor* images, const bs_threads* threads) {
-  return guarded([&] {
-    const Kernels& kernels = current_kernels();
-    for_each_piece(images, quads, threads,
-                   [&](int64_t first, int64_t pitch, int32_t present, int64_t at, int64_t count) {
-                     kernels.deinterleave(static_cast<const uint32_t*>(quads->data) + at, flip_of(images),
-                                          static_cast<uint8_t*>(images->data) + first, pitch, present, count);
-                   });
-  });
+bs_status bs_int8_from_quads(const bs_tensor* quads, const bs_tensor* images, int32_t axes, const bs_threads* threads) {
+  return guarded([&] { Conversion<false>(images, axes, quads, threads); });
 }
 
 bs_status bs_int8_max_pool(const bs_window* given, const bs_tensor* source, bs_tensor* result,

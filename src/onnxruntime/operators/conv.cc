@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "blocksparse_layers.h"
-#include "core/cache.h"
 #include "onnxruntime/broadcast.h"
+#include "onnxruntime/convolution.h"
 #include "onnxruntime/geometry.h"
 #include "onnxruntime/operator.h"
 
@@ -12,23 +12,6 @@ namespace blocksparse::ort {
 namespace {
 
 enum { kX, kW, kB, kResidual };
-
-struct Convolution {
-  Convolution(const std::string& tables, const bs_window& window) {
-    const bs_convolution_spec spec{{tables.data(), tables.size()}, {}, {}, &window};
-    bs_convolution* made;
-    check(bs_convolution_create(&spec, &made));
-    handle.reset(made);
-  }
-
-  Owned<bs_convolution> handle{nullptr, bs_convolution_destroy};
-};
-
-Owned<bs_prepared> make_prepared() {
-  bs_prepared* prepared;
-  check(bs_prepared_create(&prepared));
-  return {prepared, bs_prepared_destroy};
-}
 
 class Conv final : public Kernel {
  public:
@@ -75,8 +58,6 @@ class Conv final : public Kernel {
   }
 
  private:
-  static constexpr size_t kPaddings = 8;
-
   static void check_fit(const char* name, const Tensor& tensor, int64_t length) {
     if (tensor.shape == Shape{length}) return;
     fail(BS_INVALID_ARGUMENT, "its tables need ", name, " of shape (", length, "), got ", to_text(tensor.shape),
@@ -97,9 +78,7 @@ class Conv final : public Kernel {
     call.slope = slope_;
     call.algorithm = algorithm_;
     call.prepared = prepared_.get();
-    const auto& padding = placement.window.padding;
-    const Cache::Key key{padding[0][0], padding[0][1], padding[1][0], padding[1][1], padding[2][0], padding[2][1]};
-    check(bs_run(by_padding_.get<Convolution>(key, tables_, placement.window)->handle.get(), &call));
+    check(bs_run(by_padding_.get(tables_, placement.window)->handle.get(), &call));
   }
 
   const Geometry geometry_;
@@ -110,7 +89,7 @@ class Conv final : public Kernel {
   const int32_t algorithm_;
   int64_t in_channels_, out_channels_;
   std::optional<Convolution> validated_;  // the others share its copy of the tables
-  const Cache by_padding_{kPaddings};     // auto_pad and output_shape make the padding depend on the image's size
+  const ConvolutionsByPadding by_padding_;
   const Owned<bs_prepared> prepared_ = make_prepared();
 };
 
