@@ -44,7 +44,7 @@ struct Convolution::Prepared : Packing {
         const bool is_there = call.vectors[vector].given && output < tables->out_channels();
         return is_there ? static_cast<const float*>(call.vectors[vector].data)[output] : absent;
       };
-      starts.push_back(uint32_t(kernels.bias - source.zero_point) * totals[output]);
+      starts[output] += uint32_t(kernels.bias - source.zero_point) * totals[output];
       scales.push_back(double{source.scale} * element(BS_SCALE, 1) * first_unit);
       biases.push_back(element(BS_BIAS, 0) * first_unit + (rescaling.rounds_sums ? 0 : offset));
     }
@@ -60,7 +60,6 @@ struct Convolution::Prepared : Packing {
   }
 
   const std::shared_ptr<const Tables> tables;  // so that no other layer gets the address that is in the key
-  std::vector<int32_t> starts;
   std::vector<float> scales, biases;
   Rescaling rescaling{};
 };
@@ -132,14 +131,15 @@ size_t Convolution::scratch_bytes(const bs_call& call) const { return Checked(*t
 
 std::string Convolution::explain(const bs_call& call) const {
   const Checked checked(*this, call);
-  int64_t counts[3] = {};
+  int64_t counts[kGroupKinds] = {};
   for (const Visit& visit : checked.prepared->visits) {
-    for (int i = 0; i < 3 * kQuad; ++i) counts[i % 3] += visit.groups[i / 3][i % 3];
+    for (int i = 0; i < kGroupKinds * kQuad; ++i) counts[i / kQuad] += visit.groups[i % kQuad][i / kQuad];
   }
-  const std::string blocks = checked.prepared->is_by_quad
-                                 ? "depthwise"
-                                 : join(tables_->feeds.size(), " blocks, as ", counts[0], " groups of 4, ", counts[1],
-                                        " of 2 and ", counts[2], " of 1");
+  const std::string blocks =
+      checked.prepared->is_by_quad
+          ? "depthwise"
+          : join(tables_->feeds.size(), " blocks, as ", counts[kFour], " fours, ", counts[kPair], " pairs, ",
+                 counts[kCentredPair], " centred pairs and ", counts[kSingle], " singles");
   return join("int8 on ", checked.kernels.name, ": ", blocks, "; ", checked.sweep.describe());
 }
 

@@ -31,21 +31,24 @@ struct Gather {
   int64_t quad_bytes;  // from one quad's row to the next one's
 };
 
-// An output's blocks in one chunk come in *groups* of 4, then of 2, then of 1. AVX2 adds a group's products in 16 bits,
-// and widens them once: the packer has made sure that no image can saturate them.
-constexpr int kGroupSizes[] = {4, 2, 1};
+// An output's blocks in one chunk come in *groups* of these kinds, in this order. AVX2 adds a group's products in 16
+// bits, and widens them once: the packer has made sure that no image can saturate them. It alone has *centred* pairs,
+// for large weights. Their pixels are signed, and are flipped where a weight is negative, so the same 16 bits hold
+// twice as much. Such a group has four places: the sizes of its two blocks' weights, and then their flips.
+enum GroupKind { kFour, kPair, kCentredPair, kSingle, kGroupKinds };
+constexpr int kGroupPlaces[kGroupKinds] = {4, 2, 4, 1};
 
 // The work of four neighbouring outputs on one chunk.
 struct Visit {
   int32_t quad;
   bool is_first, is_last;  // of that quad's visits
-  uint16_t groups[kQuad][3];
+  uint16_t groups[kQuad][kGroupKinds];
   int64_t first_block;
 };
 
 // activation(rounded(scale * sum + bias) + residual), with all that is known beforehand multiplied out.
 struct Rescaling {
-  const int32_t* starts;  // of each output's sum, which take out the source's zero point
+  const uint32_t* starts;  // of each output's sum, which take out the source's zero point
   const float *scales, *biases;
   bool rounds_sums;
   float least_sum, most_sum, sum_step, offset;  // of that rounding, and what follows it

@@ -5,104 +5,12 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "cpu/int8/grouping.h"
 
 namespace blocksparse::cpu::int8 {
 namespace {
 
 constexpr int32_t kChunkRows = 80;  // which leaves a quarter of a 32 KB cache for the weights, sums and results
-
-using Weights = std::array<int8_t, kQuad>;
-
-uint32_t word_of(const Weights& weights) { return __builtin_bit_cast(uint32_t, weights); }
-
-// AVX2 adds the products of a block's first two weights in one signed 16-bit lane, and of its last two in another. With
-// pixels of up to 255, a lane is safe while its positive weights add up to at most 128, and its negative ones to at
-// least -128. A *load* holds those four totals, in 16 bits each.
-using Load = uint64_t;
-constexpr int kMostInLane = 128;
-
-Load load_of(const Weights& weights) {
-  Load load = 0;
-  for (int i = 0; i < kQuad; ++i) load += Load(std::abs(weights[i])) << (i / 2 * 32 + (weights[i] < 0) * 16);
-  return load;
-}
-
-bool is_safe(Load load) { return !((load + 0x0001000100010001 * (0x7FFF - kMostInLane)) & 0x8000800080008000); }
-
-int largest_in(Load load) {
-  return std::max({uint16_t(load), uint16_t(load >> 16), uint16_t(load >> 32), uint16_t(load >> 48)});
-}
-
-// Puts the blocks that one output has in one chunk into groups.
-class Grouper {
- public:
-  explicit Grouper(bool merges) : merges_(merges) {}
-
-  // A block that could saturate by itself is split. What is split off is small, and so finds room in some group.
-  void add(Weights weights, uint16_t offset) {
-    if (merges_ && !is_safe(load_of(weights))) {
-      Weights excess{};
-      for (int i = 1; i < kQuad; i += 2) {
-        const int total = weights[i - 1] + weights[i];
-        excess[i] = total - std::clamp(total, -kMostInLane, kMostInLane);
-        weights[i] -= excess[i];
-      }
-      add(excess, offset);
-    }
-    const Load load = merges_ ? load_of(weights) : 0;
-    blocks_.push_back({load, word_of(weights), offset, uint16_t(largest_in(load))});
-  }
-
-  // Each block goes into the first group that has room for it, the largest first.
-  void flush(Packing& packing, uint16_t (&counts)[3]) {
-    require(blocks_.size() <= UINT16_MAX, "an int8 output lists the same blocks too often");
-    if (merges_)
-      std::sort(blocks_.begin(), blocks_.end(), [](const Block& a, const Block& b) { return a.size > b.size; });
-    size_t first_open = 0;
-    for (const Block& block : blocks_) {
-      while (first_open < groups_.size() && groups_[first_open].count == kGroupSizes[0]) ++first_open;
-      auto group = std::find_if(groups_.begin() + first_open, groups_.end(), [&](const Group& own) {
-        return own.count < kGroupSizes[0] && is_safe(own.load + block.load);
-      });
-      if (group == groups_.end()) group = groups_.insert(group, Group{});
-      group->load += block.load;
-      group->weights[group->count] = block.weights, group->offsets[group->count++] = block.offset;
-    }
-    // Three blocks cost AVX2 as much as four, of which the last is zero. Other kernels take them as two and one.
-    if (!merges_ && !groups_.empty() && groups_.back().count == 3) {
-      Group& last = groups_.back();
-      last.count = 2;
-      groups_.push_back({0, 1, {last.weights[2]}, {last.offsets[2]}});
-    }
-    for (int kind = 0; kind < 3; ++kind) {
-      const int size = kGroupSizes[kind];
-      for (const Group& group : groups_) {
-        if (group.count > size || 2 * group.count <= size) continue;
-        packing.weights.insert(packing.weights.end(), group.weights, group.weights + size);
-        packing.offsets.insert(packing.offsets.end(), group.offsets, group.offsets + size);
-        ++counts[kind];
-      }
-    }
-    blocks_.clear(), groups_.clear();
-  }
-
- private:
-  struct Block {
-    Load load;
-    uint32_t weights;
-    uint16_t offset, size;
-  };
-  struct Group {
-    Load load;
-    int count;
-    uint32_t weights[kGroupSizes[0]];
-    uint16_t offsets[kGroupSizes[0]];
-  };
-
-  const bool merges_;
-  std::vector<Block> blocks_;
-  std::vector<Group> groups_;
-};
 
 Weights block_at(const int8_t* blocks, int64_t block) {
   Weights weights;
@@ -174,7 +82,7 @@ void pack_blocks(const Tables& tables, const int8_t* blocks, const Kernels& kern
           const int32_t row = (tables.feeds[block].quad - first_quad) * tables.taps + tables.feeds[block].tap;
           grouper.add(block_at(blocks, block), row * kernels.row_bytes / kOffsetUnit);
         }
-        grouper.flush(packing, visit.groups[output % kQuad]);
+        packing.starts[output] += grouper.flush(packing.weights, packing.offsets, visit.groups[output % kQuad]);
       }
       packing.visits.push_back(visit);
     }
@@ -197,7 +105,7 @@ Schedule::Schedule(int32_t quads, int32_t tap_count)
 }
 
 Packing::Packing(const Tables& tables, const int8_t* blocks, const Kernels& kernels)
-    : Schedule(tables.in_quads(), tables.taps), totals(kQuad * tables.out_quads()) {
+    : Schedule(tables.in_quads(), tables.taps), totals(kQuad * tables.out_quads()), starts(totals.size()) {
   out_quads = tables.out_quads();
   const int32_t spare = kQuad * in_quads - tables.in_channels;
   for (int32_t output = 0; output < tables.out_channels(); ++output) {

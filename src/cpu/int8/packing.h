@@ -24,7 +24,8 @@ struct Packing : Schedule {
 
   std::vector<uint32_t> weights;
   std::vector<uint16_t> offsets;
-  std::vector<int32_t> totals;  // of each output's weights
+  std::vector<int32_t> totals;   // of each output's weights
+  std::vector<uint32_t> starts;  // of each output's sum, which make up for its centred pairs
 };
 
 }  // namespace blocksparse::cpu::int8

@@ -25,6 +25,18 @@ BS_INLINE Words multiply_halves(Words a, Words b) {
 #endif
 }
 
+// Adding this rounds to an integer, half to even, which then lies in the lowest bits.
+constexpr float kRounder = 1.5f * (1 << 23);
+constexpr uint32_t kRounderBits = 0x4B400000;
+
+BS_INLINE Floats rounded(Floats x) {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(SIMDE_NO_NATIVE)
+  return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
+  return (x + kRounder) - kRounder;
+#endif
+}
+
 // `dot` adds to each word the four products of its bytes of pixels and of signed weights.
 #if defined(BS_INT8_avx512_vnni)
 
@@ -74,11 +86,16 @@ BS_INLINE Words dot(Words sums, Words pixels, Words weights) {
 #ifdef BS_INT8_avx2
 
 constexpr bool kMerges = true;
-template <int kBlocks>
+template <int kBlocks, bool kIsCentred>
 BS_INLINE Words add_group(Words sums, const char* const* rows, int offset, const Words* weights) {
   Halves pairs{};
   BS_UNROLL for (int block = 0; block < kBlocks; ++block) {
-    pairs += (Halves)_mm256_maddubs_epi16(load_bytes<__m256i>(rows[block] + offset), (__m256i)weights[block]);
+    const Words pixels = load_bytes<Words>(rows[block] + offset);
+    if constexpr (kIsCentred) {
+      pairs += (Halves)_mm256_maddubs_epi16((__m256i)weights[block], (__m256i)(pixels ^ weights[kBlocks + block]));
+    } else {
+      pairs += (Halves)_mm256_maddubs_epi16((__m256i)pixels, (__m256i)weights[block]);
+    }
     pairs = in_register(pairs);
   }
   return in_register(sums + multiply_halves((Words)pairs, all(0x00010001)));
@@ -87,7 +104,7 @@ BS_INLINE Words add_group(Words sums, const char* const* rows, int offset, const
 #else
 
 constexpr bool kMerges = false;
-template <int kBlocks>
+template <int kBlocks, bool>
 BS_INLINE Words add_group(Words sums, const char* const* rows, int offset, const Words* weights) {
   BS_UNROLL for (int block = 0; block < kBlocks; ++block) {
     sums = dot(sums, load_bytes<Words>(rows[block] + offset), weights[block]);

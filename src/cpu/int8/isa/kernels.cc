@@ -76,21 +76,20 @@ BS_INLINE void fetch_ahead(const Tile& tile, const Visit& visit, Lookahead& ahea
 template <int kVectors>
 constexpr int kSets = kHasDot && kVectors <= 4 ? 2 : 1;
 
-template <int kBlocks, int kVectors>
-BS_INLINE void add_groups(Words (*sums)[kVectors], const char* rows, int32_t count, const uint32_t*& weights,
+template <GroupKind kKind, int kVectors>
+BS_INLINE void add_groups(Words (*sums)[kVectors], const char* rows, const uint16_t* counts, const uint32_t*& weights,
                           const uint16_t*& offsets) {
+  constexpr int kPlaces = kGroupPlaces[kKind], kBlocks = kKind == kCentredPair ? 2 : kPlaces;
   constexpr int kUsedSets = smaller(kSets<kVectors>, kBlocks), kShare = kBlocks / kUsedSets;
-  for (; count > 0; --count, weights += kBlocks, offsets += kBlocks) {
+  for (int32_t count = counts[kKind]; count > 0; --count, weights += kPlaces, offsets += kPlaces) {
     const char* starts[kBlocks];
-    Words broadcast[kBlocks];
-    BS_UNROLL for (int block = 0; block < kBlocks; ++block) {
-      starts[block] = opaque(rows + kOffsetUnit * int64_t{offsets[block]});
-      broadcast[block] = in_register(all(weights[block]));
-    }
+    Words broadcast[kPlaces];
+    BS_UNROLL for (int i = 0; i < kBlocks; ++i) starts[i] = opaque(rows + kOffsetUnit * int64_t{offsets[i]});
+    BS_UNROLL for (int i = 0; i < kPlaces; ++i) broadcast[i] = in_register(all(weights[i]));
     BS_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       BS_UNROLL for (int set = 0; set < kUsedSets; ++set) {
-        sums[set][vector] = add_group<kShare>(sums[set][vector], starts + set * kShare, vector * kVectorBytes,
-                                              broadcast + set * kShare);
+        sums[set][vector] = add_group<kShare, kKind == kCentredPair>(sums[set][vector], starts + set * kShare,
+                                                                     vector * kVectorBytes, broadcast + set * kShare);
       }
     }
   }
@@ -112,9 +111,10 @@ void add_products(const Tile& tile, const Visit& visit, int32_t* quad_sums, int3
       BS_UNROLL for (int vector = 0; vector < kVectors; ++vector) sums[0][vector] =
           load_bytes<Words>(kept + vector * kPixels);
     }
-    add_groups<kGroupSizes[0]>(sums, rows, visit.groups[channel][0], weights, offsets);
-    add_groups<kGroupSizes[1]>(sums, rows, visit.groups[channel][1], weights, offsets);
-    add_groups<kGroupSizes[2]>(sums, rows, visit.groups[channel][2], weights, offsets);
+    add_groups<kFour>(sums, rows, visit.groups[channel], weights, offsets);
+    add_groups<kPair>(sums, rows, visit.groups[channel], weights, offsets);
+    if constexpr (kMerges) add_groups<kCentredPair>(sums, rows, visit.groups[channel], weights, offsets);
+    add_groups<kSingle>(sums, rows, visit.groups[channel], weights, offsets);
     BS_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       if (kSets<kVectors> > 1) sums[0][vector] += sums[kSets<kVectors> - 1][vector];
       store_bytes(kept + vector * kPixels, sums[0][vector]);

@@ -10,10 +10,6 @@ namespace {
 
 constexpr int kPixels = kLanes<float>, kTileVectors = kTilePixels / kPixels;
 
-// Adding this rounds to an integer, half to even, which then lies in the lowest bits.
-constexpr float kRounder = 1.5f * (1 << 23);
-constexpr uint32_t kRounderBits = 0x4B400000;
-
 BS_INLINE Floats clamp(Floats x, float least, float most) {
   const Floats low = least - Floats{}, high = most - Floats{};
   x = x > low ? x : low;
@@ -21,16 +17,9 @@ BS_INLINE Floats clamp(Floats x, float least, float most) {
 }
 
 // The last vector of a tile may reach past the tensor.
-BS_INLINE Words load_pixels(const uint32_t* from, int32_t count) {
-  if (count >= kPixels) return load_bytes<Words>(from);
-  Words words{};
-  for (int lane = 0; lane < count; ++lane) words[lane] = load_bytes<uint32_t>(from + lane);
-  return words;
-}
-
 BS_INLINE void store_pixels(uint32_t* to, Words words, int32_t count) {
   if (count >= kPixels) return store_bytes(to, words);
-  for (int lane = 0; lane < count; ++lane) store_bytes<uint32_t>(to + lane, words[lane]);
+  for (int lane = 0; lane < count; ++lane) store_bytes<uint32_t>(to + lane, opaque(words[lane]));
 }
 
 // Rounds four channels and puts them side by side. No byte needs a mask, since all that spills over is a constant.
@@ -42,28 +31,46 @@ BS_INLINE Words to_quads(const Floats* channels, const Rescaling& rescaling) {
   return quads;
 }
 
-// Calls take(vector, channels) with the values that go into the activation.
-template <bool kRoundsSums, bool kHasResidual, typename Take>
-BS_INLINE void rescale_sums(const Tile& tile, const Rescaling& rescaling, int32_t quad, const int32_t* sums,
-                            Take take) {
-  const uint32_t* residual = kHasResidual ? tile.residual + quad * tile.plane_pixels + tile.first_pixel : nullptr;
-  Floats scales[kQuad], biases[kQuad];
+// Turns the sums into the floats that they are first rounded to. In a pass of its own, since one long chain of
+// dependent instructions would fill the processor's scheduler.
+BS_INLINE void round_sums(const Tile& tile, const Rescaling& rescaling, int32_t quad, int32_t* sums) {
   BS_UNROLL for (int channel = 0; channel < kQuad; ++channel) {
-    scales[channel] = rescaling.scales[kQuad * quad + channel] - Floats{};
-    biases[channel] = rescaling.biases[kQuad * quad + channel] - Floats{};
+    const float scale = rescaling.scales[kQuad * quad + channel], bias = rescaling.biases[kQuad * quad + channel];
+    int32_t* own = sums + channel * kTilePixels;
+    for (const int32_t* end = own + tile.pixels; own < end; own += kPixels) {
+      const Floats x = __builtin_convertvector(load_bytes<Ints>(own), Floats) * scale + bias;
+      store_bytes(own, rounded(clamp(x, rescaling.least_sum, rescaling.most_sum)));
+    }
   }
-  for (int32_t pixel = 0, pixels = tile.pixels; pixel < pixels; pixel += kPixels) {
-    const Words others = kHasResidual ? load_pixels(residual + pixel, pixels - pixel) : Words{};
+}
+
+// Calls take(pixel, channels) with the values that go into the activation.
+template <bool kRoundsSums, bool kHasResidual, typename Take>
+BS_INLINE void rescale_sums(const Tile& tile, const Rescaling& rescaling, int32_t quad, int32_t* sums, Take take) {
+  const int32_t pixels = tile.pixels;
+  const uint32_t* residual = kHasResidual ? tile.residual + quad * tile.plane_pixels + tile.first_pixel : nullptr;
+  uint32_t last[kPixels] = {};
+  for (int32_t first = pixels / kPixels * kPixels, lane = 0; kHasResidual && first + lane < pixels; ++lane) {
+    last[lane] = opaque(load_bytes<uint32_t>(residual + first + lane));
+  }
+  if (kRoundsSums) round_sums(tile, rescaling, quad, sums);
+  Floats scales[kQuad], biases[kQuad], residual_steps[kQuad];
+  BS_UNROLL for (int channel = 0; channel < kQuad; ++channel) {
+    scales[channel] = (kRoundsSums ? rescaling.sum_step : rescaling.scales[kQuad * quad + channel]) - Floats{};
+    biases[channel] = (kRoundsSums ? rescaling.offset : rescaling.biases[kQuad * quad + channel]) - Floats{};
+    // A byte stays in its place, but for the highest.
+    residual_steps[channel] = rescaling.residual_step * (1.f / (1 << channel % 3 * 8)) - Floats{};
+  }
+  for (int32_t pixel = 0; pixel < pixels; pixel += kPixels) {
+    const Words others = kHasResidual ? load_bytes<Words>(pixels - pixel < kPixels ? last : residual + pixel) : Words{};
     Floats channels[kQuad];
     BS_UNROLL for (int channel = 0; channel < kQuad; ++channel) {
-      Floats x = __builtin_convertvector(load_bytes<Ints>(sums + channel * kTilePixels + pixel), Floats);
-      x = x * scales[channel] + biases[channel];
-      if (kRoundsSums) {
-        x = (clamp(x, rescaling.least_sum, rescaling.most_sum) + kRounder) - kRounder;
-        x = x * rescaling.sum_step + rescaling.offset;
+      const Ints own = load_bytes<Ints>(sums + channel * kTilePixels + pixel);
+      Floats x = (kRoundsSums ? (Floats)own : __builtin_convertvector(own, Floats)) * scales[channel] + biases[channel];
+      if (kHasResidual) {
+        const Words byte = channel == 3 ? others >> 24 : others & 255u << 8 * channel;
+        x += __builtin_convertvector((Ints)byte, Floats) * residual_steps[channel];
       }
-      if (kHasResidual)
-        x += __builtin_convertvector((Ints)(others >> 8 * channel & 255), Floats) * rescaling.residual_step;
       channels[channel] = x;
     }
     take(pixel, channels);
