@@ -98,7 +98,13 @@ BS_INLINE Words add_group(Words sums, const char* const* rows, int offset, const
     }
     pairs = in_register(pairs);
   }
-  return in_register(sums + multiply_halves((Words)pairs, all(0x00010001)));
+  const Words products = multiply_halves((Words)pairs, all(0x00010001));
+#ifdef SIMDE_NO_NATIVE
+  sums += products;
+#else
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));  // or GCC adds elsewhere, and moves the sum back
+#endif
+  return sums;
 }
 
 #else
