@@ -163,7 +163,7 @@ def test_threads_share_the_outputs_of_a_small_image(int8_isa):
     rng = np.random.default_rng(0)
     weights, images = rng.integers(-60, 60, (90, 44, 3, 3)), rng.integers(0, 256, (1, 44, 7, 7), np.uint8)
     layer = Int8Convolution(QuadBlocks.of(weights), window := Window((3, 3), padding="same"), Quantized(1), None)
-    assert "1 tiles in 6 tasks on 3 threads" in layer.explain(to_quads(images), threads=3)
+    assert "1 tiles in 3 tasks on 3 threads" in layer.explain(to_quads(images), threads=3)
     exact_sums(weights, 1, window, images, 3, rng, threads=3)
 
 

@@ -92,6 +92,8 @@ struct Kernels {
   int32_t bias;     // that gathering takes from each value, for an instruction that wants them signed
   bool pairs_taps;  // whether depthwise weights are two taps in 16 bits each, or else one tap in its channel's byte
   void (*gather)(const Gather&);
+  // For an image of three channels: every fourth tap's go into the spare bytes of the three rows before its own.
+  void (*share_rows)(char* rows, int32_t taps, int32_t pixels);
   void (*multiply)(const Tile&);
   // The visits' quads are those of the rows, in order. Weights are [tap or pair of taps][channel].
   void (*multiply_depthwise)(const Tile&);

@@ -49,6 +49,38 @@ void pack_depthwise(const Tables& tables, const int8_t* blocks, const Kernels& k
   }
 }
 
+// Whether it has three channels, and each output has nearly all taps, once each, as a network's first layer does.
+bool is_dense_stem(const Tables& tables) {
+  if (tables.in_channels != 3 || tables.taps < kQuad) return false;
+  return std::all_of(tables.rows.begin(), tables.rows.end(), [&](const Tables::Row& row) {
+    const auto first = tables.feeds.begin() + row.first_block, end = first + row.block_count;
+    const auto repeats = [](const auto& a, const auto& b) { return a.tap >= b.tap; };
+    return 8 * row.block_count >= 7 * tables.taps && std::adjacent_find(first, end, repeats) == end;
+  });
+}
+
+void pack_stem(const Tables& tables, const int8_t* blocks, const Kernels& kernels, Packing& packing) {
+  packing.is_by_quad = false, packing.shares_rows = true;
+  packing.visits.clear();
+  Grouper grouper(kernels.merges);
+  for (int32_t output = 0; output < tables.out_channels(); ++output) {
+    if (output % kQuad == 0)
+      packing.visits.push_back({output / kQuad, true, true, {}, int64_t(packing.weights.size())});
+    std::vector<Weights> by_tap(tables.taps);
+    const auto [first, count] = tables.rows[output];
+    for (int64_t block = first; block < first + count; ++block)
+      by_tap[tables.feeds[block].tap] = block_at(blocks, block);
+    for (int32_t tap = 0; tap < tables.taps; ++tap) {
+      if (tap % kQuad == 3) continue;
+      if ((tap | 3) < tables.taps) by_tap[tap][3] = by_tap[tap | 3][tap % kQuad];
+      grouper.add(by_tap[tap], tap * kernels.row_bytes / kOffsetUnit);
+    }
+    packing.starts[output] =
+        grouper.flush(packing.weights, packing.offsets, packing.visits.back().groups[output % kQuad]);
+  }
+  packing.first_visits = {0, int64_t(packing.visits.size())};
+}
+
 void pack_blocks(const Tables& tables, const int8_t* blocks, const Kernels& kernels, Packing& packing) {
   // The chunks that each quad of outputs has blocks in. One that has none still needs its bias.
   std::vector<std::vector<int32_t>> visitors(packing.chunk_count());
@@ -121,7 +153,8 @@ Packing::Packing(const Tables& tables, const int8_t* blocks, const Kernels& kern
             ", so its sum could pass 32 bits");
     totals[output] = total;
   }
-  (is_depthwise(tables, blocks) ? pack_depthwise : pack_blocks)(tables, blocks, kernels, *this);
+  const auto pack = is_depthwise(tables, blocks) ? pack_depthwise : is_dense_stem(tables) ? pack_stem : pack_blocks;
+  pack(tables, blocks, kernels, *this);
 }
 
 }  // namespace blocksparse::cpu::int8

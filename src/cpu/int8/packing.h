@@ -15,6 +15,7 @@ struct Schedule {
   int32_t in_quads, out_quads, taps, chunk_quads;
   bool is_by_quad = true;
   bool has_partial_sums = false;
+  bool shares_rows = false;           // see Kernels::share_rows
   std::vector<Visit> visits;          // chunk after chunk, in the order of their quads
   std::vector<int64_t> first_visits;  // of each chunk, and then their number
 };

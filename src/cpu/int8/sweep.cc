@@ -5,7 +5,6 @@
 namespace blocksparse::cpu::int8 {
 namespace {
 
-constexpr int kTasksForThread = 2;
 constexpr int64_t kLeastSharedWork = 4096;  // vectors of products. Less is done before a second thread has started
 constexpr int32_t kMostLinesAhead = 20;
 
@@ -27,8 +26,11 @@ Sweep::Sweep(const Schedule& schedule, const Kernels& kernels, const Axes& axes,
   const double steps =
       schedule.visits.back().first_block + kQuad * double(schedule.visits.size()) * (schedule.taps + 2);
   threads = steps * vectors_ < kLeastSharedWork ? 1 : std::clamp(threads, 1, kMostThreads);
-  const int64_t wanted = threads > 1 ? kTasksForThread * threads : 1;
-  splits_ = std::clamp<int64_t>(ceil_div(wanted, std::max<int64_t>(tiles_, 1)), 1, schedule.out_quads);
+  // Threads get equal shares. Each split gathers its tile again, so the outputs are split only for want of tiles.
+  if (tiles_ >= threads) tiles_ = std::min(round_up(tiles_, threads), vectors_);
+  const bool is_even = tiles_ >= threads || threads % std::max<int64_t>(tiles_, 1) == 0;
+  splits_ =
+      std::clamp<int64_t>(is_even ? ceil_div(threads, std::max<int64_t>(tiles_, 1)) : threads, 1, schedule.out_quads);
   workers_ = std::clamp<int64_t>(tiles_ * splits_, 1, threads);
   most_segments_ = std::min<int64_t>(kTilePixels, kTilePixels / axes[2].output_size + 2);
   const int64_t slots = 1 + (schedule.has_partial_sums ? ceil_div(schedule.out_quads, splits_) : 0);
@@ -150,6 +152,7 @@ void Sweep::run_task(int64_t task, const uint32_t* source, uint32_t padding, Til
       job.rows = rows + tap * kernels_.row_bytes, job.quad_bytes = schedule_.taps * kernels_.row_bytes;
       kernels_.gather(job);
     }
+    if (schedule_.shares_rows) kernels_.share_rows(rows, schedule_.taps, tile.pixels);
     tile.lookahead = {reinterpret_cast<const char*>(planes + std::min(ahead, source_pixels_)), 4 * source_pixels_,
                       lines_ahead ? quads : 0, int32_t(lines_ahead), int32_t(ceil_div(quads, visits))};
     kernel(tile);

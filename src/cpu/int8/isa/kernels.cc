@@ -56,6 +56,18 @@ void gather(const Gather& job) {
   }
 }
 
+void share_rows(char* rows, int32_t taps, int32_t pixels) {
+  for (int32_t tap = 0; tap + kQuad <= taps; tap += kQuad) {
+    for (char *at = rows + tap * kRowBytes, *end = at + 4 * pixels; at < end; at += kVectorBytes) {
+      const Words guest = load_bytes<Words>(at + 3 * kRowBytes);
+      BS_UNROLL for (int channel = 0; channel < 3; ++channel) {
+        const Words own = load_bytes<Words>(at + channel * kRowBytes);
+        store_bytes(at + channel * kRowBytes, (own & 0x00FFFFFF) | (guest << (24 - 8 * channel) & 0xFF000000));
+      }
+    }
+  }
+}
+
 // Fetches what a quad is about to write and add, and a share of what the next tile will gather.
 BS_INLINE void fetch_ahead(const Tile& tile, const Visit& visit, Lookahead& ahead) {
   if (visit.is_last && tile.result) {
@@ -258,6 +270,7 @@ const Kernels BS_INT8_ISA = {kName,
                              kBias,
                              !kHasDot,
                              gather,
+                             share_rows,
                              multiply,
                              multiply_depthwise,
                              take_largest,
