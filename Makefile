@@ -30,7 +30,7 @@ export PYTHONPATH := $(CURDIR)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: all demo bench gpu-check gpu-stage gpu-floors test lint format test-python test-native test-cuda test-large shim clean
-.PHONY: test-deploy test-oldest-keras demo-pruning demo-resnet test-cudnn test-install test-gpu-versions test-builds sanitized early-objects early-sanitized cpu-only oldest-gpu
+.PHONY: test-emulated test-deploy test-oldest-keras demo-pruning demo-resnet test-cudnn test-install test-gpu-versions test-builds sanitized early-objects early-sanitized cpu-only oldest-gpu
 # Targets take turns, and each uses every core. Only those of test-builds run side by side.
 ifndef SHARE_JOBS
 .NOTPARALLEL:
@@ -68,7 +68,7 @@ gpu-floors: $(VENV)/has-runtime $(VENV)/has-cuda-test shim
 
 # Tests of the CUDA code run on the shim, and those that need a real GPU are left to gpu-check.
 test: WERROR := -Werror
-test: test-builds test-native $(if $(HAS_NVCC),test-cuda) test-deploy test-python test-oldest-keras
+test: test-builds test-native test-emulated $(if $(HAS_NVCC),test-cuda) test-deploy test-python test-oldest-keras
 	$(if $(HAS_NVCC),,@echo "blocksparse: skipped test-cuda, which needs nvcc 12 or 13"$(if $(CI),; false))
 
 # The linters and all that the tests need, as one pool of jobs, so that no core waits for pip or for a link.
@@ -133,6 +133,16 @@ build/keras-%: | $(VENV)/has-test
 test-native: sanitized build/magic_test
 	build/magic_test
 	$(SANITIZED_PYTEST) $(IN_PARALLEL) tests/core -k 'not long_sums' $(SKIP_OPTIONS)
+
+# The int8 kernels of every instruction set, on SIMDe's portable versions of their intrinsics.
+HAS_SIMDE := $(shell $(CXX) -include simde/simde-common.h -E -x c++ /dev/null >/dev/null 2>&1 && echo 1)
+test-emulated: all $(VENV)/has-test
+ifdef HAS_SIMDE
+	$(NATIVE) core NVCC= INT8_RULES=tests/emulation/build.mk OUT=build/emulated WERROR=-Werror
+	$(PYTEST) $(IN_PARALLEL) --core-library build/emulated/libblocksparse_core.so tests/core/test_int8.py
+else
+	@echo "blocksparse: skipped test-emulated, which needs SIMDe's headers (libsimde-dev)"$(if $(CI),; false)
+endif
 
 # The CUDA code without a GPU: what nvcc makes of it, and then what it computes on the shim, under the sanitizers.
 test-cuda: sanitized build/fragments_test

@@ -131,15 +131,16 @@ size_t Convolution::scratch_bytes(const bs_call& call) const { return Checked(*t
 
 std::string Convolution::explain(const bs_call& call) const {
   const Checked checked(*this, call);
-  int64_t counts[kGroupKinds] = {};
+  int64_t counts[kGroupKinds] = {}, common = 0;
   for (const Visit& visit : checked.prepared->visits) {
+    common += visit.common_feeds;
     for (int i = 0; i < kGroupKinds * kQuad; ++i) counts[i / kQuad] += visit.groups[i % kQuad][i / kQuad];
   }
   const std::string blocks =
       checked.prepared->is_by_quad
           ? "depthwise"
-          : join(tables_->feeds.size(), " blocks, as ", counts[kFour], " fours, ", counts[kPair], " pairs, ",
-                 counts[kCentredPair], " centred pairs and ", counts[kSingle], " singles");
+          : join(tables_->feeds.size(), " blocks, as ", common, " feeds of four outputs, ", counts[kFour], " fours, ",
+                 counts[kPair], " pairs, ", counts[kCentredPair], " centred pairs and ", counts[kSingle], " singles");
   return join("int8 on ", checked.kernels.name, ": ", blocks, "; ", checked.sweep.describe());
 }
 

@@ -76,7 +76,7 @@ uint32_t Grouper::flush(std::vector<uint32_t>& weights, std::vector<uint16_t>& o
   uint32_t start = 0;
   for (int kind = 0; kind < kGroupKinds; ++kind) {
     Blocks& blocks = grouped_[kind];
-    counts[kind] = blocks.size() / (kind == kCentredPair ? 2 : kGroupPlaces[kind]);
+    counts[kind] = blocks.size() / kGroupBlocks[kind];
     for (size_t i = 0; i < blocks.size() && kind != kCentredPair; ++i) {
       weights.push_back(word_of(blocks[i].weights)), offsets.push_back(blocks[i].offset);
     }
@@ -90,7 +90,7 @@ uint32_t Grouper::flush(std::vector<uint32_t>& weights, std::vector<uint16_t>& o
         start += weight * (weight < 0 ? 127 : 128);
       }
       weights.insert(weights.end(), words, words + 4);
-      offsets.insert(offsets.end(), {blocks[i].offset, blocks[i + 1].offset, 0, 0});
+      offsets.insert(offsets.end(), {blocks[i].offset, blocks[i + 1].offset});
     }
     blocks.clear();
   }

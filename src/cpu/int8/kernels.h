@@ -34,16 +34,19 @@ struct Gather {
 // An output's blocks in one chunk come in *groups* of these kinds, in this order. AVX2 adds a group's products in 16
 // bits, and widens them once: the packer has made sure that no image can saturate them. It alone has *centred* pairs,
 // for large weights. Their pixels are signed, and are flipped where a weight is negative, so the same 16 bits hold
-// twice as much. Such a group has four places: the sizes of its two blocks' weights, and then their flips.
+// twice as much. Such a group has four words: the sizes of its two blocks' weights, and then their flips.
 enum GroupKind { kFour, kPair, kCentredPair, kSingle, kGroupKinds };
-constexpr int kGroupPlaces[kGroupKinds] = {4, 2, 4, 1};
+constexpr int kGroupBlocks[kGroupKinds] = {4, 2, 2, 1};
 
 // The work of four neighbouring outputs on one chunk.
 struct Visit {
   int32_t quad;
   bool is_first, is_last;  // of that quad's visits
   uint16_t groups[kQuad][kGroupKinds];
-  int64_t first_block;
+  // Where the four have nearly the same feeds, as in a dense layer, a dot-product instruction would wait for its loads.
+  // They then have no groups, but so many feeds with a block of each, and one load serves them all.
+  uint16_t common_feeds;
+  int64_t first_weight, first_offset;
 };
 
 // activation(rounded(scale * sum + bias) + residual), with all that is known beforehand multiplied out.
@@ -88,9 +91,11 @@ struct Tile {
 struct Kernels {
   const char* name;
   int32_t lanes, row_bytes;
-  bool merges;      // whether a group is added in 16 bits
-  int32_t bias;     // that gathering takes from each value, for an instruction that wants them signed
-  bool pairs_taps;  // whether depthwise weights are two taps in 16 bits each, or else one tap in its channel's byte
+  bool merges;   // whether a group is added in 16 bits
+  int32_t bias;  // that gathering takes from each value, for an instruction that wants them signed
+  // Whether there is a dot product. Depthwise weights are then one tap in its channel's byte, and otherwise two taps in
+  // 16 bits each.
+  bool has_dot;
   void (*gather)(const Gather&);
   // For an image of three channels: every fourth tap's go into the spare bytes of the three rows before its own.
   void (*share_rows)(char* rows, int32_t taps, int32_t pixels);

@@ -34,17 +34,17 @@ bool is_depthwise(const Tables& tables, const int8_t* blocks) {
 }
 
 void pack_depthwise(const Tables& tables, const int8_t* blocks, const Kernels& kernels, Packing& packing) {
-  const int taps_in_step = kernels.pairs_taps ? 2 : 1;
+  const int taps_in_step = kernels.has_dot ? 1 : 2;
   const int64_t quad_words = kQuad * ceil_div(tables.taps, taps_in_step);
   packing.weights.resize(packing.out_quads * quad_words);
-  for (Visit& visit : packing.visits) visit.first_block = visit.quad * quad_words;
+  for (Visit& visit : packing.visits) visit.first_weight = visit.quad * quad_words;
   for (int32_t channel = 0; channel < tables.out_channels(); ++channel) {
     const auto [first, count] = tables.rows[channel];
     for (int64_t block = first; block < first + count; ++block) {
       const int tap = tables.feeds[block].tap, lane = channel % kQuad;
       const int8_t weight = blocks[kQuad * block + lane];
       packing.weights[channel / kQuad * quad_words + tap / taps_in_step * kQuad + lane] |=
-          kernels.pairs_taps ? uint32_t{uint16_t(weight)} << tap % 2 * 16 : uint32_t{uint8_t(weight)} << 8 * lane;
+          !kernels.has_dot ? uint32_t{uint16_t(weight)} << tap % 2 * 16 : uint32_t{uint8_t(weight)} << 8 * lane;
     }
   }
 }
@@ -59,26 +59,80 @@ bool is_dense_stem(const Tables& tables) {
   });
 }
 
+// Collects the blocks of one visit at a time.
+class VisitWriter {
+ public:
+  VisitWriter(const Kernels& kernels, Packing& packing)
+      : kernels_(kernels), packing_(packing), grouper_(kernels.merges), uses_(packing.chunk_quads * packing.taps) {
+    packing.is_by_quad = false;
+    packing.visits.clear(), packing.first_visits = {0};
+  }
+
+  void add(int32_t output, int32_t row, Weights weights) { blocks_[output % kQuad].push_back({row, weights}); }
+
+  void end_visit(int32_t quad, bool is_first, bool is_last) {
+    Visit visit{quad, is_first, is_last, {}, 0, int64_t(packing_.weights.size()), int64_t(packing_.offsets.size())};
+    if (kernels_.has_dot) visit.common_feeds = write_common_feeds();
+    for (int channel = 0; channel < kQuad && !visit.common_feeds; ++channel) {
+      for (const auto& [row, weights] : blocks_[channel]) grouper_.add(weights, offset_of(row));
+      packing_.starts[kQuad * quad + channel] +=
+          grouper_.flush(packing_.weights, packing_.offsets, visit.groups[channel]);
+    }
+    for (auto& own : blocks_) own.clear();
+    packing_.visits.push_back(visit);
+  }
+
+  void end_chunk() { packing_.first_visits.push_back(packing_.visits.size()); }
+
+ private:
+  uint16_t offset_of(int32_t row) const { return row * kernels_.row_bytes / kOffsetUnit; }
+
+  // None unless blocks would fill three quarters of their places.
+  int write_common_feeds() {
+    std::fill(uses_.begin(), uses_.end(), Use{});
+    int feeds = 0, count = 0;
+    for (int channel = 0; channel < kQuad; ++channel) {
+      for (const auto& [row, weights] : blocks_[channel]) {
+        if (uses_[row].channels >> channel & 1) return 0;  // a weight beyond 8 bits
+        feeds += !uses_[row].channels, ++count;
+        uses_[row].channels |= 1 << channel, uses_[row].words[channel] = word_of(weights);
+      }
+    }
+    if (count < 3 * feeds) return 0;
+    for (size_t row = 0; row < uses_.size(); ++row) {
+      if (!uses_[row].channels) continue;
+      packing_.weights.insert(packing_.weights.end(), uses_[row].words, uses_[row].words + kQuad);
+      packing_.offsets.push_back(offset_of(row));
+    }
+    return feeds;
+  }
+
+  struct Use {
+    uint32_t channels, words[kQuad];
+  };
+
+  const Kernels& kernels_;
+  Packing& packing_;
+  Grouper grouper_;
+  std::vector<Use> uses_;  // of each row
+  std::vector<std::pair<int32_t, Weights>> blocks_[kQuad];
+};
+
 void pack_stem(const Tables& tables, const int8_t* blocks, const Kernels& kernels, Packing& packing) {
-  packing.is_by_quad = false, packing.shares_rows = true;
-  packing.visits.clear();
-  Grouper grouper(kernels.merges);
+  packing.shares_rows = true;
+  VisitWriter writer(kernels, packing);
   for (int32_t output = 0; output < tables.out_channels(); ++output) {
-    if (output % kQuad == 0)
-      packing.visits.push_back({output / kQuad, true, true, {}, int64_t(packing.weights.size())});
     std::vector<Weights> by_tap(tables.taps);
     const auto [first, count] = tables.rows[output];
-    for (int64_t block = first; block < first + count; ++block)
-      by_tap[tables.feeds[block].tap] = block_at(blocks, block);
+    for (int64_t i = first; i < first + count; ++i) by_tap[tables.feeds[i].tap] = block_at(blocks, i);
     for (int32_t tap = 0; tap < tables.taps; ++tap) {
       if (tap % kQuad == 3) continue;
       if ((tap | 3) < tables.taps) by_tap[tap][3] = by_tap[tap | 3][tap % kQuad];
-      grouper.add(by_tap[tap], tap * kernels.row_bytes / kOffsetUnit);
+      writer.add(output, tap, by_tap[tap]);
     }
-    packing.starts[output] =
-        grouper.flush(packing.weights, packing.offsets, packing.visits.back().groups[output % kQuad]);
+    if (output % kQuad == 3 || output + 1 == tables.out_channels()) writer.end_visit(output / kQuad, true, true);
   }
-  packing.first_visits = {0, int64_t(packing.visits.size())};
+  writer.end_chunk();
 }
 
 void pack_blocks(const Tables& tables, const int8_t* blocks, const Kernels& kernels, Packing& packing) {
@@ -99,26 +153,22 @@ void pack_blocks(const Tables& tables, const int8_t* blocks, const Kernels& kern
     packing.has_partial_sums |= first < last;
   }
 
-  packing.is_by_quad = false;
-  packing.visits.clear(), packing.first_visits = {0};
-  packing.weights.reserve(tables.feeds.size() * 9 / 8), packing.offsets.reserve(tables.feeds.size() * 9 / 8);
+  packing.weights.reserve(tables.feeds.size() * 9 / 8), packing.offsets.reserve(tables.feeds.size());
   std::vector<Tables::Row> left = tables.rows;
-  Grouper grouper(kernels.merges);
+  VisitWriter writer(kernels, packing);
   for (int32_t chunk = 0; chunk < int32_t(visitors.size()); ++chunk) {
     const int32_t first_quad = chunk * packing.chunk_quads;
     for (const int32_t quad : visitors[chunk]) {
-      Visit visit{quad, spans[quad].first == chunk, spans[quad].second == chunk, {}, int64_t(packing.weights.size())};
       for (int32_t output = kQuad * quad; output < std::min(kQuad * (quad + 1), tables.out_channels()); ++output) {
         auto& [block, count] = left[output];
         for (; count > 0 && tables.feeds[block].quad < first_quad + packing.chunk_quads; ++block, --count) {
           const int32_t row = (tables.feeds[block].quad - first_quad) * tables.taps + tables.feeds[block].tap;
-          grouper.add(block_at(blocks, block), row * kernels.row_bytes / kOffsetUnit);
+          writer.add(output, row, block_at(blocks, block));
         }
-        packing.starts[output] += grouper.flush(packing.weights, packing.offsets, visit.groups[output % kQuad]);
       }
-      packing.visits.push_back(visit);
+      writer.end_visit(quad, spans[quad].first == chunk, spans[quad].second == chunk);
     }
-    packing.first_visits.push_back(packing.visits.size());
+    writer.end_chunk();
   }
 }
 
@@ -131,7 +181,7 @@ Schedule::Schedule(int32_t quads, int32_t tap_count)
       chunk_quads(ceil_div(quads, ceil_div(quads, std::max(kChunkRows / taps, 1)))) {
   for (int32_t quad = 0; quad < quads; ++quad) {
     if (quad % chunk_quads == 0) first_visits.push_back(quad);
-    visits.push_back({quad, true, true, {}, 0});
+    visits.push_back({quad, true, true, {}, 0, 0, 0});
   }
   first_visits.push_back(quads);
 }

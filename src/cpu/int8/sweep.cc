@@ -24,7 +24,7 @@ Sweep::Sweep(const Schedule& schedule, const Kernels& kernels, const Axes& axes,
   vectors_ = ceil_div(pixels_, kernels.lanes);
   tiles_ = ceil_div(vectors_, kTilePixels / kernels.lanes);
   const double steps =
-      schedule.visits.back().first_block + kQuad * double(schedule.visits.size()) * (schedule.taps + 2);
+      schedule.visits.back().first_weight + kQuad * double(schedule.visits.size()) * (schedule.taps + 2);
   threads = steps * vectors_ < kLeastSharedWork ? 1 : std::clamp(threads, 1, kMostThreads);
   // Threads get equal shares. Each split gathers its tile again, so the outputs are split only for want of tiles.
   if (tiles_ >= threads) tiles_ = std::min(round_up(tiles_, threads), vectors_);

@@ -10,6 +10,7 @@ namespace {
 constexpr int kRowBytes = 4 * kTilePixels + kVectorBytes;
 constexpr int kQuadSums = kQuad * kTilePixels;
 constexpr int kMostVectors = smaller(kTileVectors, kRegisters > 16 ? 16 : 8);  // of sums, in registers
+constexpr int kMostCommonVectors = kRegisters > 16 ? 4 : 3;                    // for each of four outputs
 constexpr uint32_t kFlip = kBias * 0x01010101u;
 
 template <int kStride>
@@ -91,13 +92,13 @@ constexpr int kSets = kHasDot && kVectors <= 4 ? 2 : 1;
 template <GroupKind kKind, int kVectors>
 BS_INLINE void add_groups(Words (*sums)[kVectors], const char* rows, const uint16_t* counts, const uint32_t*& weights,
                           const uint16_t*& offsets) {
-  constexpr int kPlaces = kGroupPlaces[kKind], kBlocks = kKind == kCentredPair ? 2 : kPlaces;
+  constexpr int kBlocks = kGroupBlocks[kKind], kWords = kKind == kCentredPair ? 2 * kBlocks : kBlocks;
   constexpr int kUsedSets = smaller(kSets<kVectors>, kBlocks), kShare = kBlocks / kUsedSets;
-  for (int32_t count = counts[kKind]; count > 0; --count, weights += kPlaces, offsets += kPlaces) {
+  for (int32_t count = counts[kKind]; count > 0; --count, weights += kWords, offsets += kBlocks) {
     const char* starts[kBlocks];
-    Words broadcast[kPlaces];
+    Words broadcast[kWords];
     BS_UNROLL for (int i = 0; i < kBlocks; ++i) starts[i] = opaque(rows + kOffsetUnit * int64_t{offsets[i]});
-    BS_UNROLL for (int i = 0; i < kPlaces; ++i) broadcast[i] = in_register(all(weights[i]));
+    BS_UNROLL for (int i = 0; i < kWords; ++i) broadcast[i] = in_register(all(weights[i]));
     BS_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       BS_UNROLL for (int set = 0; set < kUsedSets; ++set) {
         sums[set][vector] = add_group<kShare, kKind == kCentredPair>(sums[set][vector], starts + set * kShare,
@@ -110,8 +111,8 @@ BS_INLINE void add_groups(Words (*sums)[kVectors], const char* rows, const uint1
 // For the vectors from `first` on.
 template <int kVectors>
 void add_products(const Tile& tile, const Visit& visit, int32_t* quad_sums, int32_t first) {
-  const uint32_t* weights = tile.weights + visit.first_block;
-  const uint16_t* offsets = tile.offsets + visit.first_block;
+  const uint32_t* weights = tile.weights + visit.first_weight;
+  const uint16_t* offsets = tile.offsets + visit.first_offset;
   const char* rows = tile.rows + first * kVectorBytes;
   for (int channel = 0; channel < kQuad; ++channel) {
     int32_t* kept = quad_sums + channel * kTilePixels + first * kPixels;
@@ -134,20 +135,62 @@ void add_products(const Tile& tile, const Visit& visit, int32_t* quad_sums, int3
   }
 }
 
+template <int kVectors>
+void add_common_feeds(const Tile& tile, const Visit& visit, int32_t* quad_sums, int32_t first) {
+  int32_t* kept = quad_sums + first * kPixels;
+  const auto place = [&](int i) { return kept + i / kVectors * kTilePixels + i % kVectors * kPixels; };
+  Words sums[kQuad * kVectors];
+  BS_UNROLL for (int i = 0; i < kQuad * kVectors; ++i) {
+    sums[i] =
+        visit.is_first ? all(tile.rescaling->starts[kQuad * visit.quad + i / kVectors]) : load_bytes<Words>(place(i));
+  }
+  const char* rows = tile.rows + first * kVectorBytes;
+  const uint32_t* weights = tile.weights + visit.first_weight;
+  const uint16_t* offset = tile.offsets + visit.first_offset;
+  for (const uint16_t* end = offset + visit.common_feeds; offset != end; ++offset, weights += kQuad) {
+    const char* row = opaque(rows + kOffsetUnit * int64_t{*offset});
+    Words pixels[kVectors];
+    BS_UNROLL for (int i = 0; i < kVectors; ++i) pixels[i] = in_register(load_bytes<Words>(row + i * kVectorBytes));
+    BS_UNROLL for (int i = 0; i < kQuad * kVectors; ++i) {
+      sums[i] = dot(sums[i], pixels[i % kVectors], all(weights[i / kVectors]));
+    }
+  }
+  BS_UNROLL for (int i = 0; i < kQuad * kVectors; ++i) store_bytes(place(i), sums[i]);
+}
+
+// Takes a tile's vectors kMost at a time.
+template <int kMost>
+class Strips {
+ public:
+  template <typename Pick>
+  Strips(const Tile& tile, Pick pick) {
+    const int32_t vectors = (tile.pixels + kPixels - 1) / kPixels;
+    whole_ = (vectors - 1) / kMost * kMost;
+    with_constant<kMost>(kMost, [&](auto count) { add_whole_ = pick(count); });
+    with_constant<kMost>(vectors - whole_, [&](auto count) { add_rest_ = pick(count); });
+  }
+
+  BS_INLINE void add(const Tile& tile, const Visit& visit, int32_t* sums) const {
+    for (int32_t first = 0; first < whole_; first += kMost) add_whole_(tile, visit, sums, first);
+    add_rest_(tile, visit, sums, whole_);
+  }
+
+ private:
+  using Add = void (*)(const Tile&, const Visit&, int32_t* sums, int32_t first);
+  Add add_whole_ = nullptr, add_rest_ = nullptr;
+  int32_t whole_;
+};
+
 void multiply(const Tile& tile) {
-  using AddProducts = void (*)(const Tile&, const Visit&, int32_t*, int32_t);
-  const int32_t vectors = (tile.pixels + kPixels - 1) / kPixels;
-  const int32_t whole = (vectors - 1) / kMostVectors * kMostVectors;
-  AddProducts add_rest = nullptr;
-  with_constant<kMostVectors>(vectors - whole, [&](auto count) { add_rest = add_products<count>; });
+  const Strips<kMostVectors> apart(tile, [](auto count) { return add_products<count>; });
+  const Strips<kHasDot ? kMostCommonVectors : 1> together(tile, [](auto count) { return add_common_feeds<count>; });
   const Finish finish = finish_for(tile);
   Lookahead ahead = tile.lookahead;
   for (const Visit* visit = tile.visits; visit != tile.visits_end; ++visit) {
     const int64_t slot = visit->is_first && visit->is_last ? 0 : 1 + visit->quad - tile.first_quad;
     int32_t* sums = tile.sums + slot * kQuadSums;
     fetch_ahead(tile, *visit, ahead);
-    for (int32_t first = 0; first < whole; first += kMostVectors) add_products<kMostVectors>(tile, *visit, sums, first);
-    add_rest(tile, *visit, sums, whole);
+    kHasDot && visit->common_feeds ? together.add(tile, *visit, sums) : apart.add(tile, *visit, sums);
     if (visit->is_last) finish(tile, visit->quad, sums);
   }
 }
@@ -191,7 +234,7 @@ void multiply_depthwise(const Tile& tile) {
       BS_UNROLL for (int i = 0; i < kVectors * kQuad; ++i) {
         sums[i / kQuad][i % kQuad] = all(tile.rescaling->starts[kQuad * visit->quad + i % kQuad]);
       }
-      const uint32_t* weights = tile.weights + visit->first_block;
+      const uint32_t* weights = tile.weights + visit->first_weight;
       for (int32_t tap = 0; tap < taps; tap += kTapsInStep, weights += kQuad) {
         const char* row = rows + tap * kRowBytes + 4 * pixel;
         const char* next_row = tap + 1 < taps ? row + kRowBytes : row;  // whose weights are zero
@@ -268,7 +311,7 @@ const Kernels BS_INT8_ISA = {kName,
                              kRowBytes,
                              kMerges,
                              kBias,
-                             !kHasDot,
+                             kHasDot,
                              gather,
                              share_rows,
                              multiply,

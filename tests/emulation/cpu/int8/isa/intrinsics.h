@@ -9,6 +9,7 @@
 #define int8x16_t simde_int8x16_t
 #define vdotq_s32 simde_vdotq_s32
 #else
+#include <simde/x86/avx2.h>
 #include <simde/x86/avx512/dpbusd.h>
 #define __m256i simde__m256i
 #define __m512i simde__m512i
