@@ -146,6 +146,8 @@ class Shapes:
             shapes = [self[value] for value in node.inputs[:4:3] if value] if extension(node) else None
             shapes = shapes or [self[value] for value in node.inputs if value is not None]
             return None if None in shapes else reduce(_broadcast, [own or () for own in shapes] or [()])
+        if extension(node) == "QLinearConcat":
+            return _joined([self[value] for value in node.inputs[2::3]], attribute(node, "axis"))
         weights = self[operand(node, 3 if kind == "QLinearConv" else 1)]
         if kind in (*CONVOLUTIONS, "QLinearConv") and weights and len(weights) > 2:
             filter_size = [size for size in weights[2:] if isinstance(size, int)]
@@ -204,6 +206,15 @@ def _under_window(node: ir.Node, shape: Shape, channels: Size, filter_size: Sequ
             )
             sizes.append(_shifted(stretched, gained))
     return shape[0], channels, *sizes
+
+
+def _joined(shapes: Sequence[Shape | None], axis: int) -> Shape | None:
+    lengths = [shape[axis] if shape and -len(shape) <= axis < len(shape) else None for shape in shapes]
+    if not (shapes and shapes[0] and all(isinstance(length, int) for length in lengths)):
+        return None
+    sizes = list(shapes[0])
+    sizes[axis] = sum(lengths)  # type: ignore[arg-type]
+    return tuple(sizes)
 
 
 def _guess(size: Length, typical: int) -> int:

@@ -218,7 +218,8 @@ def test_what_is_left_alone_has_its_reason():
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     fast, report = compiled(model)
     inputs = ["its weights are an input of the model"] * 2
-    assert reasons(report) == [None, *inputs, "its weights are computed at run time", "it is quantised", None]
+    reason = "its weights are quantised, but its input is not, with one scale in 8 bits"
+    assert reasons(report) == [None, *inputs, "its weights are computed at run time", reason, None]
     assert "com.microsoft.Gelu" in str(report)
     assert_same_results(model, fast, feeds_of(model) | {default: b.normal(16, 16, 1, 1)})
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...core import Quantized
-from ...graph import Activation, Add, Affine, Node
+from ...graph import Activation, Add, Affine, Convolution, Node
 from ...lut import QuadBlocks
 from .._layers import LeftAlone, name_of, window_of
 from .._operators import Geometry
@@ -140,9 +140,8 @@ class LayerReader:
 
     def _next(self, layer: Layer) -> Node | None:
         after = self._graph.sole_reader(layer.end.outputs[0])
-        return (
-            None if after is None or not isinstance(after.origin, tuple) or after.origin[-1] in self._claimed else after
-        )
+        is_free = after is not None and not isinstance(after, Convolution) and after.origin[-1] not in self._claimed
+        return after if is_free else None
 
     def _next_node(self, layer: Layer) -> ir.Node | None:
         """If it takes the layer's result as its first input, or is an add of the runtime's own."""

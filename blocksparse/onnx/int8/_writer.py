@@ -22,6 +22,7 @@ from ._layers import Layer, Operand
 from ._steps import EIGHT_BITS, rounding_of, widening_of
 
 _FLOAT = ir.DataType.FLOAT
+_ARITHMETIC = ELEMENTWISE - {"Where", "Greater", "Less", "GreaterOrEqual", "LessOrEqual"}
 _QUANTISED_ELEMENTWISE = ("QLinearAdd", "QLinearMul", "QLinearSigmoid", "QLinearLeakyRelu")
 
 
@@ -58,6 +59,7 @@ class _Writer:
 
     def _adopt(self, value: ir.Value, twin: _Twin) -> None:
         self._twins[value] = twin
+        twin.quads.dtype = _FLOAT if twin.dtype == _FLOAT and not twin.steps else ir.DataType.UINT8
         if (shape := self._shapes[value]) is not None and len(shape) > 2:
             sizes = shape[1:-1] if twin.channels_last else shape[2:]
             twin.quads.shape = self._shapes.named((-(-twin.channels // QUAD), shape[0], *sizes, QUAD))
@@ -119,7 +121,7 @@ class _Writer:
         first = next((self._twins[value] for value in inputs if value in self._twins), None)
         if first is None:
             return []
-        if kind in ELEMENTWISE or kind == "Concat" or extension(node) in (*_QUANTISED_ELEMENTWISE, "QLinearConcat"):
+        if kind in _ARITHMETIC or kind == "Concat" or extension(node) in (*_QUANTISED_ELEMENTWISE, "QLinearConcat"):
             return self._follow_joint(node, first)
         if self._twins.get(inputs[0]) is not first:
             return []
@@ -160,9 +162,8 @@ class _Writer:
                 return []
         elif any(self._shapes[value] != self._shapes[result] for value in images):
             return []
-        if not extension(node) and (first.dtype if is_concat else result.dtype) not in (first.dtype, None):
-            return []
-        if not (extension(node) or is_concat or first.dtype == _FLOAT) or (extension(node) and None in inputs):
+        # The runtime's own nodes must name their zero points, which change for signed tensors.
+        if None in inputs if extension(node) else not is_concat and first.dtype != _FLOAT:
             return []
         twins = {value: self._twin_like(first, value, width) for value, width in zip(images, widths, strict=True)}
         if None in twins.values():
