@@ -124,6 +124,7 @@ def main() -> int:
     add("--only", nargs="+", choices=_EXPORTERS, default=list(_EXPORTERS))
     add("--densities", nargs="*", type=float, default=[1, 0.25], help="1 is the model as it is; none only exports")
     add("--block", type=int, default=16)
+    add("--int8", action="store_true", help="quantises each with ONNX Runtime's quantiser first")
     add("--batch", type=int, default=1)
     add("--threads", type=int)
     add("--seconds", type=float, default=4, help="for timing each model; 0 only checks results")
@@ -144,6 +145,10 @@ def _holds(name: str, path: Path, density: float, options: argparse.Namespace) -
     from blocksparse.onnx._comparison import compare
 
     stock = onnx.load(path) if density == 1 else with_zeros(onnx.load(path), density, options.block)
+    if options.int8:
+        from .models.quantising import quantise
+
+        stock = quantise(stock, [_inputs(name, path, 1)])
     fast, report = blocksparse.onnx.compile(stock, verbose=False, return_report=True)
     found = compare(stock, fast, _inputs(name, path, options.batch), options.threads, options.seconds)
     line = f"{name} at density {density:g}: {report.converted} of {len(report.layers)} layers converted"

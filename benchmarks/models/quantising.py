@@ -1,15 +1,17 @@
 """The peers' own quantisers, with the settings that their documentation gives for speed."""
 
 import logging
-import os
 import sys
 import tempfile
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+
+from blocksparse.onnx import save
 
 from ..problem import Array
 from .case import Case, images
@@ -23,19 +25,24 @@ def _samples() -> list[Array]:
     return list(np.ascontiguousarray(images(_SAMPLES).transpose(0, 3, 1, 2))[:, None])
 
 
-def by_onnxruntime(case: Case) -> onnx.ModelProto:
-    """QDQ pairs, with unsigned images and a scale for each output, and a dynamic batch."""
+def quantise(model: onnx.ModelProto, samples: Iterable[dict[str, Array]]) -> onnx.ModelProto:
+    """With ONNX Runtime's quantiser: QDQ pairs, unsigned images, and a scale for each output."""
     from onnxruntime import quantization
 
+    feeds = iter(samples)
+    reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})
+    logging.disable(logging.WARNING)  # it advises folding batch norms, which is done already
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
+        quantization.quantize_static(model, file := Path(folder, "model.onnx"), reader(), **options)
+        return onnx.load(file)
+
+
+def by_onnxruntime(case: Case) -> onnx.ModelProto:
+    """With a dynamic batch."""
     file = kept_file(f"{case.network}.onnx", (case, metadata.version("onnxruntime")), [Path(__file__)])
     if not file.exists():
-        feeds = iter({"images": sample} for sample in _samples())
-        reader = type("Reader", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})
-        logging.disable(logging.WARNING)  # it advises folding batch norms, which is done already
-        partial = file.with_suffix(f".{os.getpid()}.onnx")
-        options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
-        quantization.quantize_static(model_of(pruned(case), "batch"), partial, reader(), **options)
-        partial.replace(file)
+        save(quantise(model_of(pruned(case), "batch"), ({"images": own} for own in _samples())), file)
     return onnx.load(file)
 
 

@@ -5,23 +5,25 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ..lut import Plan, Window
+from ..lut import Plan, QuadBlocks, Window
 from ._files import load
 from ._layers import window_of
 from ._operators import DOMAIN, read_conv
 from ._report import printable
+from .int8._operators import CONVOLUTIONS, read_blocks
 
 
-def read_model(path: Path, image_size: Any) -> dict[str, Plan]:
-    """A transposed layer's plan is that of the convolution that runs the other way."""
-    plans: dict[str, Plan] = {}
+def read_model(path: Path, image_size: Any) -> tuple[dict[str, Plan], dict[str, QuadBlocks]]:
+    """The float and the int8 layers. A transposed layer's plan is that of the convolution that runs the other way."""
+    nodes: dict[str, ir.Node] = {}
     for node in ir.from_proto(load(path)).graph:
-        if (node.domain, node.op_type) == (DOMAIN, "Conv"):
+        if node.domain == DOMAIN and node.op_type in ("Conv", *CONVOLUTIONS):
             name = printable(node.name or "")
-            plans[name if name and name not in plans else printable(node.outputs[0].name)] = _plan(node, image_size)
-    if not plans:
+            nodes[name if name and name not in nodes else printable(node.outputs[0].name)] = node
+    if not nodes:
         raise ValueError(f"{path} has no block-sparse layer: `blocksparse compile` makes them")
-    return plans
+    plans = {name: _plan(node, image_size) for name, node in nodes.items() if node.op_type == "Conv"}
+    return plans, {name: read_blocks(node) for name, node in nodes.items() if name not in plans}
 
 
 def _plan(node: ir.Node, image_size: Any) -> Plan:

@@ -121,8 +121,10 @@ def source_of(options: argparse.Namespace) -> Source:
     source = load(options.source, _one_or_each(options.image)) if options.source else _pattern(given, options.image)
     if options.layer is None:
         return source
+    if options.layer in source.int8:
+        return Source({}, int8={options.layer: source.int8[options.layer]})
     if options.layer not in source.plans:
-        raise ValueError(f"--layer must be one of {', '.join(source.plans)}, got {options.layer!r}")
+        raise ValueError(f"--layer must be one of {', '.join([*source.plans, *source.int8])}, got {options.layer!r}")
     return Source({options.layer: source.plans[options.layer]})
 
 

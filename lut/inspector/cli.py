@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from ..plan import Plan
-from . import report
+from . import quads, report
 from .arguments import parse, source_of
 from .bsr import block_row
 from .plots import VIEWS, plot
@@ -16,7 +16,7 @@ from .replay import check
 from .running import run
 from .sources import Source
 from .summaries import summary
-from .tables import read_tables, table, work_item
+from .tables import read_tables, rows_in, work_item
 
 _JSON_VERSION = 1
 
@@ -37,37 +37,50 @@ def _print_json(**findings: Any) -> None:
     print(json.dumps({"version": _JSON_VERSION, **findings}, indent=1))
 
 
+def _require_one(source: Source) -> None:
+    if len(names := [*source.plans, *source.int8]) > 1:
+        raise ValueError(f"choose one of the model's layers with --layer: {', '.join(names)}")
+
+
 def _only_plan(source: Source) -> Plan:
-    if len(source.plans) > 1:
-        raise ValueError(f"choose one of the model's layers with --layer: {', '.join(source.plans)}")
+    _require_one(source)
+    _require_plans(source)
     return next(iter(source.plans.values()))
+
+
+def _require_plans(source: Source) -> None:
+    if not source.plans:
+        raise ValueError("an int8 layer has tables but no plan: use summary, check, or table with --name")
 
 
 def _summary(source: Source, options: argparse.Namespace) -> bool:
     layers = {name: summary(plan, options.batch) for name, plan in source.plans.items()}
+    int8 = {name: quads.summary(blocks) for name, blocks in source.int8.items()}
     if options.json:
-        _print_json(**({"layers": layers, "reach": source.reach} if source.is_model else next(iter(layers.values()))))
-    elif source.is_model:
-        report.show_model(layers, source.reach)
-    else:
-        report.show_summary(*layers.values())
+        whole = {"layers": layers, "reach": source.reach, **({"int8_layers": int8} if int8 else {})}
+        _print_json(**(whole if source.is_model else next(iter((layers | int8).values()))))
+        return True
+    if int8:
+        report.show_int8_layers(int8)
+    if layers:
+        report.show_model(layers, source.reach) if source.is_model else report.show_summary(*layers.values())
     return True
 
 
 def _table(source: Source, options: argparse.Namespace) -> bool:
-    plan = _only_plan(source)
+    _require_one(source)
     if options.item is not None:
-        item = work_item(plan, options.pass_name, options.item, options.tile, options.phase)
+        item = work_item(_only_plan(source), options.pass_name, options.item, options.tile, options.phase)
         _print_json(**item) if options.json else report.show_work_item(item)
         return True
     if options.block_row is not None:
-        found = block_row(plan, options.pass_name, options.block_row, options.order)
+        found = block_row(_only_plan(source), options.pass_name, options.block_row, options.order)
         _print_json(**found) if options.json else report.show_block_row(found)
         return True
-    tables = read_tables(plan)
+    tables = next(iter(source.int8.values())).tables() if source.int8 else read_tables(_only_plan(source))
     rows: list[dict[str, Any]] = [{"table": name, "rows": len(words)} for name, words in tables.items()][options.rows]
     if options.name is not None:
-        rows = table(plan, options.name, options.rows)
+        rows = rows_in(tables, options.name, options.rows)
     if not rows:
         raise ValueError(f"--rows selects none of the {len(tables.get(options.name, tables))} rows")
     _print_json(rows=rows) if options.json else report.show_records(rows)
@@ -76,13 +89,16 @@ def _table(source: Source, options: argparse.Namespace) -> bool:
 
 def _check(source: Source, options: argparse.Namespace) -> bool:
     faults = {name: check(plan) for name, plan in source.plans.items()}
+    faults |= {name: quads.faults(blocks) for name, blocks in source.int8.items()}
     if options.json:
         _print_json(faults=[{"plan": name, **fault._asdict()} for name, found in faults.items() for fault in found])
     else:
         right = "each pass does every product exactly once; every index is in range; every magic constant is exact"
-        print(
-            *(f"{name}: {line}" for name, found in faults.items() for line in [*map(str, found)] or [right]), sep="\n"
-        )
+        for name, found in faults.items():
+            for line in [*map(str, found)] or [
+                "every block is in range and in order" if name in source.int8 else right
+            ]:
+                print(f"{name}: {line}")
     return not any(faults.values())
 
 
@@ -94,6 +110,7 @@ def _plot(source: Source, options: argparse.Namespace) -> bool:
 
 
 def _run(source: Source, options: argparse.Namespace) -> bool:
+    _require_plans(source)
     rows = [
         {"plan": name, **row}
         for name, plan in source.plans.items()

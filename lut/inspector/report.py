@@ -122,6 +122,24 @@ def show_summary(facts: dict[str, Any]) -> None:
     print("\nAdvice", *(f"- {line}" for line in facts["advice"] or ["None."]), sep="\n")
 
 
+def show_int8_layers(layers: dict[str, dict[str, Any]]) -> None:
+    show_rows(
+        ["int8 layer", "channels", "taps", "blocks", "density", "blocks of an output", "unread quads"],
+        (
+            [
+                name,
+                f"{facts['in_channels']} -> {facts['out_channels']}",
+                facts["taps"],
+                facts["blocks"],
+                f"{facts['density']:.0%}",
+                f"{facts['fewest_of_an_output']} to {facts['most_of_an_output']}",
+                facts["unread_quads"],
+            ]
+            for name, facts in layers.items()
+        ),
+    )
+
+
 def show_model(layers: dict[str, dict[str, Any]], reach: float | None) -> None:
     show_rows(
         ["layer", "channels", "image", "blocks", "density", "weights", "FLOPs", "channel lanes", "advice"],

@@ -2,13 +2,16 @@
 
 import json
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ..channel_map import ChannelMap
 from ..geometry import Axis, Geometry
 from ..op_geometry import op_geometry
 from ..plan import Plan
+from ..quad_tables import QuadBlocks
 from ..routing import CudnnRule
 
 _REQUIRED_FIELDS = ("BCK", "TRS", "DHW")
@@ -21,12 +24,13 @@ class Source(NamedTuple):
     """`plans` has one entry for a JSON file, and one for each block-sparse layer of a model.
 
     `reach` is a model's fraction of (input, output) pairs that are connected, from the input of its first block-sparse
-    layer to the output of its last. It is None where that cannot be told.
+    layer to the output of its last. It is None where that cannot be told. `int8` has a compiled model's int8 layers.
     """
 
     plans: dict[str, Plan]
     is_model: bool = False
     reach: float | None = None
+    int8: Mapping[str, QuadBlocks] = MappingProxyType({})
 
 
 def load(path: str | Path, image_size: Any = None) -> Source:
@@ -69,7 +73,8 @@ def _read_compiled(path: Path, image_size: Any) -> Source:
         from ...onnx._inspection import read_model
     except ImportError as problem:
         raise ValueError(f"{path}: opening an ONNX model needs blocksparse's extra [onnx]: {problem}") from problem
-    return Source(read_model(path, image_size), True)
+    plans, int8 = read_model(path, image_size)
+    return Source(plans, True, int8=int8)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -38,7 +38,10 @@ def table(plan: Plan, name: str, rows: slice = slice(None)) -> list[dict[str, in
     >>> table(Plan([([0, 1], [0])], Window(3).on(8)), "block_lut")
     [{'row': 0, 'first_channel': 0, 'input_count': 2, 'output_count': 1, 'first_pair': 0}]
     """
-    tables = read_tables(plan)
+    return rows_in(read_tables(plan), name, rows)
+
+
+def rows_in(tables: dict[str, Words], name: str, rows: slice) -> list[dict[str, int]]:
     if name not in tables:
         raise ValueError(f"table must be one of {', '.join(tables)}, got {name!r}")
     columns = {"row": np.arange(len(tables[name]))[rows], **LAYOUTS[name].unpack(tables[name][rows])}

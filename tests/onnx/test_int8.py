@@ -1,5 +1,7 @@
 """Quantised models, compiled, against the runtime's unfused run of the original."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +9,10 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxruntime import quantization
 
 import blocksparse.onnx
+from blocksparse import cli
+from blocksparse.lut import QuadBlocks
+from blocksparse.lut.inspector import cli as inspector
+from blocksparse.lut.inspector import quads
 from tests.onnx.models import Builder, feeds_of, operators, session
 
 STEP = 0.0625
@@ -80,7 +86,9 @@ def test_node_tests_of_onnx():
 def test_random_layers(seed):
     rng = np.random.default_rng(seed)
     rank, (inputs, outputs, group) = int(rng.integers(1, 4)), [(3, 5, 1), (9, 14, 1), (12, 6, 3), (7, 7, 7)][seed % 4]
-    b = QuantisedBuilder(seed, int(rng.integers(13, 22)), [np.uint8, np.int8][rng.integers(2)], x=["n", inputs, *"dhw"[:rank]])
+    b = QuantisedBuilder(
+        seed, int(rng.integers(13, 22)), [np.uint8, np.int8][rng.integers(2)], x=["n", inputs, *"dhw"[:rank]]
+    )
     attributes = {"strides": rng.integers(1, 3, rank).tolist(), "size": int(rng.integers(1, 4))}
     if mode := str(rng.choice(["", "", "VALID", "SAME_UPPER", "SAME_LOWER"])):
         attributes["auto_pad"] = mode
@@ -287,3 +295,29 @@ def test_an_output_in_8_bits():
     model = b.model(b.Relu(b.DequantizeLinear(y, *steps)))
     model.graph.output.append(helper.make_tensor_value_info(y, TensorProto.INT8, None))
     checked(model)
+
+
+def test_the_inspector_and_bench_take_a_compiled_file(tmp_path, capsys):
+    b = QuantisedBuilder(x=[1, 8, 6, 6])
+    weights, scales = b.integers(6, 8, 3, 3)
+    model = b.model(b.pair(b.Conv(b.pair("x"), b.DequantizeLinear(weights, scales, axis=0), name="first")))
+    onnx.save(model, original := tmp_path / "model.onnx")
+    onnx.save(checked(model)[0], file := tmp_path / "fast.onnx")
+
+    def ask(command, *options):
+        assert inspector.main([command, str(file), "--json", *options]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    blocks = np.argwhere(weights.reshape(6, 2, 4, 9).any(axis=2))
+    assert ask("summary")["int8_layers"]["first"]["blocks"] == len(blocks)
+    assert [[own["quad"], own["tap"]] for own in ask("table", "--name", "quad_feeds")["rows"]] == blocks[:, 1:].tolist()
+    assert ask("check")["faults"] == []
+    assert inspector.main(["summary", str(file)]) == 0 and "8 -> 6" in capsys.readouterr().out
+    assert inspector.main(["run", str(file)]) == 2 and "no plan" in capsys.readouterr().err
+    assert cli.main(["bench", str(file), "--against", str(original), "--seconds", "0.01"]) == 0
+
+
+def test_the_inspector_finds_a_block_out_of_range():
+    blocks = QuadBlocks.of(np.ones((2, 6, 3), np.int8))
+    blocks.taps[4], blocks.weights[5, 3] = 3, 1
+    assert [fault.row for fault in quads.faults(blocks)] == [4, 5]

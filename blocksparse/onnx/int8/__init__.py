@@ -1,7 +1,5 @@
 """The part of `compile` that takes quantised layers: in QDQ pairs, or as `QLinearConv` and its kin."""
 
-from dataclasses import replace
-
 import onnx_ir as ir
 
 from ...graph import int8_gain
@@ -31,8 +29,8 @@ def convert(reader: Reader, force: bool) -> dict[ir.Node, LayerReport]:
             layer_reader.claim(layer)
             layers.append(layer)
         else:
-            stays = {"flops_after": rows[node].flops_before, "folded": (), "fused": ()}
-            rows[node] = replace(rows[node], skipped="the runtime is as fast", **stays)
+            row, reason = rows[node], "the runtime is as fast"
+            rows[node] = LayerReport(row.name, row.density, 1.0, row.flops_before, row.flops_before, reason)
     if layers:
         write(reader, layer_reader.grids, layers)
     return rows

@@ -87,9 +87,9 @@ class LayerReader:
             source, weights = Operand(node.inputs[0], steps.quantized, False), integers_at(node, 3, 0)
             bias = self._bias(operand(node, 8)) * np.float32(steps.quantized.scale) * weights.scales.ravel()
         else:
-            if not (source := self._operand(node.inputs[0])):
+            if not (found := self._operand(node.inputs[0])):
                 raise LeftAlone("its weights are quantised, but its input is not, with one scale in 8 bits")
-            weights, bias = dequantised_constant(node.inputs[1]), self._bias(operand(node, 2))
+            source, weights, bias = found, dequantised_constant(node.inputs[1]), self._bias(operand(node, 2))
         if weights.values.ndim < 2 or weights.scales.size != weights.scales.shape[output_axis]:
             raise LeftAlone("its weights do not have one scale for each output")
         try:
@@ -189,7 +189,7 @@ class LayerReader:
         return longer.then(longer.end, sums=None) if is_redundant else longer
 
     def _with_quantised_add(self, layer: Layer) -> Layer | None:
-        if extension(node := self._next_node(layer)) != "QLinearAdd":
+        if not (node := self._next_node(layer)) or extension(node) != "QLinearAdd":
             return None
         place = 0 if node.inputs[0] is layer.end.outputs[0] else 3
         own, other, result = (steps_at(node, at, layer.dtype) for at in (place + 1, 4 - place, 6))

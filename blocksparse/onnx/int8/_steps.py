@@ -47,7 +47,7 @@ def rounding_of(node: ir.Node | None) -> Steps | None:
 
 def widening_of(node: ir.Node | None) -> Steps | None:
     """Of a `DequantizeLinear`."""
-    if operator(node) != "DequantizeLinear" or attribute(node, "output_dtype", 0) not in (0, ir.DataType.FLOAT):
+    if node is None or operator(node) != "DequantizeLinear" or not _gives_float32(node):
         return None
     rounding = rounding_of(node.inputs[0].producer())
     return steps_at(node, 1, rounding.dtype if rounding else node.inputs[0].dtype)
@@ -72,10 +72,14 @@ def find_grids(graph: ir.Graph) -> dict[ir.Value, Quantized]:
 
 def zero_padding(node: ir.Node | None, rank: int) -> list[tuple[int, int]] | None:
     """The sides of each image axis, for a `Pad` that adds only zeros, and only there."""
-    if operator(node) != "Pad" or attribute(node, "mode", "constant") != "constant":
+    if node is None or operator(node) != "Pad" or attribute(node, "mode", "constant") != "constant":
         return None
     pads = pads_of(node, rank) if not operand(node, 2) or scalar(node.inputs[2]) == 0 else None
     return pads[2:] if pads and not np.any(pads[:2]) and np.min(pads) >= 0 else None
+
+
+def _gives_float32(widening: ir.Node) -> bool:
+    return attribute(widening, "output_dtype", 0) in (0, ir.DataType.FLOAT)
 
 
 def _only_repeats(resize: ir.Node) -> bool:
@@ -105,7 +109,7 @@ def integers_at(node: ir.Node, place: int, axis: int) -> Integers:
 def dequantised_constant(value: ir.Value) -> Integers:
     """Of the result of a `DequantizeLinear`."""
     node = value.producer()
-    if attribute(node, "output_dtype", 0) not in (0, ir.DataType.FLOAT):
+    if not _gives_float32(node):
         raise LeftAlone("it is not in float32")
     return integers_at(node, 0, attribute(node, "axis", 1))
 

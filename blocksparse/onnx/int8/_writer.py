@@ -154,7 +154,7 @@ class _Writer:
         inputs, result, is_concat = self._inputs[node], node.outputs[0], node.op_type.endswith("Concat")
         images = [value for value in inputs if value is not None and not is_constant(value)]
         widths = [self._channels(value, first) for value in images]
-        if any(constant(value).size != 1 for value in inputs if is_constant(value)) or None in widths:
+        if any(array.size != 1 for array in map(constant, inputs) if array is not None) or None in widths:
             return []
         if is_concat:
             takes_constants = len(images) != (len(inputs) // 3 if extension(node) else len(inputs))
