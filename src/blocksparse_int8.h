@@ -22,6 +22,10 @@ BS_API bs_status bs_int8_from_quads(const bs_tensor* quads, const bs_tensor* ima
 BS_API bs_status bs_int8_max_pool(const bs_window* window, const bs_tensor* source, bs_tensor* result,
                                   const bs_threads* threads);
 
+/* result[i] = table[source[i]], with a table of 256 bytes. The result is the source, or does not overlap it. */
+BS_API bs_status bs_int8_look_up(const uint8_t* table, const bs_tensor* source, const bs_tensor* result,
+                                 const bs_threads* threads);
+
 /* The int8 kernels are "avx512-vnni", "avx-vnni", "avx2", "arm-dot" and "portable". All give the same sums. The default
  * is the environment's BLOCKSPARSE_INT8_ISA, or else the best that the processor has. */
 BS_API const char* bs_int8_available_isas(void);      /* separated by spaces, best first */

@@ -11,7 +11,7 @@ from ._kernel import Kernel
 from ._layouts import channels_last_tensors, takes_any_layout
 from ._nodes import ROLES, Activation, Add, Affine, Convolution, Node, Opaque, Padding, Tensor, Transposition
 from ._regions import Regions, choose_regions
-from ._times import int8_gain, int8_time
+from ._times import Int8Work, int8_gain, int8_time
 from ._zeros import find_any_zeros, find_zeros
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "Affine",
     "Convolution",
     "Graph",
+    "Int8Work",
     "Kernel",
     "Node",
     "Opaque",

@@ -56,26 +56,42 @@ _UNFOLDING = 12.0  # for each element of that matrix
 
 # In int8, for each vector of positions. Our kernels' vectors run along the positions, and the runtime's do not.
 _INT8_LANES = 8
-_INT8_BLOCK, _INT8_RESULT, _INT8_FEED = 12.0, 46.0, 18.0  # a feed is four inputs at one tap
-_INT8_RUNTIME_PRODUCT, _INT8_RUNTIME_WEIGHT, _INT8_CROSSING = 0.45, 1.0, 6.0
+_INT8_BLOCK, _INT8_RESULT, _INT8_FEED = 14.0, 46.0, 24.0  # a feed is four inputs at one tap
+_INT8_WEIGHT_SIZES, _INT8_SLOWDOWNS = (15, 30, 64), (0.95, 1.05, 1.25)  # large weights fill the 16-bit sums sooner
+_INT8_RUNTIME_BLOCK, _INT8_RUNTIME_RESULT = 14.7, 126.0
+_INT8_PASS, _INT8_CROSSING = 80.0, 100.0  # of an element-wise node; and out of our layout and back, less the runtime's
+_INT8_RUNTIME_WEIGHT = 1.0  # once in a call
+
+
+class Int8Work(NamedTuple):
+    blocks: QuadBlocks
+    dense_weights: int
+    positions: float
+    passes_saved: int  # the runtime's element-wise nodes that it stands for
+    crosses: bool  # whether its result is wanted in another layout
+
+    @property
+    def fills_vectors(self) -> bool:
+        return self.positions >= _INT8_LANES
 
 
 def int8_time(blocks: float, outputs: int, feeds: int, positions: float) -> float:
     """Of one of our int8 layers."""
     vectors = math.ceil(positions / _INT8_LANES)
-    return vectors * (_INT8_BLOCK * blocks + _INT8_RESULT * outputs + _INT8_FEED * feeds) + _INT8_BLOCK * blocks
+    return vectors * (_INT8_BLOCK * blocks + _INT8_RESULT * outputs + _INT8_FEED * feeds) + _INT8_BLOCK * blocks / 2
 
 
-def int8_gain(blocks: QuadBlocks, dense_weights: int, positions: float, is_product: bool) -> float:
-    """The time saved on the runtime's int8 layer.
-
-    A convolution that fills our vectors always gains, since the runtime too would change the layout for it.
-    """
-    if positions >= _INT8_LANES and not is_product:
-        return math.inf
-    ours = int8_time(len(blocks.quads), blocks.out_channels, blocks.feed_count, positions)
-    crossings = 2 * _RUNTIME.call + _INT8_CROSSING * positions * (blocks.in_channels + blocks.out_channels)
-    return dense_weights * (_INT8_RUNTIME_WEIGHT + _INT8_RUNTIME_PRODUCT * positions) - ours - crossings * is_product
+def int8_gain(work: Int8Work) -> float:
+    """The time saved on the runtime's int8 layer."""
+    blocks, vectors = work.blocks, work.positions / _INT8_LANES
+    size = np.abs(blocks.weights, dtype=np.int16).mean() if len(blocks.quads) else 0
+    count = len(blocks.quads) * float(np.interp(size, _INT8_WEIGHT_SIZES, _INT8_SLOWDOWNS))
+    ours = int8_time(count, blocks.out_channels, blocks.feed_count, work.positions)
+    ours += work.crosses * (_RUNTIME.call + _INT8_CROSSING * vectors * (blocks.in_channels + blocks.out_channels) / 2)
+    # The runtime too spends a whole block on a weight of a depthwise layer.
+    dense = max(work.dense_weights / 4, min(work.dense_weights, blocks.out_channels * blocks.tap_count) * 1.6)
+    results = (_INT8_RUNTIME_RESULT + _INT8_PASS * work.passes_saved) * blocks.out_channels
+    return vectors * (_INT8_RUNTIME_BLOCK * dense + results) + _INT8_RUNTIME_WEIGHT * work.dense_weights - ours
 
 
 def crossing_time(size: int) -> float:

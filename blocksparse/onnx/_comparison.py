@@ -20,7 +20,9 @@ from ._session import InferenceSession
 Feeds = dict[str, Any]
 
 _TOLERANCE = 2e-3  # of an output's norm: a deep network magnifies rounding errors a thousandfold
-_INT8_TOLERANCE = 0.1  # a sum that rounds the other way moves by a whole step, and moves others in each later layer
+# In int8, one value that rounds the other way moves others in every later layer. How far that goes in a model shows
+# when its inputs are nudged by so much of their size.
+_NUDGE, _LEAST_INT8_TOLERANCE = 1e-3, 0.02
 _TURN_SECONDS = 0.2
 _LEAST_TURNS = 3
 _PROFILED_RUNS = 5
@@ -31,11 +33,11 @@ class Comparison:
     difference: float  # the largest among the outputs, as a share of the original's norm
     stock_seconds: float = float("nan")
     seconds: float = float("nan")
-    is_quantised: bool = False
+    tolerance: float = _TOLERANCE
 
     @property
     def agrees(self) -> bool:
-        return self.difference <= (_INT8_TOLERANCE if self.is_quantised else _TOLERANCE)
+        return self.difference <= self.tolerance
 
     @property
     def speedup(self) -> float:
@@ -91,16 +93,24 @@ def compare(stock: Model | None, compiled: Model, feeds: Feeds, threads: int | N
     models = [model for model in (stock, compiled) if model is not None]
     sessions = [_session(model, threads) for model in models]
     outline = models[0] if isinstance(models[0], onnx.ModelProto) else load(models[0], weights=False)
-    is_quantised = any(node.op_type in ("DequantizeLinear", "QLinearConv") for node in outline.graph.node)
-    checked = (_session(model, threads, is_exact=True) for model in models) if is_quantised else sessions
+    kinds, tolerance = {node.op_type for node in outline.graph.node}, _TOLERANCE
+    checked = sessions
+    if kinds & {"DequantizeLinear", "QLinearConv"}:
+        checked = [_exact_session(model, threads, "QLinearConv" in kinds) for model in models]
     outputs = [session.run(None, feeds) for session in checked]
     difference = max(map(_difference, outputs[0], outputs[-1]))
+    if checked is not sessions:
+        nudged = {
+            name: own * own.dtype.type(1 + _NUDGE) if own.dtype.kind == "f" else own for name, own in feeds.items()
+        }
+        tolerance = max(_LEAST_INT8_TOLERANCE, 2 * max(map(_difference, outputs[0], checked[0].run(None, nudged))))
+    del checked
     times, end = [list[float]() for _ in sessions], time.perf_counter() + seconds
     while seconds and (time.perf_counter() < end or len(times[0]) < _LEAST_TURNS):
         for session, own in zip(sessions, times, strict=True):
             own.append(_turn(session, feeds, min(_TURN_SECONDS, seconds / 6)))
     medians = [statistics.median(own or [float("nan")]) for own in times]
-    return Comparison(difference, medians[0] if stock is not None else float("nan"), medians[-1], is_quantised)
+    return Comparison(difference, medians[0] if stock is not None else float("nan"), medians[-1], tolerance)
 
 
 def node_times(model: Model, feeds: Feeds, threads: int | None) -> list[NodeTime]:
@@ -124,16 +134,22 @@ def node_times(model: Model, feeds: Feeds, threads: int | None) -> list[NodeTime
     return sorted(found, key=lambda own: -own.seconds)
 
 
-def _session(model: Model, threads: int | None, is_exact: bool = False, **settings: Any) -> InferenceSession:
+def _session(model: Model, threads: int | None, entries: Sequence[str] = (), **settings: Any) -> InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads or 0, 4  # errors come as exceptions
     # Or the threads of one session would go on spinning in the turn of the next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    # Without VNNI, the runtime's quicker int8 kernels saturate.
-    options.add_session_config_entry("session.x64quantprecision", str(int(is_exact)))
+    for entry in ("session.force_spinning_stop", *entries):
+        options.add_session_config_entry(entry, "1")
     for name, value in settings.items():
         setattr(options, name, value)
     return InferenceSession(model, options)
+
+
+def _exact_session(model: Model, threads: int | None, is_fused: bool) -> InferenceSession:
+    """Of a quantised model. Without VNNI, the runtime's usual int8 kernels saturate."""
+    if is_fused:
+        return _session(model, threads, ["session.x64quantprecision"])
+    return _session(model, threads, graph_optimization_level=onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL)
 
 
 def _turn(session: InferenceSession, feeds: Feeds, seconds: float) -> float:

@@ -52,7 +52,7 @@ def checked(model, force=True, tolerance=0, **sizes):
     feeds = feeds_of(model, **sizes)
     wanted = session(model, optimizes=False).run(None, feeds)
     assert any(len(np.unique(want)) > 2 or not want.size for want in wanted)
-    optimizes = "Add" not in operators(fast)  # the runtime's fused add rounds halves in another way
+    optimizes = not {"Add", "Mul"} & {*operators(fast).split()}  # fused, the runtime's round halves in another way
     for want, got in zip(wanted, session(fast, optimizes, threads=2).run(None, feeds), strict=True):
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance, strict=True)
     return fast, report
@@ -149,6 +149,7 @@ def random_step(b, x, other):
         lambda: b.Max(*either),
         lambda: b.Sub(*either),
         lambda: b.Neg(b.Relu(x)),
+        lambda: b.Mul(x, b.pair(b.Sigmoid(x))),
         lambda: b.MaxPool(x, kernel_shape=[2, 3], auto_pad="SAME_LOWER"),
         lambda: b.Slice(b.Concat(*either, axis=2), [0], [99], [2], [2]),
         lambda: halves(int(b.rng.choice([3, 4]))),
@@ -166,6 +167,15 @@ def test_random_graphs(seed):
         tensors.append(random_step(b, tensors[-1], tensors[b.rng.integers(len(tensors) - 1)]))
     inner = [node.output[0] for node in b.nodes[2:] if node.op_type in ("Conv", "Add")]
     checked(b.model(*dict.fromkeys([tensors[-1], str(b.rng.choice(inner))])), n=2)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_an_activation_in_rounded_pieces_is_one_table(dtype):
+    b = QuantisedBuilder(dtype=dtype, x=[2, 8, 61, 67])
+    x = b.pair(b.Mul(b.layer(b.pair("x")), 4.0), b.steps(STEP))
+    three = b.DequantizeLinear(dtype(96), np.float32(1 / 32))
+    y = b.pair(b.Mul(x, b.pair(b.Tanh(b.pair(b.Add(x, three))))))
+    assert operators(checked(b.model(b.layer(y)))[0]) == "QuantizeLinear TOQUADS QUADCONV QUADLOOKUP QUADCONVTOFLOAT"
 
 
 @pytest.mark.parametrize("shape", [(20, 10), (2, 9, 10)])
@@ -236,7 +246,7 @@ def test_files_of_the_runtimes_quantiser(form, kind, tmp_path):
     step = numpy_helper.to_array(
         next(own for own in quantised.graph.initializer if own.name == quantised.graph.node[-1].input[1])
     )
-    fast, report = checked(quantised, force=False, tolerance=2.01 * step, n=4)
+    fast, report = checked(quantised, tolerance=2.01 * step, n=4)
     assert report.converted == 5 and operators(fast).count("QUADS") == 2
 
 

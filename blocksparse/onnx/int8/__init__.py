@@ -2,11 +2,12 @@
 
 import onnx_ir as ir
 
-from ...graph import int8_gain
 from ...pruning import LayerReport
 from .._layers import QUANTISED, LeftAlone, name_of
 from .._reader import Reader
+from ._choice import chosen
 from ._layers import Layer, LayerReader
+from ._lookups import find_lookups
 from ._writer import write
 
 __all__ = ["convert"]
@@ -17,35 +18,27 @@ def convert(reader: Reader, force: bool) -> dict[ir.Node, LayerReport]:
     nodes = [node for node in reader.layers if reader.reasons.get(node) == QUANTISED]
     if not nodes:
         return {}
-    layer_reader, layers, rows = LayerReader(reader), list[Layer](), {}
+    layer_reader, layers, rows = LayerReader(reader), dict[ir.Node, Layer](), {}
     for node in nodes:
         try:
-            layer = layer_reader.read(node)
+            layers[node] = layer_reader.read(node)
         except LeftAlone as reason:
             rows[node] = LayerReport(name_of(node), 1, 1.0, None, None, str(reason))
-            continue
-        rows[node] = _row(layer)
-        if force or _gains(layer, reader):
-            layer_reader.claim(layer)
-            layers.append(layer)
-        else:
-            row, reason = rows[node], "the runtime is as fast"
-            rows[node] = LayerReport(row.name, row.density, 1.0, row.flops_before, row.flops_before, reason)
-    if layers:
-        write(reader, layer_reader.grids, layers)
+    lookups = find_lookups(reader.model.graph, {layer.end.outputs[0] for layer in layers.values()})
+    converted = list(layers.values()) if force else chosen(list(layers.values()), lookups, reader.shapes)
+    ends = {layer.end for layer in converted}
+    rows |= {node: _row(layer, layer.end in ends) for node, layer in layers.items()}
+    if converted:
+        write(reader, layer_reader.grids, lookups, converted)
     return rows
 
 
-def _gains(layer: Layer, reader: Reader) -> bool:
-    blocks = layer.convolution.blocks
-    positions = reader.shapes.typical_size(layer.end.outputs[0]) / blocks.out_channels
-    return int8_gain(blocks, layer.dense_weights, positions, is_product=layer.channels_last) > 0
-
-
-def _row(layer: Layer) -> LayerReport:
+def _row(layer: Layer, is_converted: bool) -> LayerReport:
     blocks = layer.convolution.blocks
     kept = min(blocks.weights.size, layer.dense_weights)  # the blocks of a depthwise layer are mostly spare
     before, after = (layer.positions and 2 * layer.positions * own for own in (layer.dense_weights, kept))
     folded = tuple(node.name for node in layer.taken.values())
     density = kept / (blocks.in_channels * blocks.out_channels * blocks.tap_count)
+    if not is_converted:
+        return LayerReport(layer.name, density, 1.0, before, before, "the runtime is as fast")
     return LayerReport(layer.name, density, 1.0, before, after, folded=folded, fused=tuple(layer.taken))

@@ -70,11 +70,9 @@ class LayerReader:
         while isinstance(after := self._next(layer), Affine) and (folded := self._with_affine(layer, after)):
             layer = folded
         layer = self._with_rounding(layer)
-        return self._with_late_clamp(self._with_rest(layer))
-
-    def claim(self, layer: Layer) -> None:
-        """An add has two terms, and only one of them can take it in."""
-        self._claimed.update(layer.taken.values())
+        layer = self._with_late_clamp(self._with_rest(layer))
+        self._claimed.update(layer.taken.values())  # an add has two terms, and only one of them can take it in
+        return layer
 
     def _bare(self, node: ir.Node) -> Layer:
         if node.op_type not in ("Conv", "QLinearConv", *PRODUCTS):

@@ -66,3 +66,8 @@ def from_quads(x: ir.Value, channels: int, channels_last: bool, dtype: ir.DataTy
 
 def max_pool(x: ir.Value, geometry: Geometry, *, name: str) -> ir.Node:
     return make_node("QuadMaxPool", [x], geometry.attributes(), name, ir.DataType.UINT8)
+
+
+def lookup(x: ir.Value, table: NDArray[np.uint8], *, name: str) -> ir.Node:
+    """The caller adds its second input to the graph's initializers."""
+    return make_node("QuadLookup", [x, vector(f"{name}.Table", table, np.uint8)], {}, name, ir.DataType.UINT8)

@@ -12,6 +12,7 @@ from .._shapes import pads_of
 from .._values import attribute, constant, operand, operator, scalar
 
 EIGHT_BITS = (ir.DataType.UINT8, ir.DataType.INT8)
+QUANTISED_ELEMENTWISE = ("QLinearAdd", "QLinearMul", "QLinearSigmoid", "QLinearLeakyRelu")  # the runtime's own
 # Each element of their results is one of their first input's.
 _SELECTING = ("MaxPool", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Identity")
 

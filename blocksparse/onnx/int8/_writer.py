@@ -19,11 +19,11 @@ from .._reader import Reader
 from .._values import ELEMENTWISE, attribute, constant, extension, has_disputed_padding, is_constant, operator
 from . import _operators
 from ._layers import Layer, Operand
-from ._steps import EIGHT_BITS, rounding_of, widening_of
+from ._lookups import Lookup
+from ._steps import EIGHT_BITS, QUANTISED_ELEMENTWISE, rounding_of, widening_of
 
 _FLOAT = ir.DataType.FLOAT
 _ARITHMETIC = ELEMENTWISE - {"Where", "Greater", "Less", "GreaterOrEqual", "LessOrEqual"}
-_QUANTISED_ELEMENTWISE = ("QLinearAdd", "QLinearMul", "QLinearSigmoid", "QLinearLeakyRelu")
 
 
 class _Twin(NamedTuple):
@@ -35,15 +35,18 @@ class _Twin(NamedTuple):
     steps: Quantized | None = None  # if that is in float32, and the quads are not
 
 
-def write(reader: Reader, grids: Mapping[ir.Value, Quantized], layers: Sequence[Layer]) -> None:
-    _Writer(reader, grids).write(layers)
+def write(
+    reader: Reader, grids: Mapping[ir.Value, Quantized], lookups: Mapping[ir.Value, Lookup], layers: Sequence[Layer]
+) -> None:
+    _Writer(reader, grids, lookups).write(layers)
 
 
 class _Writer:
-    def __init__(self, reader: Reader, grids: Mapping[ir.Value, Quantized]) -> None:
+    def __init__(self, reader: Reader, grids: Mapping[ir.Value, Quantized], lookups: Mapping[ir.Value, Lookup]) -> None:
         self._model, self._shapes, self._editor, self._grids = reader.model, reader.shapes, Editor(reader.model), grids
         # Every lookup is by the values that the model had, so each node's inputs are noted before any is replaced.
         self._inputs = {node: tuple(node.inputs) for node in self._model.graph}
+        self._lookups = lookups
         self._twins: dict[ir.Value, _Twin] = {}
         self._entered: dict[tuple[ir.Value, bool], ir.Value] = {}  # quads that are made from their originals
 
@@ -51,7 +54,7 @@ class _Writer:
         ends = {layer.end: layer for layer in layers}
         for node in self._inputs:
             self._editor.place = node
-            twins = self._write_layer(ends[node]) if node in ends else self._follow(node)
+            twins = self._write_layer(ends[node]) if node in ends else self._look_up(node) or self._follow(node)
             for value, twin in zip(node.outputs, twins, strict=False):
                 self._adopt(value, twin)
         self._editor.remove_unused()
@@ -115,13 +118,25 @@ class _Writer:
     def _floats(self, twin: _Twin) -> ir.Value:
         return self._editor.apply("DequantizeLinear", twin.quads, *_arrays(twin.steps)) if twin.steps else twin.quads
 
+    def _look_up(self, node: ir.Node) -> list[_Twin]:
+        own = self._lookups.get(node.outputs[0])
+        if not own or not (twin := self._twins.get(own.source)):
+            return []
+        if (own.table == np.arange(len(own.table))).all():
+            return [twin._replace(dtype=own.dtype)]
+        new = _operators.lookup(
+            twin.quads, own.table, name=self._editor.new_name(f"{node.name or 'blocksparse'}.lookup")
+        )
+        self._editor.add_initializer(new.inputs[1])
+        return [twin._replace(quads=self._editor.insert(new), dtype=own.dtype)]
+
     def _follow(self, node: ir.Node) -> list[_Twin]:
         """The twins of a node's results, if it can work on those of its inputs."""
         kind, inputs = operator(node), self._inputs[node]
         first = next((self._twins[value] for value in inputs if value in self._twins), None)
         if first is None:
             return []
-        if kind in _ARITHMETIC or kind == "Concat" or extension(node) in (*_QUANTISED_ELEMENTWISE, "QLinearConcat"):
+        if kind in _ARITHMETIC or kind == "Concat" or extension(node) in (*QUANTISED_ELEMENTWISE, "QLinearConcat"):
             return self._follow_joint(node, first)
         if self._twins.get(inputs[0]) is not first:
             return []

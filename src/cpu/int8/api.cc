@@ -126,6 +126,30 @@ bs_status bs_int8_max_pool(const bs_window* given, const bs_tensor* source, bs_t
   });
 }
 
+bs_status bs_int8_look_up(const uint8_t* table, const bs_tensor* source, const bs_tensor* result,
+                          const bs_threads* threads) {
+  return guarded([&] {
+    require(table && source && result && threads, "table, source, result or threads is null");
+    check_threads(*threads);
+    const QuadImages images("the input", *source);
+    require_like("the result", *result, *source);
+    require_data("the input", *source, kQuad), require_data("the result", *result, kQuad);
+    require(source->data == result->data || !overlap(*source, *result),
+            "the result must not overlap the input in part");
+    const Kernels& kernels = current_kernels();
+    const int workers = workers_for_bytes(*threads, element_count(*source));
+    // Each thread takes the pixels that it has in a convolution.
+    const int64_t pixels = images.batch * images.size[0] * images.size[1] * images.size[2];
+    run_tasks(workers > 1 ? threads : nullptr, workers, workers, [&](int, int64_t task) {
+      const int64_t first = part_start(pixels, workers, task), count = part_start(pixels, workers, task + 1) - first;
+      for (int64_t at = kQuad * first, quad = 0; quad < images.quads; ++quad, at += kQuad * pixels) {
+        kernels.look_up(table, static_cast<const uint8_t*>(source->data) + at, static_cast<uint8_t*>(result->data) + at,
+                        kQuad * count);
+      }
+    });
+  });
+}
+
 const char* bs_int8_available_isas() { return available_names().c_str(); }
 
 bs_status bs_int8_force_isa(const char* name) {

@@ -140,7 +140,7 @@ std::string Convolution::explain(const bs_call& call) const {
       checked.prepared->is_by_quad
           ? "depthwise"
           : join(tables_->feeds.size(), " blocks, as ", common, " feeds of four outputs, ", counts[kFour], " fours, ",
-                 counts[kPair], " pairs, ", counts[kCentredPair], " centred pairs and ", counts[kSingle], " singles");
+                 counts[kPair], " pairs, ", counts[kLargePair], " large pairs and ", counts[kSingle], " singles");
   return join("int8 on ", checked.kernels.name, ": ", blocks, "; ", checked.sweep.describe());
 }
 

@@ -66,31 +66,30 @@ uint32_t Grouper::flush(std::vector<uint32_t>& weights, std::vector<uint16_t>& o
   if (merges_) std::sort(waiting_.begin(), waiting_.end(), [](auto& a, auto& b) { return a.size > b.size; });
   take_groups<4>(waiting_, grouped_[kFour], left_, [](Load load) { return is_safe(load); });
   take_groups<2>(waiting_, grouped_[kPair], left_, [](Load load) { return is_safe(load); });
-  if (merges_) take_groups<2>(waiting_, grouped_[kCentredPair], left_, is_safe_if_centred);
-  for (const Block& block : waiting_) {
-    grouped_[is_safe(block.load) ? kSingle : kCentredPair].push_back(block);
-    if (!is_safe(block.load)) grouped_[kCentredPair].push_back({});
-  }
-  waiting_.clear();
+  if (merges_) take_groups<2>(waiting_, grouped_[kLargePair], left_, is_safe_if_centred);
+  grouped_[kSingle].swap(waiting_);
 
   uint32_t start = 0;
   for (int kind = 0; kind < kGroupKinds; ++kind) {
+    const size_t size = kGroupBlocks[kind];
+    const bool is_centred = merges_ && kind >= kLargePair;
     Blocks& blocks = grouped_[kind];
-    counts[kind] = blocks.size() / kGroupBlocks[kind];
-    for (size_t i = 0; i < blocks.size() && kind != kCentredPair; ++i) {
-      weights.push_back(word_of(blocks[i].weights)), offsets.push_back(blocks[i].offset);
-    }
-    // As a signed byte, x ^ 0x80 is x - 128, and x ^ 0x7F is 127 - x.
-    for (size_t i = 0; i < blocks.size() && kind == kCentredPair; i += 2) {
-      uint32_t words[4] = {};
-      for (int place = 0; place < 2 * kQuad; ++place) {
-        const int weight = blocks[i + place / kQuad].weights[place % kQuad], shift = place % kQuad * 8;
-        words[place / kQuad] |= uint32_t(std::abs(weight)) << shift;
-        words[2 + place / kQuad] |= (weight < 0 ? 0x7Fu : 0x80u) << shift;
+    counts[kind] = blocks.size() / size;
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      offsets.push_back(blocks[i].offset);
+      if (!is_centred) {
+        weights.push_back(word_of(blocks[i].weights));
+        continue;
+      }
+      if (i % size == 0) weights.resize(weights.size() + 2 * size);
+      uint32_t* sizes = &weights.back() + 1 - 2 * size + i % size;
+      for (int lane = 0; lane < kQuad; ++lane) {
+        // As a signed byte, x ^ 0x80 is x - 128, and x ^ 0x7F is 127 - x.
+        const int weight = blocks[i].weights[lane];
+        sizes[0] |= uint32_t(std::abs(weight)) << 8 * lane;
+        sizes[size] |= (weight < 0 ? 0x7Fu : 0x80u) << 8 * lane;
         start += weight * (weight < 0 ? 127 : 128);
       }
-      weights.insert(weights.end(), words, words + 4);
-      offsets.insert(offsets.end(), {blocks[i].offset, blocks[i + 1].offset});
     }
     blocks.clear();
   }

@@ -32,10 +32,10 @@ struct Gather {
 };
 
 // An output's blocks in one chunk come in *groups* of these kinds, in this order. AVX2 adds a group's products in 16
-// bits, and widens them once: the packer has made sure that no image can saturate them. It alone has *centred* pairs,
-// for large weights. Their pixels are signed, and are flipped where a weight is negative, so the same 16 bits hold
-// twice as much. Such a group has four words: the sizes of its two blocks' weights, and then their flips.
-enum GroupKind { kFour, kPair, kCentredPair, kSingle, kGroupKinds };
+// bits, and widens them once: the packer has made sure that no image can saturate them. For large weights it *centres*
+// the last two kinds. Their pixels are signed, and are flipped where a weight is negative, so the same 16 bits hold
+// twice as much. Such a group has the sizes of its blocks' weights, and then their flips.
+enum GroupKind { kFour, kPair, kLargePair, kSingle, kGroupKinds };
 constexpr int kGroupBlocks[kGroupKinds] = {4, 2, 2, 1};
 
 // The work of four neighbouring outputs on one chunk.
@@ -102,7 +102,8 @@ struct Kernels {
   void (*multiply)(const Tile&);
   // The visits' quads are those of the rows, in order. Weights are [tap or pair of taps][channel].
   void (*multiply_depthwise)(const Tile&);
-  void (*take_largest)(const Tile&);  // likewise
+  void (*take_largest)(const Tile&);                                                       // likewise
+  void (*look_up)(const uint8_t* table, const uint8_t* from, uint8_t* to, int64_t count);  // which may be in place
   // Between `count` pixels of up to four channels, `pitch` bytes apart, and their quads. `flip` is xored into each.
   void (*interleave)(const uint8_t* channels, int64_t pitch, int32_t present, uint32_t flip, uint32_t* quads,
                      int64_t count);

@@ -26,7 +26,7 @@ struct Packing : Schedule {
   std::vector<uint32_t> weights;
   std::vector<uint16_t> offsets;
   std::vector<int32_t> totals;   // of each output's weights
-  std::vector<uint32_t> starts;  // of each output's sum, which make up for its centred pairs
+  std::vector<uint32_t> starts;  // of each output's sum, which make up for its centred groups
 };
 
 }  // namespace blocksparse::cpu::int8

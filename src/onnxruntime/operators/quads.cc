@@ -1,4 +1,5 @@
-// ToQuads and FromQuads, between ONNX's 8-bit tensors and the layout of the int8 kernels, and a MaxPool in that layout.
+// ToQuads and FromQuads, between ONNX's 8-bit tensors and the layout of the int8 kernels. In that layout, a MaxPool,
+// and QuadLookup(X, Table) = Table[X].
 #include "onnxruntime/quads.h"
 
 #include "blocksparse_int8.h"
@@ -84,6 +85,24 @@ class QuadMaxPool final : public Kernel {
   const Geometry geometry_;
 };
 
+class QuadLookup final : public Kernel {
+ public:
+  explicit QuadLookup(const Node& node) : table_(node.constant(1, "Table")) {
+    require(table_.shape == Shape{256}, "Table must have the shape (256), got ", to_text(table_.shape));
+  }
+
+  void run(const Run& run) const override {
+    const Tensor x = run.input(0);
+    const bs_tensor source = x.for_core(BS_UINT8), result = run.output(x.shape).for_core(BS_UINT8);
+    check(bs_int8_look_up(table_.as<uint8_t>(), &source, &result, &run.threads));
+  }
+
+ private:
+  const Tensor table_;
+};
+
+const Registration kQuadLookup(
+    {"QuadLookup", /*format_version=*/1, {{kUint8}, {kUint8}}, kUint8, make_kernel<QuadLookup>, may_overwrite<0>});
 const Registration kToQuads({"ToQuads", /*format_version=*/1, {{kAnyType}}, kUint8, make_kernel<ToQuads>});
 const Registration kFromQuads(
     {"FromQuads", /*format_version=*/1, {{kUint8}}, kUint8, make_kernel<FromQuads<BS_UINT8>>});

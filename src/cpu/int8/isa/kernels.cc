@@ -92,7 +92,8 @@ constexpr int kSets = kHasDot && kVectors <= 4 ? 2 : 1;
 template <GroupKind kKind, int kVectors>
 BS_INLINE void add_groups(Words (*sums)[kVectors], const char* rows, const uint16_t* counts, const uint32_t*& weights,
                           const uint16_t*& offsets) {
-  constexpr int kBlocks = kGroupBlocks[kKind], kWords = kKind == kCentredPair ? 2 * kBlocks : kBlocks;
+  constexpr bool kIsCentred = kMerges && kKind >= kLargePair;
+  constexpr int kBlocks = kGroupBlocks[kKind], kWords = kIsCentred ? 2 * kBlocks : kBlocks;
   constexpr int kUsedSets = smaller(kSets<kVectors>, kBlocks), kShare = kBlocks / kUsedSets;
   for (int32_t count = counts[kKind]; count > 0; --count, weights += kWords, offsets += kBlocks) {
     const char* starts[kBlocks];
@@ -101,8 +102,8 @@ BS_INLINE void add_groups(Words (*sums)[kVectors], const char* rows, const uint1
     BS_UNROLL for (int i = 0; i < kWords; ++i) broadcast[i] = in_register(all(weights[i]));
     BS_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       BS_UNROLL for (int set = 0; set < kUsedSets; ++set) {
-        sums[set][vector] = add_group<kShare, kKind == kCentredPair>(sums[set][vector], starts + set * kShare,
-                                                                     vector * kVectorBytes, broadcast + set * kShare);
+        sums[set][vector] = add_group<kShare, kIsCentred>(sums[set][vector], starts + set * kShare,
+                                                          vector * kVectorBytes, broadcast + set * kShare);
       }
     }
   }
@@ -126,7 +127,7 @@ void add_products(const Tile& tile, const Visit& visit, int32_t* quad_sums, int3
     }
     add_groups<kFour>(sums, rows, visit.groups[channel], weights, offsets);
     add_groups<kPair>(sums, rows, visit.groups[channel], weights, offsets);
-    if constexpr (kMerges) add_groups<kCentredPair>(sums, rows, visit.groups[channel], weights, offsets);
+    if constexpr (kMerges) add_groups<kLargePair>(sums, rows, visit.groups[channel], weights, offsets);
     add_groups<kSingle>(sums, rows, visit.groups[channel], weights, offsets);
     BS_UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       if (kSets<kVectors> > 1) sums[0][vector] += sums[kSets<kVectors> - 1][vector];
@@ -270,6 +271,29 @@ void take_largest(const Tile& tile) {
   }
 }
 
+void look_up(const uint8_t* table, const uint8_t* from, uint8_t* to, int64_t count) {
+  int64_t done = 0;
+#if defined(__AVX2__) && !defined(SIMDE_NO_NATIVE)
+  // A shuffle looks up 16 bytes, and gives zero for a negative index. So within each half of the table, an index that
+  // falls by 16 at a time meets the differences between its rows up to its own.
+  __m256i differences[16];
+  for (int row = 0; row < 16; ++row) {
+    const __m128i own = load_bytes<__m128i>(table + 16 * row);
+    differences[row] = _mm256_broadcastsi128_si256(row % 8 ? own ^ load_bytes<__m128i>(table + 16 * row - 16) : own);
+  }
+  for (; done + 32 <= count; done += 32) {
+    const __m256i bytes = load_bytes<__m256i>(from + done);
+    __m256i index = bytes & _mm256_set1_epi8(0x7F), low{}, high{};
+    BS_UNROLL for (int row = 0; row < 8; ++row) {
+      low ^= _mm256_shuffle_epi8(differences[row], index), high ^= _mm256_shuffle_epi8(differences[8 + row], index);
+      index = _mm256_sub_epi8(index, _mm256_set1_epi8(16));
+    }
+    store_bytes(to + done, _mm256_blendv_epi8(low, high, bytes));
+  }
+#endif
+  for (; done < count; ++done) to[done] = table[from[done]];
+}
+
 void interleave_channels(const uint8_t* channels, int64_t pitch, int32_t present, uint32_t flip, uint32_t* quads,
                          int64_t count) {
   using Bytes = VectorOf<uint8_t, 16>::Type;
@@ -317,6 +341,7 @@ const Kernels BS_INT8_ISA = {kName,
                              multiply,
                              multiply_depthwise,
                              take_largest,
+                             look_up,
                              interleave_channels,
                              deinterleave_channels};
 
