@@ -35,7 +35,7 @@ class _Function(NamedTuple):
     def table(self, opsets: dict[str, int]) -> NDArray[np.uint8]:
         """As the runtime computes the pieces one by one."""
         values = {self.source: ir.val("source", self.source_dtype, [256])}
-        nodes, constants = [], []
+        nodes, constants = list[ir.Node](), list[ir.Value]()
         for node in self.pieces:
             for value in (own for own in node.inputs if own is not None and own not in values):
                 scalar = ir.tensor(np.asarray(constant(value)).reshape(()))
@@ -57,7 +57,7 @@ class _Function(NamedTuple):
 
 def _flipped(values: NDArray[Any], dtype: ir.DataType) -> NDArray[Any]:
     """Between quads and the model's own values."""
-    return (values.view(np.uint8) ^ np.uint8(128 * (dtype == ir.DataType.INT8))).view(dtype.numpy())
+    return (values.view(np.uint8) ^ np.uint8(128)).view(np.int8) if dtype == ir.DataType.INT8 else values
 
 
 def find_lookups(graph: ir.Graph, starts: Collection[ir.Value]) -> dict[ir.Value, Lookup]:
