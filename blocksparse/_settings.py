@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from .core._algorithms import read_algorithm
 from .pruning import Pruning
 from .pruning._calibration import NARROW_BLOCK
+from .pruning._quads import INT8_BLOCK
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,21 @@ class Settings:
     algorithm: str
     verbose: bool
     return_report: bool
+    int8: bool = False
+    max_change: float | None = None
 
     def __post_init__(self) -> None:
-        if self.calibrates and self.density is None:
+        if not isinstance(self.int8, bool):
+            raise ValueError(f"int8 must be True or False, got {self.int8!r}")
+        if self.max_change is not None:
+            self._check_max_change(self.max_change)
+        if not self.calibrates and (self.int8 or self.max_change):
+            raise ValueError(
+                f"{'int8' if self.int8 else 'max_change'} needs calibration: give a few hundred real inputs"
+            )
+        if self.int8 and self.block is None:
+            object.__setattr__(self, "block", INT8_BLOCK)
+        if self.calibrates and self.density is None and not (self.int8 or self.max_change):
             raise ValueError("calibration needs a density: without one nothing is pruned")
         if self.fuse is None:
             object.__setattr__(self, "fuse", self.calibrates)
@@ -35,6 +49,14 @@ class Settings:
         read_algorithm(self.algorithm)
         for density in [None, *self.density.values()] if isinstance(self.density, Mapping) else [self.density]:
             self.pruning(density)
+
+    def _check_max_change(self, change: Any) -> None:
+        if isinstance(change, bool) or not isinstance(change, Real) or not 0 < float(change) < 1:
+            raise ValueError(f"max_change must be a number between 0 and 1, such as 0.1 for 10%, got {change!r}")
+        if self.density is not None:
+            raise ValueError("max_change chooses the density: give one of them, not both")
+        if self.scope == "layer":
+            raise ValueError('max_change spreads the density over the layers: leave scope="layer" out')
 
     @property
     def calibrates(self) -> bool:

@@ -13,10 +13,13 @@ from ._settings import Settings
 from .core import _layer_times
 from .graph import Graph, find_zeros, match_chains, order_channels
 from .pruning import Measurements, Report
-from .pruning._blocks import calibrate_blocks, choose_blocks
+from .pruning._blocks import CalibratedBlocks, choose_blocks
 from .pruning._measurements import hold_out
 from .pruning._network import Network
 from .pruning._samples import Array
+from .pruning._search import sparsest_within
+
+_OVER_MAX_CHANGE = "even the least change was more than max_change"
 
 
 class FrontEnd(ABC):
@@ -49,36 +52,57 @@ class FrontEnd(ABC):
     def notes(self, graph: Graph) -> list[str]:
         """What the report should say besides its rows."""
 
+    def prepare(self) -> None:
+        """Any long work that `graph` needs before it is pruned."""
+        return
+
+    def finish(self, graph: Graph) -> Graph:
+        """The passes between pruning and writing. They work on channel maps, which cannot hold int8 blocks."""
+        if (pruning := self.settings.pruning(None)).is_for_int8:
+            return graph
+        graph = match_chains(find_zeros(graph, pruning.block), converts=self.settings.fuse)
+        return order_channels(graph) if self.settings.fuse else graph
+
+    def report(self, graph: Graph, measured: Measurements | None) -> Report:
+        return Report.of(self.graph, graph, self.layers, self.settings.fuse, measured, self.notes(graph))
+
 
 def sparsify(model: FrontEnd) -> Any:
-    settings, graph = model.settings, model.graph
+    settings = model.settings
     with Progress(console=Console(stderr=True), disable=not settings.verbose, redirect_stdout=False) as progress:
-        task = progress.add_task("Sparsifying", total=(1 + settings.calibrates) * len(graph.convolutions) + 1)
-        graph = _prune(model, partial(progress.advance, task))
-        graph = match_chains(find_zeros(graph, settings.pruning(None).block), converts=settings.fuse)
-        sparse = model.write(graph := order_channels(graph) if settings.fuse else graph)
-        measured = model.measure(sparse, hold_out(model.samples)[1]) if settings.calibrates else None
+        task = progress.add_task("Sparsifying", total=(1 + settings.calibrates) * len(model.graph.convolutions) + 1)
+        sparse, report = _sparsified(model, partial(progress.advance, task))
         progress.update(task, total=1, completed=1)
-    report = Report.of(model.graph, graph, model.layers, settings.fuse, measured, model.notes(graph))
     if settings.verbose:
         print(report)
     return (sparse, report) if settings.return_report else sparse
 
 
-def _prune(model: FrontEnd, advance: Callable[[], Any]) -> Graph:
-    settings, graph = model.settings, model.graph
-    layers = sorted((own for own in graph.convolutions if own.kernel), key=lambda own: model.layers.index(own.origin))
-    if isinstance(settings.density, Mapping) and (unknown := settings.density.keys() - {own.name for own in layers}):
+def _sparsified(model: FrontEnd, advance: Callable[[], Any]) -> tuple[Any, Report]:
+    def written(graph: Graph) -> tuple[Any, Report]:
+        sparse = model.write(graph := model.finish(graph))
+        measured = model.measure(sparse, hold_out(model.samples)[1]) if settings.calibrates else None
+        return sparse, model.report(graph, measured)
+
+    settings, names = model.settings, {own.name for own in model.graph.convolutions if own.kernel}
+    if isinstance(settings.density, Mapping) and (unknown := settings.density.keys() - names):
         raise ValueError(f"density must name convolutions that can be pruned, got {sorted(unknown, key=str)}")
+    model.prepare()
+    graph = model.graph
+    layers = sorted((own for own in graph.convolutions if own.kernel), key=lambda own: model.layers.index(own.origin))
     shared = None if isinstance(settings.density, Mapping) or settings.scope == "layer" else settings.density
-    if settings.calibrates:
-        density = shared or {own: settings.density_of(own.name) or 1 for own in layers}
-        block = None if settings.block is None else settings.pruning(None).block
-        samples, running = hold_out(model.samples)[0], model.network()
-        return calibrate_blocks(
-            graph, running, layers, samples, density, block, settings.regroup, _layer_times, advance
-        )
-    for pool in [layers] if shared else [[own] for own in layers]:
-        if pool and (share := settings.density_of(pool[0].name)):
-            graph = choose_blocks(graph, pool, settings.pruning(share), advance, merges=settings.fuse)
-    return graph
+    if not settings.calibrates:
+        for pool in [layers] if shared else [[own] for own in layers]:
+            if pool and (share := settings.density_of(pool[0].name)):
+                graph = choose_blocks(graph, pool, settings.pruning(share), advance, merges=settings.fuse)
+        return written(graph)
+    pruning = settings.pruning(None)
+    block = settings.block if settings.block is None or pruning.is_for_int8 else pruning.block
+    with model.network() as network:
+        samples = hold_out(model.samples)[0]
+        blocks = CalibratedBlocks(graph, network, layers, samples, block, settings.regroup, _layer_times, advance)
+        if settings.max_change:
+            found = sparsest_within(settings.max_change, blocks.error_at, lambda own: written(blocks.pruned(own)))
+            return found or written(graph.replacing({own: own.left_alone(_OVER_MAX_CHANGE) for own in layers}))
+        graph = blocks.pruned(shared or {own: settings.density_of(own.name) or 1 for own in layers})
+    return written(graph)

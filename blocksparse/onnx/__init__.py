@@ -1,4 +1,4 @@
-"""Block-sparse convolution inside ONNX Runtime: `compile` a model, and run it in an `InferenceSession`."""
+"""Block-sparse convolution inside ONNX Runtime: `sparsify` a model, `compile` it, and run it."""
 
 from .._extras import naming_extras
 
@@ -7,5 +7,6 @@ with naming_extras():
     from ._files import save
     from ._report import CompileReport
     from ._session import InferenceSession, library_path
+    from ._sparsify import sparsify
 
-__all__ = ["CompileReport", "InferenceSession", "compile", "library_path", "save"]
+__all__ = ["CompileReport", "InferenceSession", "compile", "library_path", "save", "sparsify"]

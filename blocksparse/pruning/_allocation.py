@@ -7,14 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ..lut import ChannelMap
+from ._quads import INT8_BLOCK, Block
 from ._samples import Array
 from ._tiles import Tiles
 
 TRIAL_DENSITIES = (0.5, 0.25)
 # Between 0.7 and dense, no block is faster than the dense layer.
 _DENSITIES = np.linspace(0.05, 0.7, 66)
+# The int8 kernels gain from any block that goes. The first is the dense layer.
+QUAD_DENSITIES = np.append(1, np.linspace(0.05, 0.95, 91))
 # The budget is one of operations. With time alone as their price, ResNet-50's estimated error grows by a quarter.
 _TIME_SHARE = 0.4
+# The more blocks go, the less those that stay can make up for them.
+_LOSS_POWER = 1.35
 # Pruning is deep where the layers' mean is nearer the lower trial density than the higher.
 _DEEP_DENSITY = sum(TRIAL_DENSITIES) / 2
 # With fewer, whole tiles fall well short of most densities. Only the first shape is offered then.
@@ -22,7 +27,7 @@ _LEAST_TILES = 64
 
 
 class Shape(NamedTuple):
-    block: tuple[int, ...]
+    block: Block
     regroups: bool
 
 
@@ -64,6 +69,15 @@ def options_of(
         np.append(0, curves),
         np.concatenate(cycles),
         operations,
+    )
+
+
+def quad_options(operations: float, error: float, losses: Array, cycles: float) -> Options:
+    """`error` is that at the first trial density, and grows with the `losses` at each of `QUAD_DENSITIES`."""
+    at_trial = np.interp(TRIAL_DENSITIES[0], QUAD_DENSITIES[1:], losses[1:])
+    errors = error * (losses / (at_trial or losses.max() or 1)) ** _LOSS_POWER
+    return Options(
+        [Shape(INT8_BLOCK, False)] * len(errors), QUAD_DENSITIES, errors, cycles * QUAD_DENSITIES, operations
     )
 
 

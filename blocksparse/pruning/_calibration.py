@@ -1,25 +1,37 @@
-"""Prunes a whole network with a few hundred unlabelled samples and no training.
+"""Prunes a whole network, and rounds it to 8 bits, with a few hundred unlabelled samples and no training.
 
-1. Gradients tell what an error in each channel does to the outputs.
+1. Gradients, or an estimate of them, tell what an error in each channel does to the outputs.
 2. Each layer is pruned on trial, which shows how its own error goes with the density and the block.
 3. One trial at a time goes into the network, which shows how much of that error reaches the outputs.
 4. The operations that may stay go to the layers where they remove most error for their time.
-5. Layer after layer is fitted, from what the pruned ones before it give to what the dense one gave. In deep
+5. Layer after layer is fitted, from what the pruned and rounded ones before it give to what the dense one gave. In deep
    pruning that is done again with one density for all, and the result whose outputs move less is kept.
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..lut import ChannelMap
-from ._allocation import TRIAL_DENSITIES, Shape, candidates, options_of
+from ._allocation import (
+    QUAD_DENSITIES,
+    TRIAL_DENSITIES,
+    Options,
+    Shape,
+    candidates,
+    options_of,
+    quad_options,
+    spread,
+)
 from ._fitting import Effort, Fit, Regression
-from ._network import Hook, Layer, Network
+from ._network import Hook, Hooks, Layer, Network
 from ._observations import Observations
+from ._quads import INT8_BLOCK, QUAD, Block, block_cycles
+from ._rounding import Rounding
 from ._samples import Array
 from ._sensitivity import importances, joint_errors, output_errors
 from ._sweep import Sweep
@@ -29,88 +41,134 @@ MOST_SAMPLES = 512
 # outputs fill a vector side by side.
 NARROW_BLOCK, _WIDE_BLOCK = (1, 4), (1, 16)
 _GRADIENT_SAMPLES, _GAINS_SHARE = 64, 0.1
-_TRIAL_EFFORT, _TRIAL_ROWS, _TRIAL_SAMPLES = Effort((1.0,), 8), 12_000, 16
-_EFFORT, _ROWS = Effort((0.3, 0.6, 1.2), 8), 40_000
+_TRIAL_ROWS, _TRIAL_SAMPLES, _ROWS = 12_000, 16, 40_000
+_TRIAL_EFFORT, _EFFORT = Effort((1.0,), 8, 0.5, 4), Effort((0.3, 0.6, 1.2), 8, 0.5, 12)
+# Fine blocks settle sooner.
+_QUAD_TRIAL_EFFORT, _QUAD_EFFORT = Effort((0.5,), 5, 0.2, 2), Effort((0.35, 0.7), 10, 0.3, 5)
 _COMPARED_SAMPLES = 64
+_RIDGE_PER_FEED = 0.3  # for each observation: the fewer there are of those, the more the trained weights count
 
 
-def calibrate(
-    network: Network,
-    convolutions: Sequence[Layer],
-    samples: Array,
-    density: float | Mapping[Layer, float],
-    block: Sequence[int] | None,
-    regroups: bool,
-    cycles_with: Callable[[Layer, ChannelMap], float],
-    advance: Callable[[], Any] = lambda: None,
-) -> dict[Layer, Fit]:
-    """`density` is the share of these convolutions' operations that stays, or each one's own.
+class Version(NamedTuple):
+    fits: dict[Layer, Fit]
+    hooks: Hooks  # that of a `Rounding` is its `Range`
 
-    They have been surveyed, and come in the order of their calls. Without a `block`, each gets its own along with its
-    density. Calls `advance` twice for each.
+
+@dataclass
+class Calibration:
+    """Calls `advance` twice for each convolution.
+
+    Attributes:
+        convolutions: Those to fit. They have been surveyed, and come in the order of their calls.
+        prunable: Those among them that may lose blocks.
+        block: Without one, each convolution gets its own along with its density.
+        roundings: A convolution that reads one of these is rounded too.
+        fixed: The hooks of layers that change without a fit.
     """
-    if not convolutions:
-        return {}
-    by_gradient = importances(network, convolutions, samples[:_GRADIENT_SAMPLES])
 
-    def regression(own: Layer, seen: Observations) -> Regression:
+    network: Network
+    convolutions: Sequence[Layer]
+    prunable: Sequence[Layer]
+    samples: Array
+    block: Block | None
+    regroups: bool
+    cycles_with: Callable[[Layer, ChannelMap], float]
+    advance: Callable[[], Any]
+    roundings: Collection[Rounding]
+    fixed: Hooks
+
+    def fit(self, density: float | Mapping[Layer, float]) -> Version:
+        """`density` is the share of the prunable convolutions' operations that stays, or each one's own."""
+        if self.convolutions:
+            _ = self._importances  # before a sweep holds its samples, and a step has been intercepted
+        if isinstance(density, Mapping) or not self.prunable:
+            spreads = [[(density[own], self._shape) for own in self.prunable]]  # type: ignore[index]
+            for _ in self.convolutions:
+                self.advance()
+        else:
+            spreads = candidates(self._options, density)
+        fits_done, effort = itertools.count(1), _QUAD_EFFORT if self.block == INT8_BLOCK else _EFFORT
+
+        def fitted(wanted: Mapping[Layer, tuple[float, Shape]]) -> Version:
+            fits: dict[Layer, Fit] = {}
+
+            def fit(own: Layer, seen: Observations) -> Hook:
+                share, shape = wanted.get(own, (1, self._shape))
+                rounds = any(own.node.inputs[:1] == rounding.outputs for rounding in self.roundings)
+                fits[own] = self._regression(own, seen).fit(share, *shape, effort, rounds)
+                if next(fits_done) % len(spreads) == 0:
+                    self.advance()
+                return self._hook(own, fits[own])
+
+            sweep = Sweep(self.network, self.convolutions, self.samples, _ROWS)
+            return Version(fits, sweep.run(fit, self.fixed, self.roundings))
+
+        versions = [fitted(dict(zip(self.prunable, own, strict=True))) for own in spreads]
+        if len(versions) == 1:
+            return versions[0]
+        errors = joint_errors(self.network, [own.hooks for own in versions], self.samples[:_COMPARED_SAMPLES])
+        return versions[int(errors.argmin())]
+
+    def error_at(self, density: float) -> float:
+        """What the trials expect of the outputs' squared change."""
+        if not self.prunable:
+            return 0
+        chosen = zip(self._options, spread(self._options, density), strict=True)
+        return sum(float(own.errors[own.densities == share].min()) for own, (share, _) in chosen)
+
+    @property
+    def _shape(self) -> Shape:
+        return Shape(self.block or NARROW_BLOCK, self.regroups)
+
+    @cached_property
+    def _importances(self) -> dict[Layer, Array]:
+        return importances(self.network, self.convolutions, self.samples[:_GRADIENT_SAMPLES])
+
+    @cached_property
+    def _options(self) -> list[Options]:
+        (high, low), first, is_quads = TRIAL_DENSITIES, self._shape, self.block == INT8_BLOCK
+        shapes = [first] if self.block else [first, Shape(_WIDE_BLOCK, regroups=False)]
+        trials: dict[Layer, Hook] = {}
+        own_errors: dict[Layer, Any] = {}  # of each shape, and then of the first at the lower density
+
+        def try_out(own: Layer, seen: Observations) -> None:
+            found = self._regression(own, seen)
+            tried = [(high, first)] if is_quads else [*((high, shape) for shape in shapes), (low, first)]
+            fits = [
+                found.fit(share, *shape, _QUAD_TRIAL_EFFORT if is_quads else _TRIAL_EFFORT) for share, shape in tried
+            ]
+            trials[own] = self._hook(own, fits[0])
+            ratios = [fit.error / fits[0].error if fits[0].error > 0 else 1 for fit in fits]
+            own_errors[own] = found.losses(QUAD_DENSITIES) if is_quads else ratios
+            self.advance()
+
+        # Fine blocks fit their own samples far better than others, so those that judge them are kept apart.
+        apart = min(_TRIAL_SAMPLES, len(self.samples) // 4) if is_quads else 0
+        Sweep(self.network, self.prunable, self.samples[apart:], _TRIAL_ROWS).run(try_out)
+        options = []
+        for own, error in output_errors(self.network, trials, self.samples[: apart or _TRIAL_SAMPLES]).items():
+            operations = own.kernel.dense_size * own.positions
+            if is_quads:
+                cycles = own.kernel.dense_size / QUAD * block_cycles(own.positions)
+                options.append(quad_options(operations, error, own_errors[own], cycles))
+            else:
+                *ratios, growth = own_errors[own]
+                errors = {shape: error * ratio for shape, ratio in zip(shapes, ratios, strict=True)}
+                cycles_with = partial(self.cycles_with, own)
+                options.append(options_of(own.kernel.channels, operations, errors, growth, cycles_with))
+        return options
+
+    def _regression(self, own: Layer, seen: Observations) -> Regression:
         # A channel that these few samples never turn on still counts by its gain.
-        parts = [np.nan_to_num(part, posinf=0) for part in (by_gradient[own], own.gains.astype(float) ** 2)]
+        parts = [np.nan_to_num(part, posinf=0) for part in (self._importances[own], own.gains.astype(float) ** 2)]
         measured, assumed = (part / (part @ seen.variances or 1) for part in parts)
         importance = (1 - _GAINS_SHARE) * measured + _GAINS_SHARE * assumed
-        found = Regression(seen, own.kernel.matrix(), importance, own.kernel.channels[0])
+        rows, feeds = seen.rows.shape
+        ridge = _RIDGE_PER_FEED * feeds / rows if self.block == INT8_BLOCK or not self.network.has_gradients else 0
+        found = Regression(seen, own.kernel.matrix(), importance, own.kernel.channels[0], ridge)
         if not found.is_finite():
             raise ValueError(f"layer {own.kernel.name!r} meets a NaN or an infinity on these samples")
         return found
 
-    def hook_of(own: Layer, fit: Fit) -> Hook:
-        return network.hook(own, fit.weights, own.along_channels(fit.offsets))
-
-    first = Shape(tuple(block or NARROW_BLOCK), regroups)
-    shapes = [first] if block else [first, Shape(_WIDE_BLOCK, regroups=False)]
-    trials: dict[Layer, Hook] = {}
-    own_errors: dict[Layer, list[float]] = {}  # of each shape, and then of the first at the lower density
-
-    def try_out(own: Layer, seen: Observations) -> None:
-        found, (high, low) = regression(own, seen), TRIAL_DENSITIES
-        tried = [*((high, shape) for shape in shapes), (low, first)]
-        fits = [found.fit(share, *shape, _TRIAL_EFFORT) for share, shape in tried]
-        trials[own] = hook_of(own, fits[0])
-        own_errors[own] = [fit.error / fits[0].error if fits[0].error > 0 else 1 for fit in fits]
-        advance()
-
-    if isinstance(density, Mapping):
-        spreads = [{own: (density[own], first) for own in convolutions}]
-        for _ in convolutions:
-            advance()
-    else:
-        Sweep(network, convolutions, samples, _TRIAL_ROWS).run(try_out)
-        options = []
-        for own, error in output_errors(network, trials, samples[:_TRIAL_SAMPLES]).items():
-            *ratios, growth = own_errors[own]
-            errors = {shape: error * ratio for shape, ratio in zip(shapes, ratios, strict=True)}
-            operations = own.kernel.dense_size * own.positions
-            options.append(options_of(own.kernel.channels, operations, errors, growth, partial(cycles_with, own)))
-        spreads = [dict(zip(trials, own, strict=True)) for own in candidates(options, density)]
-        trials.clear()
-
-    fits_done = itertools.count(1)
-
-    def fitted(wanted: Mapping[Layer, tuple[float, Shape]]) -> dict[Layer, Fit]:
-        results: dict[Layer, Fit] = {}
-
-        def fit(own: Layer, seen: Observations) -> Hook:
-            share, shape = wanted[own]
-            results[own] = regression(own, seen).fit(share, *shape, _EFFORT)
-            if next(fits_done) % len(spreads) == 0:
-                advance()
-            return hook_of(own, results[own])
-
-        Sweep(network, convolutions, samples, _ROWS).run(fit)
-        return results
-
-    versions = [fitted(wanted) for wanted in spreads]
-    if len(versions) == 1:
-        return versions[0]
-    hooks = [{own: hook_of(own, result) for own, result in version.items()} for version in versions]
-    return versions[int(joint_errors(network, hooks, samples[:_COMPARED_SAMPLES]).argmin())]
+    def _hook(self, own: Layer, fit: Fit) -> Hook:
+        return self.network.hook(own, fit.weights, own.along_channels(fit.offsets))

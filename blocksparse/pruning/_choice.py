@@ -10,6 +10,7 @@ from ..graph._kernel import Kernel
 from ..graph._zeros import lossless_map, why_no_gain
 from ..lut import ChannelMap
 from ..lut.integers import integers
+from ._quads import INT8_BLOCK
 from ._regroup import kept_share, recover, regroup
 from ._tiles import Mask, Tiles, held_pairs, strongest
 
@@ -60,7 +61,8 @@ class Pruning:
             raise ValueError(f"density must be a number above 0 and at most 1, got {density!r}")
         if scope not in ("layer", "model"):
             raise ValueError(f'scope must be "layer" or "model", got {scope!r}')
-        self.density, self.block = float(share), integers("block", block, 2)
+        self.is_for_int8 = isinstance(block, str) and block == INT8_BLOCK
+        self.density, self.block = float(share), integers("block", (4, 1) if self.is_for_int8 else block, 2)
         self._ranks_across_layers, self._regroups = scope == "model", bool(regroup)
 
     def choose(

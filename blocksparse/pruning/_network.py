@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,21 +10,23 @@ import numpy as np
 
 from ..graph import Affine, Convolution, Graph, Node
 from ..graph._chains import followers, residual_of
-from ._outputs import Outputs, comparable
-from ._samples import Array, in_batches
+from ._outputs import Outputs, comparable, weights_of
+from ._rounding import Rounding
+from ._samples import BATCH, Array, in_batches
 from ._structures import Path, floats_in, tensors_in
 
 Tensor = Any  # a framework's
 Hook = Callable[[Tensor], Tensor]  # from a convolution's inputs to its sums, without the bias
+Hooks = Mapping[Any, Hook]  # by `Layer`, or by `Rounding` for one that rounds a tensor
 Values = dict[Hashable, Tensor]
 
 INPUT = "input"  # the key of a model's one input
 _MOST_FEEDS = 16384  # inputs times taps, whose covariance takes 1 GB
-_SURVEYED_SAMPLES = 64
+_SURVEYED_BATCHES = 8
 
 
 class Layer:
-    """A plain convolution, and what follows its sums. `Network.survey` fills in `step` and `sums_shape`.
+    """A convolution, and what follows its sums. `Network.survey` fills in `step` and `sums_shape`.
 
     Attributes:
         norm: The batch norm after it, if there is one.
@@ -60,15 +62,20 @@ class Network(ABC):
 
     Attributes:
         steps: The nodes that the outputs need, in the order in which they run.
-        compared: The outputs that count. `survey` fills it in.
+        compared: The outputs that count, each with what a change of its values counts. `survey` fills it in.
         has_other_outputs: Whether the model also gives tensors that do not count, such as integers.
+        batch: How many samples run at once.
+        live_bytes: About how much memory the samples may take on their way through the network.
     """
 
-    compared: Sequence[Path] = ()
+    compared: Mapping[Path, Array] = {}
     has_other_outputs = False
+    has_gradients = True
+    batch = BATCH
+    live_bytes = 7 << 28
 
     def __init__(self, graph: Graph, outputs: Sequence[Hashable]) -> None:
-        self.steps, self.outputs = _branch_by_branch(graph, outputs), outputs
+        self.graph, self.steps, self.outputs = graph, _branch_by_branch(graph, outputs), outputs
         readers = {key: number for number, step in enumerate(self.steps) for key in step.inputs}
         self._last_readers = readers | dict.fromkeys(outputs, len(self.steps))
 
@@ -94,23 +101,35 @@ class Network(ABC):
     def array(self, tensor: Tensor) -> Array:
         """In float32."""
 
-    @abstractmethod
     def gradients(
         self, function: Callable[[list[Tensor]], Sequence[Tensor]], arrays: list[Array], seeds: list[Array]
     ) -> list[Array] | None:
         """Of the sum of the function's results times the seeds. None if the framework cannot differentiate it."""
+        return None
 
-    def run(self, batch: Array, hooks: Mapping[Layer, Hook], stop: int | None = None) -> Values:
+    def dense_hook(self, convolution: Layer) -> Hook:
+        return self.hook(convolution, convolution.kernel.matrix())
+
+    def map(self, function: Callable[[Any], Any], batches: Iterable[Any]) -> Iterable[Any]:
+        """In order. A network that can run on several threads at once shares the batches out."""
+        return map(function, batches)
+
+    def run(self, batch: Array, hooks: Hooks, stop: int | None = None) -> Values:
         """The values that the steps from `stop` on need."""
         values: Values = {INPUT: self.tensor(batch)}
         for step in range(len(self.steps) if stop is None else stop):
             self.advance(values, step, hooks)
         return values
 
-    def advance(self, values: Values, number: int, hooks: Mapping[Layer, Hook]) -> None:
+    def advance(self, values: Values, number: int, hooks: Hooks) -> None:
         step = self.steps[number]
-        with self.intercepting({own: hook for own, hook in hooks.items() if own.step == number}):
-            values.update(zip(step.outputs, self.apply(step, *map(values.__getitem__, step.inputs)), strict=True))
+        inputs = [values[key] for key in step.inputs]
+        if isinstance(step, Rounding):
+            values[step.outputs[0]] = hooks[step](*inputs) if step in hooks else inputs[0]
+        else:
+            here = {own: hook for own, hook in hooks.items() if isinstance(own, Layer) and own.step == number}
+            with self.intercepting(here):
+                values.update(zip(step.outputs, self.apply(step, *inputs), strict=True))
         for key in [key for key in values if self._last_readers.get(key, -1) <= number]:
             del values[key]
 
@@ -129,13 +148,13 @@ class Network(ABC):
         order: list[Layer] = []
         reasons: dict[Layer, str] = {}
         runs_once = "calibration takes only layers that run once"
-        for number, batch in enumerate([samples[:1], *in_batches(samples[:_SURVEYED_SAMPLES])]):
+        outputs = []
+        for number, batch in enumerate([samples[:1], *in_batches(samples, self.batch)[:_SURVEYED_BATCHES]]):
             values, calls = self._watch(convolutions, batch)
-            if number == 0:
-                of_one = self.outputs_in(values)
-            elif number == 1:
-                self.compared = comparable(of_one, self.outputs_in(values), len(batch))
-                self.has_other_outputs = len(tensors_in([values[key] for key in self.outputs])) > len(self.compared)
+            outputs.append(self.outputs_in(values))
+            if number == 1:
+                paths = comparable(outputs[0], outputs[1], len(batch))
+                self.has_other_outputs = len(tensors_in([values[key] for key in self.outputs])) > len(paths)
             place = 0
             for own, (shape, *later) in calls.items():
                 if own not in order:
@@ -147,6 +166,7 @@ class Network(ABC):
                     reasons[own] = runs_once
                 elif not is_batched or shape != (own.sums_shape[0] * len(batch), *own.sums_shape[1:]):
                     reasons.setdefault(own, "calibration takes only layers that do the same work for each sample")
+        self.compared = {path: weights_of([own[path] for own in outputs[1:] if path in own]) for path in paths}
         reasons |= {own: runs_once for own in convolutions if own not in order}
         too_wide = (own for own in convolutions if len(own.kernel.matrix()) > _MOST_FEEDS)
         reasons |= dict.fromkeys(too_wide, f"over {_MOST_FEEDS} inputs times taps")
@@ -158,7 +178,7 @@ class Network(ABC):
 
         def noting(own: Layer) -> Hook:
             def hook(images: Tensor) -> Tensor:
-                sums, own.step = self.hook(own, own.kernel.matrix())(images), number
+                sums, own.step = self.dense_hook(own)(images), number
                 calls.setdefault(own, []).append(tuple(sums.shape))
                 return sums
 
@@ -169,6 +189,9 @@ class Network(ABC):
             for number in range(len(self.steps)):
                 self.advance(values, number, {})
         return values, calls
+
+    def takes_channels_last(self, first: Layer, samples: Array) -> bool:
+        return first.channels_last
 
     def images(self, convolution: Layer, tensor: Tensor) -> Array:
         """Channels last."""

@@ -1,6 +1,6 @@
 """Which of a model's outputs, and which of their values, tell a pruned model from its original."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from ._structures import Path
 Outputs = Mapping[Path, Array]  # those in floating point
 # A mask is written as an infinity, as a huge number, or as one constant of about -1e4 or less, far below all else.
 _HUGE, _LEAST_FILL, _LEAST_GAP, _MOST_FILL_SPREAD = 1e30, 9e3, 10, 0.02
+_LEAST_SCALE_GAP = 30  # between the parts of one output
 
 
 def comparable(of_one: Outputs, of_batch: Outputs, batch: int) -> list[Path]:
@@ -55,8 +56,43 @@ def change_of(new: Array, old: Array) -> tuple[Array, Array]:
     return change, counts
 
 
-def paired(new: Outputs, old: Outputs, paths: Sequence[Path]) -> Iterator[tuple[Array, Array]]:
+def is_probability(output: Array) -> bool:
+    is_positive = output.ndim > 0 and output.size > 0 and output.shape[-1] > 1 and output.min() >= 0
+    return bool(is_positive and np.allclose(output.sum(axis=-1), 1, atol=1e-2))
+
+
+def as_compared(output: Array, dense: Array) -> Array:
+    """Probabilities become logarithms, or only the few samples that are in doubt would count."""
+    return np.log(np.maximum(output, 1e-12)) if is_probability(dense) else output
+
+
+def parts_of(batches: Sequence[Array]) -> list[Array]:
+    """Masks that broadcast to one output: two if it joins values of far different scales, as boxes and scores."""
+    widest, parts = float(_LEAST_SCALE_GAP), [np.array(True)]
+    if len({own.shape[1:] for own in batches}) > 1 or batches[0].ndim < 2 or is_probability(batches[0]):
+        return parts
+    squares = sum(np.square(np.where(counted(own), own, 0), dtype=float).sum(axis=0) for own in batches)
+    for axis in range(np.ndim(squares)):
+        sizes = np.sqrt(np.sum(squares, axis=tuple(set(range(np.ndim(squares))) - {axis}), keepdims=True))
+        ranked = np.sort(sizes[sizes > 0])
+        if len(gaps := ranked[1:] / ranked[:-1]) and gaps.max() > widest:
+            widest, is_large = gaps.max(), sizes > ranked[gaps.argmax()]
+            parts = [is_large, ~is_large]
+    return parts
+
+
+def weights_of(batches: Sequence[Array]) -> Array:
+    """Factors for the changes of one output, with which each part's squares add up to its share of its variance."""
+    weights = np.array(0.0)
+    for part in parts_of(batches):
+        values = np.concatenate([as_compared(own, own)[counted(own) & part] for own in map(np.atleast_1d, batches)])
+        if values.size:
+            weights = weights + part / ((values.std(dtype=float) or 1) * np.sqrt(values.size / len(batches)))
+    return weights.astype(np.float32)
+
+
+def paired(new: Outputs, old: Outputs, paths: Iterable[Path]) -> Iterator[tuple[Path, Array, Array]]:
     """A model that branches on values may not give each output each time. One that only `new` lacks is lost."""
     for path in (path for path in paths if path in old):
         is_there = path in new and new[path].shape == old[path].shape
-        yield np.atleast_1d(new[path] if is_there else np.full_like(old[path], np.nan), old[path])
+        yield path, *np.atleast_1d(new[path] if is_there else np.full_like(old[path], np.nan), old[path])

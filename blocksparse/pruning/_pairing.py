@@ -10,7 +10,7 @@ from ._tiles import Matrix
 _SPAN = 512
 
 
-def pair_outputs(strength: Matrix, size: int, density: float) -> Ints:
+def pair_outputs(strength: Matrix, size: int, density: float, span: int = _SPAN) -> Ints:
     """The tile of each output, given the strength of each tile of inputs for it. An odd `size` keeps neighbours.
 
     Outputs are paired, then the pairs, and so on. Two disagree on an input that only one of them would keep alone.
@@ -21,7 +21,7 @@ def pair_outputs(strength: Matrix, size: int, density: float) -> Ints:
     while size % (2 * groups.shape[1]) == 0 and len(groups) > 1:
         if len(groups) % 2:
             groups, left_over = groups[:-1], [*groups[-1], *left_over]
-        parts = np.split(groups, range(most := max(_SPAN // groups.shape[1], 2), len(groups), most))
+        parts = np.split(groups, range(most := max(span // groups.shape[1], 2), len(groups), most))
         groups = np.concatenate([own[_pairs(surplus[own].mean(axis=1))].reshape(len(own) // 2, -1) for own in parts])
     return np.argsort([*groups.ravel(), *left_over]) // size
 

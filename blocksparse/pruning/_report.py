@@ -15,6 +15,7 @@ from rich.text import Text
 from .._extras import naming_extras
 from ..graph import Graph
 from ._measurements import Measurements
+from ._rounding import RoundedKernel
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class LayerReport:
     # With `calibration`, the layer alone on our CPU kernels, for a batch of 8.
     seconds_before: float | None = None
     seconds_after: float | None = None
+    int8: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,14 +61,14 @@ class Report:
         rows = [
             LayerReport(
                 name=own.name,
-                density=own.channel_map.density,
                 flops_before=old[own.origin].operations,
                 flops_after=own.operations,
                 skipped=own.skipped,
                 regrouped=own.is_regrouped,
+                int8=isinstance(own.kernel, RoundedKernel),
                 folded=tuple(node.name for node in own.taken.values()),
                 fused=tuple(own.taken) if fuses else (),
-                **{"norm_kept": 1.0, **own.figures},
+                **{"density": own.channel_map.density, "norm_kept": 1.0, **own.figures},
             )
             for own in map(new.__getitem__, origins)
         ]
@@ -90,11 +92,12 @@ class Report:
         places = range(len(self.layers))
         density.barh(places, [layer.density for layer in self.layers])
         density.set(title="Density", xlim=(0, 1), ylim=(len(places) - 0.5, -0.5))
-        density.set_yticks(places, [layer.name for layer in self.layers], fontsize=7, parse_math=False)
+        density.set_yticks(places, [printable(layer.name) for layer in self.layers], fontsize=7, parse_math=False)
         lost = [math.sqrt(max(1 - layer.norm_kept**2, 0)) for layer in self.layers]
         error.barh(places, [layer.error or 0 for layer in self.layers] if self.measured else lost)
         error.set_title("Error of its outputs" if self.measured else "Norm of its weights that is lost")
-        name, scale, title = ("seconds", 1e3, "Milliseconds") if self.measured else ("flops", 1e-6, "MFLOP")
+        is_timed = any(layer.seconds_before for layer in self.layers)
+        name, scale, title = ("seconds", 1e3, "Milliseconds") if is_timed else ("flops", 1e-6, "MFLOP")
         for when, color, height in (("before", "0.8", 0.8), ("after", "C0", 0.5)):
             costs.barh(
                 places,
@@ -112,7 +115,8 @@ class Report:
         table = Table("Layer", *numbers, "Notes", box=box.ASCII, show_edge=False, pad_edge=False)
         for layer in self.layers:
             flops = map(_millions, (layer.flops_before, layer.flops_after))
-            table.add_row(Text(layer.name), f"{layer.density:.1%}", f"{layer.norm_kept:.1%}", *flops, _notes(layer))
+            name = Text(printable(layer.name))
+            table.add_row(name, f"{layer.density:.1%}", f"{layer.norm_kept:.1%}", *flops, _notes(layer))
         table.add_section()
         table.add_row("All convolutions", "", "", _millions(self.flops_before), _millions(self.flops_after))
         text = io.StringIO()
@@ -127,9 +131,15 @@ class Report:
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
+def printable(text: str) -> str:
+    """With escapes for control characters, which a terminal would obey."""
+    return "".join(own if own.isprintable() else own.encode("unicode_escape").decode() for own in text)
+
+
 def _notes(layer: LayerReport) -> Text:
     notes = {
-        f"skipped: {layer.skipped}": layer.skipped,
+        "int8": layer.int8,
+        f"{'not pruned' if layer.int8 else 'skipped'}: {printable(layer.skipped or '')}": layer.skipped,
         "regrouped": layer.regrouped,
         f"error {layer.error or 0:.0%}": layer.error and layer.density < 1,
         "batch norm folded": layer.folded and not layer.fused,

@@ -1,22 +1,24 @@
 """How much the errors within a network reach its outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from ._network import Hook, Layer, Network, Tensor, Values
-from ._outputs import Outputs, change_of, counted, paired
+from ._channels import Channels
+from ._network import Hook, Hooks, Layer, Network, Tensor, Values
+from ._outputs import Outputs, as_compared, change_of, counted, is_probability, paired
+from ._rounding import Range, Rounding
 from ._samples import Array, in_batches
+from ._structures import Path
 
 _BATCH = 4  # a gradient keeps every layer's outputs
 _LEAST_CLASSES, _COMMON_SHIFT_WEIGHT = 8, 0.1
-
-
-def _is_probability(output: Array) -> bool:
-    """Those are compared as logarithms, or only the few samples that are in doubt would count."""
-    is_positive = output.ndim > 0 and output.size > 0 and output.shape[-1] > 1 and output.min() >= 0
-    return bool(is_positive and np.allclose(output.sum(axis=-1), 1, atol=1e-2))
+_ROUNDED_SAMPLES = 4
+# A tensor stays in floats if rounding it alone costs the outputs this share of their variance, and this much more for
+# each share of the operations that then stays in floats too.
+_ROUNDING_ERROR, _ROUNDING_PRICE = 0.03**2, 0.25
 
 
 def _weighted(change: Array, counts: Array) -> Array:
@@ -31,9 +33,12 @@ def _weighted(change: Array, counts: Array) -> Array:
 def importances(network: Network, convolutions: Sequence[Layer], samples: Array) -> dict[Layer, Array]:
     """For each channel of the sums, the mean square of the gradient of a random combination of the outputs.
 
-    It is zero where the gradient is not known.
+    It is zero where the gradient is not known, and estimated for a network that has none.
     """
     rng, totals = np.random.default_rng(0), {own: np.zeros(own.kernel.channels[1]) for own in convolutions}
+    if not network.has_gradients:
+        estimates = Channels(network, samples).importances
+        return {own: estimates.get(own.node.outputs[0], totals[own]) for own in convolutions}
     for batch in in_batches(samples, _BATCH):
         if (gradients := _gradients(network, convolutions, batch, rng)) is None:
             return totals
@@ -58,7 +63,8 @@ def _gradients(
     dense = network.outputs_in(network.run(batch, {}))
     seeds = {
         path: _weighted(rng.standard_normal(own.shape, np.float32), counted(own))
-        / (np.maximum(own, 1e-12) if _is_probability(own) else 1)
+        * _weights(network, path, own)
+        / (np.maximum(own, 1e-12) if is_probability(own) else 1)
         for path, own in dense.items()
         if path in network.compared
     }
@@ -76,39 +82,62 @@ def _gradients(
         return network.gradients(disturbed, zeros, list(seeds.values()))
 
 
-def output_errors(network: Network, trials: Mapping[Layer, Hook], samples: Array) -> dict[Layer, float]:
-    """The outputs' mean squared change if that one convolution is replaced."""
+def output_errors(network: Network, trials: Hooks, samples: Array) -> dict[Any, float]:
+    """The outputs' squared change, as a share of their variance, if that one convolution or rounding is replaced."""
+    places = {own: own.step if isinstance(own, Layer) else network.steps.index(own) for own in trials}
 
-    def finished(values: Values, first: int, hooks: Mapping[Layer, Hook]) -> Outputs:
+    def finished(values: Values, first: int, hooks: Hooks) -> Outputs:
         for step in range(first, len(network.steps)):
             network.advance(values, step, hooks)
         return network.outputs_in(values)
 
-    errors = dict.fromkeys(trials, 0.0)
-    for batch in in_batches(samples):
-        values = network.run(batch, {}, 0)
+    def errors_on(batch: Array) -> list[float]:
+        values, found = network.run(batch, {}, 0), {}
         dense = finished(dict(values), 0, {})
         for step in range(len(network.steps)):
-            for own in (own for own in trials if own.step == step):
-                errors[own] += _squared_change(network, finished(dict(values), step, {own: trials[own]}), dense)
+            for own in (own for own in trials if places[own] == step):
+                found[own] = _squared_change(network, finished(dict(values), step, {own: trials[own]}), dense)
             network.advance(values, step, {})
+        return [found[own] for own in trials]
+
+    means = np.mean(list(network.map(errors_on, in_batches(samples, network.batch))), axis=0)
     if network.has_other_outputs:  # a layer that reaches only those must not pass for one that does not matter
-        return {own: error or max(errors.values()) for own, error in errors.items()}
-    return errors
+        means = np.where(means, means, means.max(initial=0))
+    return dict(zip(trials, means.tolist(), strict=True))
 
 
-def joint_errors(network: Network, versions: Sequence[Mapping[Layer, Hook]], samples: Array) -> Array:
+def harmless_roundings(network: Network, layers: Sequence[Layer], samples: Array) -> list[Rounding]:
+    """Of the network's. Some tensors have outliers that matter, beside small values that matter too."""
+    trials = {own: lambda values: Range.of([values])(values) for own in network.steps if isinstance(own, Rounding)}
+    errors = output_errors(network, trials, samples[:_ROUNDED_SAMPLES]) if trials else {}
+    total = sum(own.node.operations or 0 for own in layers) or 1
+
+    def share(rounding: Rounding) -> float:
+        return sum(own.node.operations or 0 for own in layers if own.node.inputs == rounding.outputs) / total
+
+    return [own for own, error in errors.items() if error <= _ROUNDING_ERROR + _ROUNDING_PRICE * share(own)]
+
+
+def joint_errors(network: Network, versions: Sequence[Hooks], samples: Array) -> Array:
     """For each version, the outputs' squared change if all of its convolutions are replaced."""
-    errors = np.zeros(len(versions))
-    for batch in in_batches(samples):
+
+    def errors_on(batch: Array) -> list[float]:
         dense = network.outputs_in(network.run(batch, {}))
-        errors += [_squared_change(network, network.outputs_in(network.run(batch, own)), dense) for own in versions]
-    return errors
+        return [_squared_change(network, network.outputs_in(network.run(batch, own)), dense) for own in versions]
+
+    return np.asarray(np.sum(list(network.map(errors_on, in_batches(samples, network.batch))), axis=0))
 
 
 def _squared_change(network: Network, changed: Outputs, dense: Outputs) -> float:
     total = 0.0
-    for pair in paired(changed, dense, network.compared):
-        new, old = (np.log(np.maximum(own, 1e-12)) for own in pair) if _is_probability(pair[1]) else pair
-        total += float(np.square(_weighted(*change_of(new, old)), dtype=np.float64).sum())
-    return total
+    for path, new, old in paired(changed, dense, network.compared):
+        change, counts = change_of(as_compared(new, old), as_compared(old, old))
+        total += float(np.square(_weighted(change * _weights(network, path, old), counts), dtype=np.float64).sum())
+    return total / len(network.compared)
+
+
+def _weights(network: Network, path: Path, output: Array) -> Array:
+    """A model that branches on values may give an output of another shape than the survey saw."""
+    weights = network.compared[path]
+    sizes = zip(weights.shape[::-1], output.shape[::-1], strict=False)
+    return weights if weights.ndim <= output.ndim and all(own in (1, size) for own, size in sizes) else weights.mean()

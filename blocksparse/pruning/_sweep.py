@@ -5,15 +5,16 @@ join as the images shrink. Once all have joined, mirrored and shifted copies of 
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from ._network import Hook, Layer, Network, Tensor, Values
+from ._network import Hook, Hooks, Layer, Network, Tensor, Values
 from ._observations import Example, Observations
+from ._rounding import Range, Rounding
 from ._samples import Array, in_batches
 
-_MOST_LIVE_BYTES = 7 << 28
 _MOST_OBSERVED_BYTES = 1 << 29
 _LEAST_SAMPLES, _MOST_VIEWS = 64, 3
 _MOST_ROWS_OF_A_SAMPLE = 400  # more of them would tell little more
@@ -30,40 +31,54 @@ class Sweep:
 
     def __init__(self, network: Network, convolutions: Sequence[Layer], samples: Array, rows: int) -> None:
         self._network, self._convolutions, self._rows = network, convolutions, rows
-        is_image = samples.ndim == 4 and len(convolutions[0].output_size) == 2
-        self._axes = (1, 2) if convolutions[0].channels_last else (2, 3)
-        self._waiting = [
-            (view, batch) for view in range(_MOST_VIEWS if is_image else 1) for batch in in_batches(samples)
-        ]
-        self._hooks: dict[Layer, Hook] = {}
+        is_image = samples.ndim == 4 and any(len(own.output_size) == 2 for own in convolutions[:1])
+        self._axes = (1, 2) if is_image and network.takes_channels_last(convolutions[0], samples) else (2, 3)
+        batches = in_batches(samples, network.batch)
+        self._waiting = [(view, batch) for view in range(_MOST_VIEWS if is_image else 1) for batch in batches]
+        self._hooks: dict[Any, Hook] = {}
         self._batches: list[tuple[Values, Values]] = []  # one dict twice, until a layer has changed
 
-    def run(self, fit: Fitter) -> None:
-        """A convolution for which `fit` gives a hook goes on with that."""
-        for step in range(max(own.step for own in self._convolutions) + 1):
-            for convolution in (own for own in self._convolutions if own.step == step):
-                self._admit(convolution)
-                if hook := fit(convolution, self._observe(convolution)):
-                    self._hooks[convolution] = hook
-            for number, (dense, pruned) in enumerate(self._batches):
-                if self._hooks:
-                    self._batches[number] = dense, pruned = dense, dict(pruned)
-                    self._network.advance(pruned, step, self._hooks)
-                self._network.advance(dense, step, {})
-            while len(self._batches) > 1 and len(self._batches) * self._batch_bytes() > 1.5 * _MOST_LIVE_BYTES:
-                self._batches.pop()
+    def run(self, fit: Fitter, fixed: Hooks | None = None, roundings: Collection[Rounding] = ()) -> dict[Any, Hook]:
+        """A convolution for which `fit` gives a hook goes on with that, as do the `fixed` ones. Returns all the hooks.
 
-    def _admit(self, convolution: Layer) -> None:
-        positions = min(convolution.positions, _MOST_ROWS_OF_A_SAMPLE)
-        wanted = max(self._rows_for(convolution) / positions, _LEAST_SAMPLES)
-        while self._waiting and len(self._batches) * len(self._waiting[0][1]) < wanted:
-            if self._batches and (len(self._batches) + 1) * self._batch_bytes() > _MOST_LIVE_BYTES:
-                return
-            batch = self._view(*self._waiting.pop(0))
-            dense = self._network.run(batch, {}, convolution.step)
-            self._batches.append(
-                (dense, self._network.run(batch, self._hooks, convolution.step) if self._hooks else dense)
-            )
+        Each rounding gets a `Range` that suits the pruned network.
+        """
+        network, self._hooks = self._network, dict(fixed or {})
+        last = max([own.step for own in self._convolutions] + list(map(network.steps.index, roundings)), default=-1)
+        for number, step in enumerate(network.steps[: last + 1]):
+            if step in roundings:
+                self._admit(number, _LEAST_SAMPLES)
+                self._hooks[step] = Range.of([network.array(pruned[step.inputs[0]]) for _, pruned in self._batches])
+            for own in (own for own in self._convolutions if own.step == number):
+                self._admit(number, self._rows_for(own) / min(own.positions, _MOST_ROWS_OF_A_SAMPLE))
+                if hook := fit(own, self._observe(own)):
+                    self._hooks[own] = hook
+            self._advance(number)
+        return self._hooks
+
+    def _advance(self, step: int) -> None:
+        def advance(number: int) -> None:
+            dense, pruned = self._batches[number]
+            if self._hooks:
+                self._batches[number] = dense, pruned = dense, dict(pruned)
+                self._network.advance(pruned, step, self._hooks)
+            self._network.advance(dense, step, {})
+
+        if self._batches:
+            advance(0)  # which shows what the others will take
+            del self._batches[max(int(1.5 * self._room()), 1) :]
+            list(self._network.map(advance, range(1, len(self._batches))))
+
+    def _admit(self, step: int, samples: float) -> None:
+        def started(waiting: tuple[int, Array]) -> tuple[Values, Values]:
+            dense = self._network.run(batch := self._view(*waiting), {}, step)
+            return dense, self._network.run(batch, self._hooks, step) if self._hooks else dense
+
+        self._batches = self._batches or [started(self._waiting.pop(0))]
+        wanted = min(math.ceil(max(samples, _LEAST_SAMPLES) / self._network.batch), int(self._room()))
+        count = max(wanted - len(self._batches), 0)
+        self._batches += self._network.map(started, self._waiting[:count])
+        del self._waiting[:count]
 
     def _view(self, view: int, batch: Array) -> Array:
         if view % 2:
@@ -74,9 +89,10 @@ class Sweep:
             batch = batch.take(np.abs(np.arange(size) - min((view * size // 20) | 1, size - 1)), axis)
         return batch
 
-    def _batch_bytes(self) -> int:
+    def _room(self) -> float:
+        """For how many batches."""
         tensors = {id(own): own for side in self._batches[0] for own in side.values() if hasattr(own, "shape")}
-        return sum(4 * math.prod(own.shape) for own in tensors.values())
+        return self._network.live_bytes / (sum(4 * math.prod(own.shape) for own in tensors.values()) or 1)
 
     def _rows_for(self, convolution: Layer) -> int:
         feeds, outputs = convolution.kernel.matrix().shape
@@ -88,22 +104,26 @@ class Sweep:
         return Observations(own.node.window, own.gains, own.has_offsets, examples, rows, len(self._batches))
 
     def _examples(self, own: Layer, has_residual: bool) -> Iterator[Example]:
-        network, convolve = self._network, self._network.hook(own, own.kernel.matrix())
-        is_reached = False
-        for dense, pruned in self._batches:
+        network, convolve = self._network, self._network.dense_hook(own)
+
+        def example(dense: Values, pruned: Values) -> Example | None:
             # A model that branches on values may pass the layer by, or do so only once it is pruned.
             if (inputs := self._inputs(own, dense, {})) is None or not math.prod(inputs.shape):
-                continue
-            is_reached, sums = True, network.images(own, convolve(inputs))
-            changed = self._inputs(own, pruned, self._hooks)
+                return None
+            sums, changed = network.images(own, convolve(inputs)), self._inputs(own, pruned, self._hooks)
             inputs = changed if changed is not None and changed.shape == inputs.shape else inputs
             terms = [network.images(own, side[own.residual]) for side in (dense, pruned) if has_residual]
             residuals = (terms[0], terms[1]) if terms and terms[0].shape == sums.shape else None  # if none broadcasts
-            yield Example(network.images(own, inputs), sums, residuals)
+            return Example(network.images(own, inputs), sums, residuals)
+
+        is_reached = False
+        for found in filter(None, network.map(lambda batch: example(*batch), self._batches)):
+            is_reached = True
+            yield found
         if not is_reached:
             raise ValueError(f"too few of the samples reach layer {own.kernel.name!r}: name it in exclude")
 
-    def _inputs(self, convolution: Layer, values: Values, hooks: Mapping[Layer, Hook]) -> Tensor | None:
+    def _inputs(self, convolution: Layer, values: Values, hooks: Hooks) -> Tensor | None:
         """A step may hold several convolutions, as a custom layer does."""
         found = []
 
