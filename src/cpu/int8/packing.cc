@@ -5,104 +5,12 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "cpu/int8/grouping.h"
 
 namespace blocksparse::cpu::int8 {
 namespace {
 
 constexpr int32_t kChunkRows = 80;  // which leaves a quarter of a 32 KB cache for the weights, sums and results
-
-using Weights = std::array<int8_t, kQuad>;
-
-uint32_t word_of(const Weights& weights) { return __builtin_bit_cast(uint32_t, weights); }
-
-// AVX2 adds the products of a block's first two weights in one signed 16-bit lane, and of its last two in another. With
-// pixels of up to 255, a lane is safe while its positive weights add up to at most 128, and its negative ones to at
-// least -128. A *load* holds those four totals, in 16 bits each.
-using Load = uint64_t;
-constexpr int kMostInLane = 128;
-
-Load load_of(const Weights& weights) {
-  Load load = 0;
-  for (int i = 0; i < kQuad; ++i) load += Load(std::abs(weights[i])) << (i / 2 * 32 + (weights[i] < 0) * 16);
-  return load;
-}
-
-bool is_safe(Load load) { return !((load + 0x0001000100010001 * (0x7FFF - kMostInLane)) & 0x8000800080008000); }
-
-int largest_in(Load load) {
-  return std::max({uint16_t(load), uint16_t(load >> 16), uint16_t(load >> 32), uint16_t(load >> 48)});
-}
-
-// Puts the blocks that one output has in one chunk into groups.
-class Grouper {
- public:
-  explicit Grouper(bool merges) : merges_(merges) {}
-
-  // A block that could saturate by itself is split. What is split off is small, and so finds room in some group.
-  void add(Weights weights, uint16_t offset) {
-    if (merges_ && !is_safe(load_of(weights))) {
-      Weights excess{};
-      for (int i = 1; i < kQuad; i += 2) {
-        const int total = weights[i - 1] + weights[i];
-        excess[i] = total - std::clamp(total, -kMostInLane, kMostInLane);
-        weights[i] -= excess[i];
-      }
-      add(excess, offset);
-    }
-    const Load load = merges_ ? load_of(weights) : 0;
-    blocks_.push_back({load, word_of(weights), offset, uint16_t(largest_in(load))});
-  }
-
-  // Each block goes into the first group that has room for it, the largest first.
-  void flush(Packing& packing, uint16_t (&counts)[3]) {
-    require(blocks_.size() <= UINT16_MAX, "an int8 output lists the same blocks too often");
-    if (merges_)
-      std::sort(blocks_.begin(), blocks_.end(), [](const Block& a, const Block& b) { return a.size > b.size; });
-    size_t first_open = 0;
-    for (const Block& block : blocks_) {
-      while (first_open < groups_.size() && groups_[first_open].count == kGroupSizes[0]) ++first_open;
-      auto group = std::find_if(groups_.begin() + first_open, groups_.end(), [&](const Group& own) {
-        return own.count < kGroupSizes[0] && is_safe(own.load + block.load);
-      });
-      if (group == groups_.end()) group = groups_.insert(group, Group{});
-      group->load += block.load;
-      group->weights[group->count] = block.weights, group->offsets[group->count++] = block.offset;
-    }
-    // Three blocks cost AVX2 as much as four, of which the last is zero. Other kernels take them as two and one.
-    if (!merges_ && !groups_.empty() && groups_.back().count == 3) {
-      Group& last = groups_.back();
-      last.count = 2;
-      groups_.push_back({0, 1, {last.weights[2]}, {last.offsets[2]}});
-    }
-    for (int kind = 0; kind < 3; ++kind) {
-      const int size = kGroupSizes[kind];
-      for (const Group& group : groups_) {
-        if (group.count > size || 2 * group.count <= size) continue;
-        packing.weights.insert(packing.weights.end(), group.weights, group.weights + size);
-        packing.offsets.insert(packing.offsets.end(), group.offsets, group.offsets + size);
-        ++counts[kind];
-      }
-    }
-    blocks_.clear(), groups_.clear();
-  }
-
- private:
-  struct Block {
-    Load load;
-    uint32_t weights;
-    uint16_t offset, size;
-  };
-  struct Group {
-    Load load;
-    int count;
-    uint32_t weights[kGroupSizes[0]];
-    uint16_t offsets[kGroupSizes[0]];
-  };
-
-  const bool merges_;
-  std::vector<Block> blocks_;
-  std::vector<Group> groups_;
-};
 
 Weights block_at(const int8_t* blocks, int64_t block) {
   Weights weights;
@@ -126,19 +34,105 @@ bool is_depthwise(const Tables& tables, const int8_t* blocks) {
 }
 
 void pack_depthwise(const Tables& tables, const int8_t* blocks, const Kernels& kernels, Packing& packing) {
-  const int taps_in_step = kernels.pairs_taps ? 2 : 1;
+  const int taps_in_step = kernels.has_dot ? 1 : 2;
   const int64_t quad_words = kQuad * ceil_div(tables.taps, taps_in_step);
   packing.weights.resize(packing.out_quads * quad_words);
-  for (Visit& visit : packing.visits) visit.first_block = visit.quad * quad_words;
+  for (Visit& visit : packing.visits) visit.first_weight = visit.quad * quad_words;
   for (int32_t channel = 0; channel < tables.out_channels(); ++channel) {
     const auto [first, count] = tables.rows[channel];
     for (int64_t block = first; block < first + count; ++block) {
       const int tap = tables.feeds[block].tap, lane = channel % kQuad;
       const int8_t weight = blocks[kQuad * block + lane];
       packing.weights[channel / kQuad * quad_words + tap / taps_in_step * kQuad + lane] |=
-          kernels.pairs_taps ? uint32_t{uint16_t(weight)} << tap % 2 * 16 : uint32_t{uint8_t(weight)} << 8 * lane;
+          !kernels.has_dot ? uint32_t{uint16_t(weight)} << tap % 2 * 16 : uint32_t{uint8_t(weight)} << 8 * lane;
     }
   }
+}
+
+// Whether it has three channels, and each output has nearly all taps, once each, as a network's first layer does.
+bool is_dense_stem(const Tables& tables) {
+  if (tables.in_channels != 3 || tables.taps < kQuad) return false;
+  return std::all_of(tables.rows.begin(), tables.rows.end(), [&](const Tables::Row& row) {
+    const auto first = tables.feeds.begin() + row.first_block, end = first + row.block_count;
+    const auto repeats = [](const auto& a, const auto& b) { return a.tap >= b.tap; };
+    return 8 * row.block_count >= 7 * tables.taps && std::adjacent_find(first, end, repeats) == end;
+  });
+}
+
+// Collects the blocks of one visit at a time.
+class VisitWriter {
+ public:
+  VisitWriter(const Kernels& kernels, Packing& packing)
+      : kernels_(kernels), packing_(packing), grouper_(kernels.merges), uses_(packing.chunk_quads * packing.taps) {
+    packing.is_by_quad = false;
+    packing.visits.clear(), packing.first_visits = {0};
+  }
+
+  void add(int32_t output, int32_t row, Weights weights) { blocks_[output % kQuad].push_back({row, weights}); }
+
+  void end_visit(int32_t quad, bool is_first, bool is_last) {
+    Visit visit{quad, is_first, is_last, {}, 0, int64_t(packing_.weights.size()), int64_t(packing_.offsets.size())};
+    if (kernels_.has_dot) visit.common_feeds = write_common_feeds();
+    for (int channel = 0; channel < kQuad && !visit.common_feeds; ++channel) {
+      for (const auto& [row, weights] : blocks_[channel]) grouper_.add(weights, offset_of(row));
+      packing_.starts[kQuad * quad + channel] +=
+          grouper_.flush(packing_.weights, packing_.offsets, visit.groups[channel]);
+    }
+    for (auto& own : blocks_) own.clear();
+    packing_.visits.push_back(visit);
+  }
+
+  void end_chunk() { packing_.first_visits.push_back(packing_.visits.size()); }
+
+ private:
+  uint16_t offset_of(int32_t row) const { return row * kernels_.row_bytes / kOffsetUnit; }
+
+  // None unless blocks would fill three quarters of their places.
+  int write_common_feeds() {
+    std::fill(uses_.begin(), uses_.end(), Use{});
+    int feeds = 0, count = 0;
+    for (int channel = 0; channel < kQuad; ++channel) {
+      for (const auto& [row, weights] : blocks_[channel]) {
+        if (uses_[row].channels >> channel & 1) return 0;  // a weight beyond 8 bits
+        feeds += !uses_[row].channels, ++count;
+        uses_[row].channels |= 1 << channel, uses_[row].words[channel] = word_of(weights);
+      }
+    }
+    if (count < 3 * feeds) return 0;
+    for (size_t row = 0; row < uses_.size(); ++row) {
+      if (!uses_[row].channels) continue;
+      packing_.weights.insert(packing_.weights.end(), uses_[row].words, uses_[row].words + kQuad);
+      packing_.offsets.push_back(offset_of(row));
+    }
+    return feeds;
+  }
+
+  struct Use {
+    uint32_t channels, words[kQuad];
+  };
+
+  const Kernels& kernels_;
+  Packing& packing_;
+  Grouper grouper_;
+  std::vector<Use> uses_;  // of each row
+  std::vector<std::pair<int32_t, Weights>> blocks_[kQuad];
+};
+
+void pack_stem(const Tables& tables, const int8_t* blocks, const Kernels& kernels, Packing& packing) {
+  packing.shares_rows = true;
+  VisitWriter writer(kernels, packing);
+  for (int32_t output = 0; output < tables.out_channels(); ++output) {
+    std::vector<Weights> by_tap(tables.taps);
+    const auto [first, count] = tables.rows[output];
+    for (int64_t i = first; i < first + count; ++i) by_tap[tables.feeds[i].tap] = block_at(blocks, i);
+    for (int32_t tap = 0; tap < tables.taps; ++tap) {
+      if (tap % kQuad == 3) continue;
+      if ((tap | 3) < tables.taps) by_tap[tap][3] = by_tap[tap | 3][tap % kQuad];
+      writer.add(output, tap, by_tap[tap]);
+    }
+    if (output % kQuad == 3 || output + 1 == tables.out_channels()) writer.end_visit(output / kQuad, true, true);
+  }
+  writer.end_chunk();
 }
 
 void pack_blocks(const Tables& tables, const int8_t* blocks, const Kernels& kernels, Packing& packing) {
@@ -159,26 +153,22 @@ void pack_blocks(const Tables& tables, const int8_t* blocks, const Kernels& kern
     packing.has_partial_sums |= first < last;
   }
 
-  packing.is_by_quad = false;
-  packing.visits.clear(), packing.first_visits = {0};
-  packing.weights.reserve(tables.feeds.size() * 9 / 8), packing.offsets.reserve(tables.feeds.size() * 9 / 8);
+  packing.weights.reserve(tables.feeds.size() * 9 / 8), packing.offsets.reserve(tables.feeds.size());
   std::vector<Tables::Row> left = tables.rows;
-  Grouper grouper(kernels.merges);
+  VisitWriter writer(kernels, packing);
   for (int32_t chunk = 0; chunk < int32_t(visitors.size()); ++chunk) {
     const int32_t first_quad = chunk * packing.chunk_quads;
     for (const int32_t quad : visitors[chunk]) {
-      Visit visit{quad, spans[quad].first == chunk, spans[quad].second == chunk, {}, int64_t(packing.weights.size())};
       for (int32_t output = kQuad * quad; output < std::min(kQuad * (quad + 1), tables.out_channels()); ++output) {
         auto& [block, count] = left[output];
         for (; count > 0 && tables.feeds[block].quad < first_quad + packing.chunk_quads; ++block, --count) {
           const int32_t row = (tables.feeds[block].quad - first_quad) * tables.taps + tables.feeds[block].tap;
-          grouper.add(block_at(blocks, block), row * kernels.row_bytes / kOffsetUnit);
+          writer.add(output, row, block_at(blocks, block));
         }
-        grouper.flush(packing, visit.groups[output % kQuad]);
       }
-      packing.visits.push_back(visit);
+      writer.end_visit(quad, spans[quad].first == chunk, spans[quad].second == chunk);
     }
-    packing.first_visits.push_back(packing.visits.size());
+    writer.end_chunk();
   }
 }
 
@@ -191,13 +181,13 @@ Schedule::Schedule(int32_t quads, int32_t tap_count)
       chunk_quads(ceil_div(quads, ceil_div(quads, std::max(kChunkRows / taps, 1)))) {
   for (int32_t quad = 0; quad < quads; ++quad) {
     if (quad % chunk_quads == 0) first_visits.push_back(quad);
-    visits.push_back({quad, true, true, {}, 0});
+    visits.push_back({quad, true, true, {}, 0, 0, 0});
   }
   first_visits.push_back(quads);
 }
 
 Packing::Packing(const Tables& tables, const int8_t* blocks, const Kernels& kernels)
-    : Schedule(tables.in_quads(), tables.taps), totals(kQuad * tables.out_quads()) {
+    : Schedule(tables.in_quads(), tables.taps), totals(kQuad * tables.out_quads()), starts(totals.size()) {
   out_quads = tables.out_quads();
   const int32_t spare = kQuad * in_quads - tables.in_channels;
   for (int32_t output = 0; output < tables.out_channels(); ++output) {
@@ -213,7 +203,8 @@ Packing::Packing(const Tables& tables, const int8_t* blocks, const Kernels& kern
             ", so its sum could pass 32 bits");
     totals[output] = total;
   }
-  (is_depthwise(tables, blocks) ? pack_depthwise : pack_blocks)(tables, blocks, kernels, *this);
+  const auto pack = is_depthwise(tables, blocks) ? pack_depthwise : is_dense_stem(tables) ? pack_stem : pack_blocks;
+  pack(tables, blocks, kernels, *this);
 }
 
 }  // namespace blocksparse::cpu::int8
