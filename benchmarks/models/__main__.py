@@ -14,9 +14,11 @@ from ..worker import Worker, WorkerError
 from .case import CASES, PASSES, Case, Job, answer_to
 
 # For each way to run ours, the contenders that share its worker: the compiled file in ONNX Runtime, and the model
-# after `sparsify(fuse=True)`, in tf.function and with its weights built in.
-_OURS = {"onnx": ("ours",), "keras": ("ours in keras", "ours for_inference")}
+# after `sparsify(fuse=True)`, in tf.function and with its weights built in, or in PyTorch.
+_OURS = {"onnx": ("ours",), "keras": ("ours in keras", "ours for_inference"), "torch": ("ours in torch",)}
 _PEERS = {"openvino": "onnx", "onnxruntime": "onnx", "torch": "torch", "keras": "keras"}  # and their modules
+# In the worker of each of ours, the contender that gives the stock network's answer.
+_JUDGES = {"ours in keras": "keras", "ours": "onnxruntime", "ours in torch": "stock in torch"}
 _TRAINERS = ("ours in keras", "torch", "keras")
 _MOST_SECONDS = 40  # for a peer's first call. Keras takes minutes for a step of a grouped network
 _TOLERANCE = 2e-3  # of the norm: a random network magnifies rounding errors a thousandfold
@@ -28,7 +30,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=CASES, default=list(CASES))
-    add("--ours", nargs="+", choices=_OURS, default=["onnx"], help="the compiled ONNX file, or the Keras model")
+    add("--ours", nargs="+", choices=_OURS, default=["onnx"], help="the compiled ONNX file, or a fused model")
     add("--saved", nargs=2, metavar=("STOCK", "PRUNED"), help="times the inference of two .keras files instead")
     add("--peers", nargs="*", choices=_PEERS, help="OpenVINO and ONNX Runtime, or all beside the Keras model")
     add("--batches", nargs="+", type=int, choices=sorted({*PASSES.values()}), default=PASSES.values())
@@ -59,8 +61,8 @@ def entrants(workers: dict[str, Worker], case: Case, pass_name: str) -> list[str
         """Ours has its own, since it is pruned. The peers share that of the stock network."""
         if name in _PEERS:
             return answer("stock")
-        judge = "keras" if "ours in keras" in workers else "onnxruntime"
-        worker = workers.get(name) or workers.get("ours in keras") or workers["ours"]
+        first = next(own for own in _JUDGES if own in workers)
+        worker, judge = workers.get(name) or workers[first], _JUDGES[first]
         return np.asarray(worker.ask("result", judge if name == "stock" else name, answer_to(pass_name))[0])
 
     names = []

@@ -9,8 +9,9 @@ from ..core._algorithms import read_algorithm
 from . import _saved_maps
 from ._copies import copy_of
 from ._fused import Fused, can_be_fused, fused_twin
+from ._masked import MASK, is_masked, masked_twin, unmasked_twin
 from ._tracing import trace
-from ._twins import SPARSE, STOCK, as_convolution, difference, sparse_twin, stock_twin, with_twins
+from ._twins import SPARSE, STOCK, as_convolution, current_weight, difference, sparse_twin, stock_twin, with_twins
 
 
 def densify(model: nn.Module) -> Any:
@@ -23,6 +24,7 @@ def densify(model: nn.Module) -> Any:
     """
     model, _ = copy_of(check_model(model))
     twins = {own: stock_twin(own, name) for name, own in model.named_modules() if isinstance(own, SPARSE)}
+    twins |= {own: unmasked_twin(own) for own in list(model.modules()) if is_masked(own)}
     twins |= {own: object.__new__(own._plain_class) for own in model.modules() if isinstance(own, Fused)}
     return with_twins(model, twins)
 
@@ -42,6 +44,9 @@ def restore(model: nn.Module, state_dict: Mapping[str, Any], *, fuse: bool = Fal
         raise TypeError(f"state_dict must be what a model's state_dict() returns, got {type(state_dict).__name__}")
     (model, _), twins = copy_of(model), {}
     for name, module in model.named_modules():
+        mask = state_dict.get(f"{name}.{MASK}".removeprefix("."))
+        if mask is not None and not difference(module) and mask.shape == current_weight(module).shape:
+            twins[module] = masked_twin(module, mask)
         saved = state_dict.get(f"{name}._extra_state".removeprefix("."))
         if saved is None or not isinstance(module, STOCK) or isinstance(module, SPARSE):
             continue

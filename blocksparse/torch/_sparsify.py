@@ -13,12 +13,14 @@ from .._settings import Settings
 from ..graph import Convolution, Graph
 from ..pruning import Measurements
 from ..pruning._network import Network
+from ..pruning._quads import held_quads
 from ..pruning._samples import Array
 from ..pruning._structures import tensors_in
 from ._calls import Calls, guess_calls, recording
 from ._convert import check_model, fusable_parts
 from ._copies import copy_of
 from ._fused import fused_twin
+from ._masked import is_masked, masked_twin, unmasked_twin
 from ._network import TorchNetwork
 from ._reader import read_convolution, read_graph
 from ._running import OneInput, difference_of, measure_modules, samples_for
@@ -48,6 +50,7 @@ def sparsify(
     the modules that a convolution takes in stay in the model, and only inference skips them.
 
     Args:
+        block: May also be "int8", for the blocks of the int8 kernels. The modules then keep dense weights and a mask.
         example_inputs: The positional arguments of one call. They give the report its operations, show which `Linear`
             modules run on images or sequences, and let a conversion that prunes nothing check its result.
 
@@ -66,11 +69,11 @@ class _TorchModel(_sparsify.FrontEnd):
     def __init__(self, original: nn.Module, excluded: set[nn.Module], settings: Settings, example: Any) -> None:
         self.settings, self._original, self._example = settings, original, example
         model, excluded = copy_of(original, excluded)
-        if settings.calibrates:  # which starts again from dense weights
+        if settings.calibrates:
             self.samples = samples_for(original, settings.calibration)
-            ours = {own: name for name, own in model.named_modules() if is_our_class(own) and own not in excluded}
+        if twins := _stock_twins(model, excluded, settings):
             paths = [name for name, own in model.named_modules() if own in excluded]
-            model = with_twins(model, {own: stock_twin(own, name) for own, name in ours.items()})
+            model = with_twins(model, twins)
             excluded = set(map(model.get_submodule, paths))
         self._model, self._parts = model, fusable_parts(model) if settings.fuse or settings.calibrates else []
         self._is_whole = [root for root, _ in self._parts] == [model]
@@ -132,8 +135,10 @@ class _TorchModel(_sparsify.FrontEnd):
             yield TorchNetwork(self._model, self.graph, self._parts[0][1] if self._is_whole else None, self.samples[:1])
 
     def write(self, graph: Graph) -> nn.Module:
-        twins = {}
-        for own in (own for own in graph.convolutions if own.is_replaced):
+        layers, twins = [own for own in graph.convolutions if own.is_replaced], {}
+        if self.settings.pruning(None).is_for_int8:
+            return with_twins(self._model, {own.origin: masked_twin(own.origin, _mask_of(own)) for own in layers})
+        for own in layers:
             _move_channels(own)
             algorithm = own.origin.algorithm if own.is_ours else self.settings.algorithm
             twins[own.origin] = sparse_twin(own.origin, own.ordered_map(), algorithm)
@@ -161,6 +166,23 @@ class _TorchModel(_sparsify.FrontEnd):
             f"torch.fx cannot trace {type(self._model).__name__} whole, so it was not fused as a whole: {count} of "
             f"{len(self.layers)} layers lie outside the parts that it can trace, and were converted one by one."
         ]
+
+
+def _stock_twins(model: nn.Module, excluded: set[nn.Module], settings: Settings) -> dict[nn.Module, nn.Module]:
+    """For the modules that start again from dense weights."""
+    twins, is_for_int8 = {}, settings.pruning(None).is_for_int8
+    for name, own in [(name, own) for name, own in model.named_modules() if own not in excluded]:
+        if is_our_class(own) and (settings.calibrates or (is_for_int8 and settings.density_of(name))):
+            twins[own] = stock_twin(own, name)
+        elif is_masked(own) and settings.density_of(name):
+            twins[own] = unmasked_twin(own)
+    return twins
+
+
+def _mask_of(own: Convolution) -> Array:
+    """(outputs, inputs, taps)."""
+    assert own.kernel is not None
+    return held_quads(own.kernel.matrix(), own.kernel.channels[0]).reshape(-1, *own.kernel.channels).T.copy()
 
 
 def _has_one_wiring(model: nn.Module, traced: fx.Graph) -> bool:

@@ -138,13 +138,19 @@ def stock_twin(module: nn.Module, name: str) -> nn.Module:
         )
     weight = current_weight(module)
     if module._has_outside and "weight" not in module._parameters:
-        _fix_weight(module, weight)
+        fix_weight(module, weight)
     elif module._has_outside:
         module._parameters["weight"].data = weight.data
     if isinstance(module, nn.Linear):
-        return nn.Linear(module.in_features, module.out_features, device="meta")
-    stock = (_TRANSPOSED if module.transposed else _PLAIN)[len(module.kernel_size) - 1]
-    return stock(module.in_channels, module.out_channels, groups=module.groups, **_geometry(module))
+        return empty_stock(nn.Linear, module)
+    return empty_stock((_TRANSPOSED if module.transposed else _PLAIN)[len(module.kernel_size) - 1], module)
+
+
+def empty_stock(kind: Any, module: nn.Module) -> nn.Module:
+    """Of a class that takes the stock arguments, with the module's own."""
+    if isinstance(module, nn.Linear):
+        return kind(module.in_features, module.out_features, device="meta")
+    return kind(module.in_channels, module.out_channels, groups=module.groups, **_geometry(module))
 
 
 def with_twins(model: nn.Module, twins: Mapping[nn.Module, nn.Module]) -> Any:
@@ -200,7 +206,7 @@ def _replaced_method(module: nn.Module) -> str | None:
     return next((name for name in methods if name != "_compiled_call_impl"), None)
 
 
-def _fix_weight(module: nn.Module, weight: Tensor) -> None:
+def fix_weight(module: nn.Module, weight: Tensor) -> None:
     """Makes a computed weight a parameter, since its sources would fill the zeros again."""
     trains = any(own.requires_grad for name, own in module.named_parameters() if "weight" in name)
     if parametrize.is_parametrized(module, "weight"):

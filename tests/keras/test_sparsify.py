@@ -224,3 +224,8 @@ def test_a_kernel_that_is_not_finite_cannot_be_ranked():
     model.layers[0].kernel.assign(model.layers[0].kernel * np.nan)
     with pytest.raises(ValueError, match=r"'diverged' cannot be pruned.*nan"):
         convert(model, 0.25)
+
+
+def test_int8_blocks_are_refused():
+    with pytest.raises(ValueError, match="export the model to ONNX"):
+        sparsify(keras.Sequential([keras.Input((4, 4, 8)), keras.layers.Conv2D(8, 1)]), 0.5, "int8")

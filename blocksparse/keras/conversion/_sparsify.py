@@ -72,6 +72,8 @@ def sparsify(
     ChannelMap(4 blocks, 64 -> 64 channels, density 0.25)
     """
     settings = Settings(density, block, scope, regroup, fuse, calibration, algorithm, verbose, return_report)
+    if settings.pruning(None).is_for_int8:
+        raise ValueError('Keras has no layers for block="int8": export the model to ONNX, and use blocksparse.onnx')
     structure = Structure(enclosed(model) if is_subclassed(model) else model)
     if settings.calibrates:
         settings = replace(settings, calibration=samples_for(structure.model, calibration))
