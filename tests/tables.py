@@ -7,7 +7,9 @@ from blocksparse.lut.packing import deserialize, serialize
 
 # A plan may lack these, and only the tensor-core kernels have them validated.
 BSR_TABLES = [name for name in LAYOUTS if "bsr" in name or "sorted" in name]
-SENT_TABLES = [name for name in LAYOUTS if name not in ("norm_lut", *BSR_TABLES) and not name.startswith("cudnn")]
+SENT_TABLES = [
+    name for name in LAYOUTS if name not in ("norm_lut", *BSR_TABLES) and not name.startswith(("cudnn", "quad"))
+]
 
 
 def with_tables(plan, **changed):

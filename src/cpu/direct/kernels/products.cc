@@ -72,7 +72,8 @@ template <typename Real, int kRows, int kVectors, bool kFolds = false>
         [=](int v) { return load(source + v * kLanes<Real>); });
     if constexpr (kFolds) {
       const Floats all = repeated<kFoldedRows>(weights);
-      folded_sums += shuffle<ResultOfLane>(all, all) * repeated<kFloats / kFoldedRows>(source + kVectors * kFloats);
+      MultiplyAddInPlace::add(folded_sums, shuffle<ResultOfLane>(all, all),
+                              repeated<kFloats / kFoldedRows>(source + kVectors * kFloats));
     }
     weights += kRows;
     prefetch<false>(reinterpret_cast<const char*>(ahead), 0);
