@@ -30,7 +30,7 @@ export PYTHONPATH := $(CURDIR)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 .PHONY: all demo bench gpu-check gpu-stage gpu-floors test lint format test-python test-native test-cuda test-large shim clean
-.PHONY: test-emulated test-deploy test-oldest-keras demo-pruning demo-resnet test-cudnn test-install test-gpu-versions test-builds sanitized early-objects early-sanitized cpu-only oldest-gpu
+.PHONY: test-emulated test-deploy test-oldest-keras demo-pruning demo-resnet demo-compress test-cudnn test-install test-gpu-versions test-builds sanitized early-objects early-sanitized cpu-only oldest-gpu
 # Targets take turns, and each uses every core. Only those of test-builds run side by side.
 ifndef SHARE_JOBS
 .NOTPARALLEL:
@@ -48,6 +48,11 @@ demo-pruning: all $(VENV)/has-demo
 # Downloads the pretrained weights, 100 MB.
 demo-resnet: all $(VENV)/has-hub
 	$(BIN)/python examples/resnet50.py
+
+# Downloads the same weights. PHOTOS names a folder with a few hundred photos.
+demo-compress: $(if $(PHOTOS),all $(VENV)/has-hub $(VENV)/has-onnx)
+	$(if $(PHOTOS),,$(error name a folder with a few hundred photos: make demo-compress PHOTOS=folder))
+	$(BIN)/python examples/compress.py "$(PHOTOS:~/%=$(HOME)/%)" $(ARGS)
 
 bench: all $(VENV)/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

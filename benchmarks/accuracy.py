@@ -1,92 +1,216 @@
-"""The top-1 of a pretrained ResNet-50 after `sparsify`, with and without calibration, on a folder of images."""
+"""Accuracy against speed after `blocksparse compress`, beside ONNX Runtime and OpenVINO in float32 and in int8.
+
+The model is timm's ResNet-50, or a DETR. It is calibrated on 256 of the images with even numbers, and measured on those
+with odd ones. Models and accuracies are kept in a folder, so a second run only times them.
+"""
 
 import argparse
-import resource
+import json
+import os
 import subprocess
 import sys
-import tempfile
-from functools import partial
+import time
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+import onnx
 
+from blocksparse.cli._samples import read_photo
+from blocksparse.onnx import save
+from blocksparse.onnx._comparison import _session
+
+from .models.quantising import import_openvino, quantise
 from .problem import Array
-from .timing import timed
+from .timing import medians
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
-import resnet50
+import compress
 import resnet50_weights
 
-from blocksparse import sparsify
+CALIBRATED = 256
+_SURE, _FOUND, _OVERLAP = 0.9, 0.5, 0.5  # a dense detection's score, its match's, and their intersection over union
 
-CALIBRATED, MEASURED = 256, 500
-
-
-def read(files: list[Path]) -> Array:
-    """The middle 224 pixels of 256."""
-    squares = (ImageOps.fit(Image.open(file).convert("RGB"), (256, 256)).crop((16, 16, 240, 240)) for file in files)
-    return np.stack(
-        [((np.asarray(own) / 255 - resnet50_weights.MEAN) / resnet50_weights.DEVIATION).astype("f4") for own in squares]
-    )
+Run = Callable[[Array], list[Array]]
 
 
-def race(*models: Any) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        files = [f"{folder}/{name}.keras" for name in ("stock", "pruned")]
-        for model, file in zip(models, files, strict=True):
-            model.save(file)
-        subprocess.run([sys.executable, "-m", "benchmarks.models", "--rounds=15", "--saved", *files], check=True)
+class Point(NamedTuple):
+    runtime: str
+    kind: str  # "float32", "int8", or one of our densities
+    score: float
+    seconds: float
+
+
+class Photos:
+    def __init__(self, files: list[Path], size: int, border: int) -> None:
+        self._files, self._size, self._border = files, size, border
+
+    @cache  # noqa: B019
+    def _pixels(self, number: int) -> Array:
+        middle = slice(self._border, self._border + self._size)
+        return read_photo(self._files[number], (self._size + 2 * self._border,) * 2)[middle, middle]
+
+    def __getitem__(self, number: int) -> Array:
+        """As a batch of one."""
+        pixels = (self._pixels(number) / np.float32(255) - resnet50_weights.MEAN) / resnet50_weights.DEVIATION
+        return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32)
+
+    def calibration(self) -> list[Array]:
+        return [self[own] for own in np.random.default_rng(0).permutation(np.arange(0, 1000, 2))[:CALIBRATED]]
+
+
+def in_onnxruntime(file: Path) -> Run:
+    session = _session(file, None)
+    return lambda x: list(session.run(None, {"x": x}))
+
+
+def in_openvino(file: Path, shape: tuple[int, ...]) -> Run:
+    core = import_openvino().Core()
+    (model := core.read_model(file)).reshape(list(shape))
+    options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    request = core.compile_model(model, "CPU", options).create_infer_request()
+    return lambda x: list(request.infer([x], share_inputs=True).values())
+
+
+def by_nncf(dense: Path, samples: list[Array], file: Path, is_transformer: bool) -> None:
+    openvino = import_openvino()
+    import nncf
+
+    nncf.disable_logging()
+    options: dict[str, Any] = {"model_type": nncf.ModelType.TRANSFORMER} if is_transformer else {}
+    model = nncf.quantize(openvino.Core().read_model(dense), nncf.Dataset(samples), subset_size=len(samples), **options)
+    openvino.save_model(model, file, compress_to_fp16=False)
+
+
+def by_blocksparse(dense: Path, samples: list[Array], file: Path, density: float) -> None:
+    """In a process of its own, whose time and memory it prints."""
+    np.save(arrays := file.with_suffix(".npy"), np.concatenate(samples))
+    words = ["compress", dense, "--calibration", arrays, "-o", file, "--standard", file.with_suffix(".standard.onnx")]
+    words += ["--density", density] * (density < 1)
+    start = time.perf_counter()
+    with file.with_suffix(".txt").open("w") as report:
+        process = subprocess.Popen([sys.executable, "-m", "blocksparse.cli", *map(str, words)], stdout=report)
+        _, status, usage = os.wait4(process.pid, 0)
+        arrays.unlink()
+        if status:
+            sys.exit(1)
+        cost = f"{time.perf_counter() - start:.0f} s, {usage.ru_utime + usage.ru_stime:.0f} s of CPU time"
+        for stream in report, sys.stdout:
+            print(f"Compressing to {density} took {cost}, and {usage.ru_maxrss * 1024 / 1e9:.1f} GB.", file=stream)
+
+
+def detections(outputs: list[Array], least: float) -> tuple[Array, Array]:
+    """The classes, and the boxes' corners. DETR's last class stands for no object."""
+    logits, boxes = outputs[0][0], outputs[1][0]
+    shares = np.exp(logits - logits.max(axis=1, keepdims=True))
+    shares = (shares / shares.sum(axis=1, keepdims=True))[:, :-1]
+    is_found = shares.max(axis=1) > least
+    centres, sizes = np.split(boxes[is_found], 2, axis=1)
+    return shares.argmax(axis=1)[is_found], np.stack([centres - sizes / 2, centres + sizes / 2], axis=1)
+
+
+def refound(dense: list[Array], other: list[Array]) -> Iterator[bool]:
+    """For each object that the dense model is sure of. A detection matches only one."""
+    classes, boxes = detections(other, _FOUND)
+    for kind, box in zip(*detections(dense, _SURE), strict=True):
+        shared = (np.minimum(boxes[:, 1], box[1]) - np.maximum(boxes[:, 0], box[0])).clip(0).prod(axis=1)
+        both = (boxes[:, 1] - boxes[:, 0]).prod(axis=1) + (box[1] - box[0]).prod() - shared
+        overlaps = shared / both * (classes == kind)
+        if is_found := bool(overlaps.max(initial=0) > _OVERLAP):
+            classes[overlaps.argmax()] = -1
+        yield is_found
+
+
+def plot(points: list[Point], title: str, measure: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    ours = [own for own in points if own.runtime == "blocksparse"]
+    axes.plot([1 / own.seconds for own in ours], [100 * own.score for own in ours], "o-", label="blocksparse, int8")
+    labelled = [(own, own.kind) for own in ours]
+    for kind, marker in ("float32", "s"), ("int8", "D"):
+        if peers := [own for own in points if own.kind == kind]:
+            best = min(peers, key=lambda own: own.seconds)
+            axes.plot(1 / best.seconds, 100 * best.score, marker, color="0.35", label=f"the fastest {kind} runtime")
+            labelled.append((best, f"{best.runtime}\n{kind}"))
+    for own, text in labelled:
+        offset, side = ((5, 6), {}) if own in ours else ((0, -8), {"ha": "center", "va": "top"})
+        axes.annotate(text, (1 / own.seconds, 100 * own.score), offset, textcoords="offset points", fontsize=9, **side)
+    scores = [100 * own.score for own, _ in labelled]
+    axes.set(title=title, xlabel="images per second, one at a time", ylabel=f"{measure}, %")
+    axes.set(xlim=(0, 1.2 * axes.get_xlim()[1]), ylim=(min(scores) - 5, max(scores) + 1.5))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.legend(loc="lower left")
+    figure.savefig(path, dpi=140)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     add = parser.add_argument
     add("folder", type=Path, help="one JPEG for each of ImageNet's 1,000 classes, in the order of their names")
-    add("--densities", nargs="+", type=float, default=[0.75, 0.5])
-    add("--block", nargs=2, type=int, metavar=("INPUTS", "OUTPUTS"))
-    add("--uncalibrated", action="store_true")
-    add("--race", action="store_true", help="also time each model against the dense runtimes")
-    add("--plot", type=Path, metavar="FILE", help="for the last report's picture")
+    add("--densities", nargs="+", type=float, default=[1, 0.6, 0.5, 0.4], help="1 is int8 alone")
+    add("--detr", type=Path, metavar="FILE", help="as benchmarks.real_models exports it, in place of ResNet-50")
+    add("--measured", type=int, default=500, help="how many images")
+    add("--no-peers", action="store_true")
+    add("--rounds", type=int, default=15, help="of timing")
+    add("--keep", type=Path, default=Path("build/accuracy"), metavar="FOLDER")
+    add("--plot", type=Path, metavar="FILE")
     options = parser.parse_args()
     files = sorted(file for file in options.folder.glob("*") if file.suffix.lower() in (".jpg", ".jpeg"))
     if len(files) != 1000:
         parser.error(f"{options.folder} must hold 1,000 JPEG files, got {len(files)}")
-    order = np.random.default_rng(0).permutation(len(files))
-    labels, samples = order[CALIBRATED:], read([files[own] for own in order[:CALIBRATED]])
+    name, measure = ("DETR", "the dense model's objects found") if options.detr else ("ResNet-50", "top-1")
+    photos = Photos(files, 384, 0) if options.detr else Photos(files, 224, 16)
+    numbers = [2 * (own * 500 // options.measured) + 1 for own in range(options.measured)]
+    (folder := options.keep / name.lower()).mkdir(parents=True, exist_ok=True)
+    if not (dense := options.detr or folder / "dense.onnx").exists():
+        save(compress.onnx_model(resnet50_weights.load(None)), dense)
 
-    def top_1(model: Any) -> str:
-        parts = np.array_split(labels, 40)
-        guesses = [model.predict_on_batch(read([files[own] for own in part])).argmax(axis=1) for part in parts]
-        measured, rest = np.split(np.concatenate(guesses) == labels, [MEASURED])
-        return f"top-1 {measured.mean():.1%} ({rest.mean():.1%} on the other {len(rest)} images)"
+    def made(file: str, make: Callable[[list[Array], Path], None]) -> Path:
+        if not (folder / file).exists():
+            make(photos.calibration(), folder / file)
+        return folder / file
 
-    dense = resnet50.keras_model(resnet50_weights.load(None))
-    print(f"Dense: {top_1(dense)}", flush=True)
-    calibration = None if options.uncalibrated else samples
+    def by_onnxruntime(samples: list[Array], file: Path) -> None:
+        save(quantise(onnx.load(dense), ({"x": own} for own in samples)), file)
+
+    runs = {("ONNX Runtime", "float32"): in_onnxruntime(dense)}
     for density in options.densities:
-        seconds, (sparse, report) = timed(
-            partial(
-                sparsify,
-                dense,
-                density,
-                options.block,
-                calibration=calibration,
-                fuse=True,
-                verbose=False,
-                return_report=True,
-            )
-        )
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-        share = report.flops_after / report.flops_before
-        print(report)
-        print(f"{top_1(sparse)} with {share:.1%} of the operations, in {seconds:.0f} s and {peak:.1f} GB", flush=True)
-        if options.plot:
-            report.plot(options.plot)
-        if options.race:
-            race(dense, sparse)
+        file = made(f"{density:g}.onnx", partial(by_blocksparse, dense, density=density))
+        runs["blocksparse", f"density {density:g}"] = in_onnxruntime(file)
+    if not options.no_peers:
+        runs["OpenVINO", "float32"] = in_openvino(dense, photos[0].shape)
+        runs["ONNX Runtime", "int8"] = in_onnxruntime(made("onnxruntime.onnx", by_onnxruntime))
+        file = made("nncf.xml", partial(by_nncf, dense, is_transformer=bool(options.detr)))
+        runs["OpenVINO", "int8"] = in_openvino(file, photos[0].shape)
+
+    @cache
+    def outputs(key: tuple[str, str]) -> list[list[Array]]:
+        return [runs[key](photos[number])[:2] for number in numbers]
+
+    def hits(key: tuple[str, str]) -> list[bool]:
+        if options.detr:
+            return [hit for pair in zip(outputs(next(iter(runs))), outputs(key), strict=True) for hit in refound(*pair)]
+        return [bool(own[0].argmax() == number) for own, number in zip(outputs(key), numbers, strict=True)]
+
+    record = folder / f"hits-{options.measured}.json"
+    counts = json.loads(record.read_text()) if record.exists() else {}
+    for key in (key for key in runs if ", ".join(key) not in counts):
+        counts[", ".join(key)] = sum(found := hits(key)), len(found)
+        record.write_text(json.dumps(counts))
+    seconds = medians([partial(run, photos[1]) for run in runs.values()], options.rounds, turn=5)
+    points = [Point(*key, np.divide(*counts[", ".join(key)]), own) for key, own in zip(runs, seconds, strict=True)]
+    base = min((own.seconds for own in points if own.kind == "int8"), default=seconds[0])
+    print(f"| {name} | {measure} | ms | Speed |\n|---|---|---|---|")
+    for own in points:
+        print(f"| {own.runtime}, {own.kind} | {own.score:.1%} | {own.seconds * 1e3:.1f} | {base / own.seconds:.2f}× |")
+    if options.plot:
+        plot(points, f"{name}, from {CALIBRATED} unlabelled photos", measure, options.plot)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ import sys
 from typing import NoReturn
 
 from .._extras import naming_extras
-from . import _bench, _compile
+from . import _bench, _compile, _compress
 
-_SUBCOMMANDS = {"compile": _compile, "bench": _bench}
+_SUBCOMMANDS = {"compile": _compile, "compress": _compress, "bench": _bench}
 _JSON_VERSION = 1
 
 

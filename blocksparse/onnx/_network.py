@@ -3,6 +3,7 @@
 Each session has one thread and takes one sample. The samples are shared out among the cores.
 """
 
+import ctypes
 import itertools
 import os
 import threading
@@ -69,6 +70,7 @@ class OnnxNetwork(Network):
             self._local.hooks = outer
 
     def hook(self, convolution: Layer, weights: Array, added: Any = None) -> Hook:
+        _release_freed_memory()
         convolve = self._convolving(convolution.node, weights)
         return convolve if added is None else lambda images: _plus(convolve(images), added)
 
@@ -160,6 +162,12 @@ def _declared(value: ir.Value, feed: Any) -> onnx.ValueInfoProto:
     if isinstance(feed, list) and feed and isinstance(feed[0], np.ndarray):
         return helper.make_tensor_sequence_value_info(value.name, helper.np_dtype_to_tensor_dtype(feed[0].dtype), None)
     return ir.serde.serialize_value(value)
+
+
+def _release_freed_memory() -> None:
+    """glibc keeps what each thread has freed for that thread, which would nearly double the peak."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _plus(sums: Array, term: Array) -> Array:

@@ -9,6 +9,7 @@
 """
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..graph import int8_time
 from ..lut import ChannelMap
 from ._allocation import (
     QUAD_DENSITIES,
@@ -30,7 +32,7 @@ from ._allocation import (
 from ._fitting import Effort, Fit, Regression
 from ._network import Hook, Hooks, Layer, Network
 from ._observations import Observations
-from ._quads import INT8_BLOCK, QUAD, Block, block_cycles
+from ._quads import INT8_BLOCK, QUAD, Block
 from ._rounding import Rounding
 from ._samples import Array
 from ._sensitivity import importances, joint_errors, output_errors
@@ -149,7 +151,8 @@ class Calibration:
         for own, error in output_errors(self.network, trials, self.samples[: apart or _TRIAL_SAMPLES]).items():
             operations = own.kernel.dense_size * own.positions
             if is_quads:
-                cycles = own.kernel.dense_size / QUAD * block_cycles(own.positions)
+                quads, outputs = math.ceil(own.kernel.channels[0] / QUAD) * own.kernel.taps, own.kernel.channels[1]
+                cycles = int8_time(quads * outputs, 0, 0, own.positions)  # the rest of its time does not change
                 options.append(quad_options(operations, error, own_errors[own], cycles))
             else:
                 *ratios, growth = own_errors[own]

@@ -84,7 +84,7 @@ class Regression:
         weights, steps = weights * gains.astype(np.float32) / self._scales, None
         if rounds:
             self._inverses.clear()
-            weights, steps = round_together(weights, is_kept, self._gram * self._scales * self._scales.T)
+            weights, steps = round_together(weights, is_kept, self._gram, self._scales)
         offsets = self._seen.target_means - self._seen.input_means @ weights
         return Fit(weights, offsets, Cut(tiles, mask) if density < 1 else None, error, steps)
 

@@ -1,4 +1,4 @@
-"""Factors and inverses of positive definite matrices, by products in float32.
+"""Factors and inverses of positive definite matrices, by halves, so that nearly all the work is products in float32.
 
 NumPy's own work in float64 whatever they are given, and take several times as long.
 """
@@ -7,34 +7,28 @@ import numpy as np
 
 from ._samples import Array
 
-_PANEL = 256
+_SMALL = 48
 
 
-def cholesky(matrix: Array, shift: float = 0) -> Array:
-    """The lower triangle `L` for which `L @ L.T` is the matrix, with `shift` added to its diagonal."""
-    factor = np.zeros_like(matrix)
-    for start in range(0, len(matrix), _PANEL):
-        end = start + _PANEL
-        columns = matrix[start:, start:end] - factor[start:, :start] @ factor[start:end, :start].T
-        corner = np.linalg.cholesky(columns[:_PANEL] + shift * np.eye(columns.shape[1]))
-        factor[start:end, start:end] = corner
-        factor[end:, start:end] = columns[_PANEL:] @ np.linalg.inv(corner).T.astype(matrix.dtype)
-    return factor
+def factored(matrix: Array, shift: float = 0) -> tuple[Array, Array]:
+    """The lower triangle `L` for which `L @ L.T` is the matrix with `shift` added to its diagonal, and its inverse."""
+    factor, inverse = np.zeros_like(matrix), np.zeros_like(matrix)
+    _factor_into(factor, inverse, matrix, shift)
+    return factor, inverse
 
 
 def inverted(matrix: Array, shift: float) -> Array:
-    """With `shift` added to its diagonal first."""
-    factor = cholesky(matrix, shift)
-    for start in range(0, len(factor), _PANEL):  # each panel of rows becomes that of the factor's inverse
-        rows = factor[start : start + _PANEL]
-        corner = np.linalg.inv(rows[:, start : start + _PANEL])
-        for left in range(0, start, _PANEL):
-            here = slice(left, left + _PANEL)
-            rows[:, here] = -corner @ (rows[:, left:start] @ factor[left:start, here])
-        rows[:, start : start + _PANEL] = corner
-    inverse = np.empty_like(factor)
-    for start in range(0, len(factor), _PANEL):
-        end = start + _PANEL
-        inverse[start:end, :end] = factor[start:, start:end].T @ factor[start:, :end]
-        inverse[:start, start:end] = inverse[start:end, :start].T
-    return inverse
+    half = factored(matrix, shift)[1]
+    return np.asarray(half.T @ half)
+
+
+def _factor_into(factor: Array, inverse: Array, matrix: Array, shift: float) -> None:
+    if len(matrix) <= _SMALL:
+        factor[:] = exact = np.linalg.cholesky(matrix + shift * np.eye(len(matrix)))
+        inverse[:] = np.linalg.inv(exact)
+        return
+    top, bottom = slice(len(matrix) // 2), slice(len(matrix) // 2, None)
+    _factor_into(factor[top, top], inverse[top, top], matrix[top, top], shift)
+    factor[bottom, top] = side = matrix[bottom, top] @ inverse[top, top].T
+    _factor_into(factor[bottom, bottom], inverse[bottom, bottom], matrix[bottom, bottom] - side @ side.T, shift)
+    inverse[bottom, top] = inverse[bottom, bottom] @ (-side @ inverse[top, top])

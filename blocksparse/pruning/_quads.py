@@ -35,8 +35,3 @@ def strongest_quads(layers: Sequence[tuple[Array, int]], density: float) -> list
     energies = [own.sums(np.square(weights, dtype=float)) for own, (weights, _) in zip(tiles, layers, strict=True)]
     masks = strongest(energies, [own.sizes() for own in tiles], density * sum(weights.size for weights, _ in layers))
     return [weights * own.pairs(mask) for (weights, _), own, mask in zip(layers, tiles, masks, strict=True)]
-
-
-def block_cycles(positions: int) -> float:
-    """What one block costs a core: it is fetched once, and applied to 8 positions at a time."""
-    return 1.5 + 0.85 * math.ceil(positions / 8)

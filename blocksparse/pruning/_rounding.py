@@ -8,7 +8,7 @@ import numpy as np
 
 from ..graph import Convolution, Graph, Kernel, Node, Tensor
 from ..graph._chains import followers, residual_of
-from ._matrices import cholesky
+from ._matrices import factored
 from ._samples import Array
 from ._tiles import Mask
 
@@ -115,13 +115,14 @@ def round_to_nearest(kernel: Kernel) -> RoundedKernel:
     return RoundedKernel(kernel, np.rint(weights / steps) * steps, steps)
 
 
-def round_together(weights: Array, is_kept: Mask, gram: Array) -> tuple[Array, Array]:
+def round_together(weights: Array, is_kept: Mask, gram: Array, scales: Array) -> tuple[Array, Array]:
     """Rounds one input's weights at a time, and lets those still to come make up for the error. Also gives the steps.
 
-    With `gram = L @ L.T`, the outputs' error is the norm of `L.T @ errors`. Its last row depends on the last input
-    alone, and each row above brings in one more, whose weights can cancel that row up to half a step.
+    `gram` is that of the inputs over their `scales`. If that of the inputs themselves is `L @ L.T`, the outputs' error
+    is the norm of `L.T @ errors`. Its last row depends on the last input alone, and each row above brings in one more,
+    whose weights can cancel that row up to half a step.
     """
-    steps, factor = steps_of(weights), cholesky(gram)
+    steps, factor = steps_of(weights), factored(gram)[0] * scales
     shares = np.ascontiguousarray((factor / factor.diagonal()).T)
     exact, bounds = weights / steps, np.float32(_LARGEST_WEIGHT) * is_kept
     errors = np.zeros_like(exact)

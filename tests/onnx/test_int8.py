@@ -80,7 +80,9 @@ def test_node_tests_of_onnx():
 def test_random_layers(seed):
     rng = np.random.default_rng(seed)
     rank, (inputs, outputs, group) = int(rng.integers(1, 4)), [(3, 5, 1), (9, 14, 1), (12, 6, 3), (7, 7, 7)][seed % 4]
-    b = QuantisedBuilder(seed, int(rng.integers(13, 22)), [np.uint8, np.int8][rng.integers(2)], x=["n", inputs, *"dhw"[:rank]])
+    b = QuantisedBuilder(
+        seed, int(rng.integers(13, 22)), [np.uint8, np.int8][rng.integers(2)], x=["n", inputs, *"dhw"[:rank]]
+    )
     attributes = {"strides": rng.integers(1, 3, rank).tolist(), "size": int(rng.integers(1, 4))}
     if mode := str(rng.choice(["", "", "VALID", "SAME_UPPER", "SAME_LOWER"])):
         attributes["auto_pad"] = mode
