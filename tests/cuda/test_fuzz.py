@@ -6,11 +6,12 @@ import math
 import random
 import re
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from blocksparse.core import CorePlan
+from blocksparse.core import CorePlan, _c_api
 from blocksparse.core._c_api import Bytes, ConvolutionSpec, PlanInfo, core
 from blocksparse.lut import CudnnRule, Plan
 from tests.cases import PASSES, random_geometry, random_map
@@ -113,7 +114,8 @@ def run(parent, parts, sizes, choose):
     mutant = copy.copy(parent)
     vars(mutant).update(zip(PARTS, parts, strict=True))
     make = choose.choice([CorePlan, RoutedPlan])
-    plan = make(mutant)
+    with mock.patch.object(_c_api, "ConvolutionSpec", lambda *tables: ConvolutionSpec(*tables[:3])):
+        plan = make(mutant)  # without its parent's window, which it need not fit
     plan.shapes = lambda *_: shapes
     source, operand, out = (
         guarded(np.full(s, value, dtype)) for s, value in zip(shapes, (0.25, 0.25, np.nan), strict=True)

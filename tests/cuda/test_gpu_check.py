@@ -67,7 +67,7 @@ def test_a_whole_run(machine, capsys):
     assert [call.split()[1] for call in machine.calls("compute-sanitizer")] == ["memcheck", "racecheck"]
     printed = capsys.readouterr().out
     assert "left out: 1 tests: needs a real GPU" in printed and "TensorFlow is not installed" in printed
-    assert "bfloat16 step, lowest ratio" in printed
+    assert "bfloat16 step: geometric mean of the ratios" in printed
     assert {path.name for path in (machine.folder / "out").iterdir()} == {"report.json", "log.txt"}
     measured = machine.report["measured"]
     assert machine.report["faults"] == [] and measured["benchmark"]["results"][0]["peers"]["dense"]["seconds"] > 0
