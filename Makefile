@@ -123,7 +123,7 @@ test-python: $(VENV)/has-test all
 	    --doctest-modules --doctest-glob='*.md' tests blocksparse README.md docs
 
 # The tests that lean most on Keras's own ways, on the oldest release that setup.py allows.
-OLDEST_KERAS := $(shell sed -n 's/.*"keras>=\([0-9.]*\)".*/\1/p' setup.py)
+OLDEST_KERAS := $(shell sed -n 's/.*"keras>=\([0-9.]*\).*/\1/p' setup.py)
 KERAS_TESTS := tests/keras \
     $(patsubst %,--ignore=tests/keras/test_%.py,resnet50 random_models fused_networks gradual_pruning keras_layer transposed_layer)
 test-oldest-keras: all $(VENV)/has-test | build/keras-$(OLDEST_KERAS)

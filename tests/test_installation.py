@@ -15,7 +15,7 @@ from blocksparse import __main__ as command
 from blocksparse import _self_check, core
 from blocksparse.core import _remedies
 
-OPTIONAL = {"tensorflow", "keras", "torch", "jax", "jaxlib", "matplotlib", "wrapt", "h5py"}
+OPTIONAL = {"tensorflow", "keras", "torch", "jax", "jaxlib", "matplotlib", "onnx", "wrapt", "h5py"}
 # The path finder is made blind to the packages, so that they are missing in just the way that uninstalled ones are.
 HIDE = """
 import sys
@@ -56,13 +56,13 @@ assert isinstance(model[0], BlocksparseConv) and model(torch.ones(1, 64, 4, 4)).
 
 def test_jax_needs_no_other_extra():
     pytest.importorskip("jax")
-    run_with_only(["jax", "jaxlib"], "from blocksparse.jax import conv")
+    run_with_only(["jax", "jaxlib", "wrapt"], "from blocksparse.jax import conv")
 
 
 def test_what_needs_a_missing_extra_names_it_in_one_line():
     plan = "blocksparse.lut.Plan(blocksparse.ChannelMap.depthwise(1), blocksparse.lut.Window(1).on(2))"
     extras = {
-        **{f"import blocksparse.{name}": name for name in ("keras", "tensorflow", "torch", "jax")},
+        **{f"import blocksparse.{name}": name for name in ("keras", "tensorflow", "torch", "jax", "onnx")},
         "import blocksparse.conv": "tensorflow",
         "blocksparse.layers": "keras",
         "from blocksparse import sparsify": "keras",

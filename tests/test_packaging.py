@@ -65,7 +65,7 @@ def test_only_their_own_extras_bring_the_frameworks(tmp_path):
     assert set(extras[""]) == {"numpy", "ml_dtypes", "rich"}
     added = {extra: {name.removesuffix("-cpu") for name in own.keys() - extras[""]} for extra, own in extras.items()}
     assert added["tensorflow"] == {"tensorflow", "keras", "wrapt"} and added["keras"] == {"keras", "wrapt"}
-    assert [added[extra] for extra in ("torch", "jax", "plot")] == [{"torch"}, {"jax"}, {"matplotlib"}]
+    assert [added[extra] for extra in ("torch", "jax", "plot")] == [{"torch"}, {"jax", "wrapt"}, {"matplotlib"}]
     assert set(_extras._EXTRA_OF.values()) <= set(extras)
     major, minor, *_ = metadata.version("keras").split(".")
     for extra in ("tensorflow", "keras"):

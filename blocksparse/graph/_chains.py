@@ -23,7 +23,7 @@ def match_chains(graph: Graph, converts: bool = True) -> Graph:
     that none is converted for an add that its other branch would take anyway.
     """
     changes: dict[Node, Node | None] = {}
-    for own in sorted(graph.convolutions, key=lambda own: (not own.is_ours, not own.is_replaced)):
+    for own in sorted(graph.convolutions, key=lambda own: (not own.is_ours, not own.is_replaced, _turn(graph, own))):
         if not own.outputs or not (converts or (own.is_replaced and not own.is_ours)):
             continue
         after = followers(graph, own, changes)
@@ -59,6 +59,12 @@ def residual_of(own: Convolution, after: Mapping[str, Node]) -> Tensor:
     """The other term of the add among its followers, or None."""
     terms = after["add"].inputs if "add" in after else ()
     return next((term for term in terms if term not in after.get("batch norm", own).outputs), None)
+
+
+def _turn(graph: Graph, own: Convolution) -> tuple[bool, bool]:
+    """Of an add's two terms, one with a batch norm takes it in, or else the second, whatever the order of the nodes."""
+    after = followers(graph, own)
+    return "batch norm" not in after, "add" in after and residual_of(own, after) != after["add"].inputs[0]
 
 
 def _may_take(own: Convolution, node: Node) -> bool:

@@ -3,7 +3,9 @@
 from .._extras import naming_extras
 
 with naming_extras():
-    from . import _onnx_export  # noqa: F401
     from ._conv import conv
+
+    # isort: split
+    from . import _onnx_export  # noqa: F401
 
 __all__ = ["conv"]
