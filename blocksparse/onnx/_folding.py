@@ -4,6 +4,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from ..graph import Affine, Convolution, Graph, Kernel, Node, Opaque, match_chains
 from ..pruning._channels import Channelwise
@@ -58,6 +59,11 @@ def _described(reader: Reader, own: Node) -> Node:
     constants = (constant(value) for value in read_by(node) if value not in inputs)
     is_elementwise = operator(node) in ELEMENTWISE and all(own is not None and own.size == 1 for own in constants)
     parts = {field.name: getattr(own, field.name) for field in fields(Node)} | {"inputs": inputs}
-    if inputs and len(own.outputs) == 1 and (is_pool or is_elementwise):
+    if (
+        inputs
+        and len(own.outputs) == 1
+        and own.outputs[0].dtype in (ir.DataType.FLOAT, None)
+        and (is_pool or is_elementwise)
+    ):
         return Channelwise(**parts, is_pool=is_pool)
     return Opaque(**parts)

@@ -7,6 +7,7 @@ import ctypes
 import itertools
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ from ._values import operator
 
 _MOST_THREADS = 16
 _BATCHES_IN_HAND = 4  # for each thread
+_RELEASE_SECONDS = 1.0
 
 
 class OnnxNetwork(Network):
@@ -39,9 +41,10 @@ class OnnxNetwork(Network):
         start = Opaque(inputs=(INPUT,), outputs=tuple(inputs.values))
         computed = [own for own in model.graph.outputs if own in inputs.values or graph.writer(own)]
         super().__init__(Graph([start, *graph.nodes], graph.outputs), computed)
+        super().__init__(_with_runs_joined(Graph(self.steps, graph.outputs)), computed)
         self._sessions: dict[Node, onnxruntime.InferenceSession] = {}
         self._dense: dict[Convolution, Hook] = {}
-        self._local = threading.local()
+        self._local, self._next_release = threading.local(), time.monotonic() + _RELEASE_SECONDS
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self._threads = min(cores or 1, _MOST_THREADS)
 
@@ -54,8 +57,7 @@ class OnnxNetwork(Network):
         feeds = dict(zip(names, inputs, strict=True))
         if node not in self._sessions:
             self._sessions[node] = self._session_of(node, feeds)
-        results = iter(self._sessions[node].run(None, feeds))
-        return [next(results) if own.name else None for own in node.outputs]
+        return list(self._sessions[node].run(None, feeds))
 
     def assign(self, convolution: Layer, weights: Array, offsets: Array) -> None:
         convolution.node.origin.offsets = offsets  # the weights reach the writer in the graph
@@ -70,7 +72,6 @@ class OnnxNetwork(Network):
             self._local.hooks = outer
 
     def hook(self, convolution: Layer, weights: Array, added: Any = None) -> Hook:
-        _release_freed_memory()
         convolve = self._convolving(convolution.node, weights)
         return convolve if added is None else lambda images: _plus(convolve(images), added)
 
@@ -82,6 +83,9 @@ class OnnxNetwork(Network):
         with ThreadPoolExecutor(self._threads) as pool:
             while part := list(itertools.islice(waiting, _BATCHES_IN_HAND * self._threads)):
                 yield from pool.map(function, part)
+                if time.monotonic() > self._next_release:
+                    _release_freed_memory()
+                    self._next_release = time.monotonic() + _RELEASE_SECONDS
 
     def takes_channels_last(self, first: Layer, samples: Array) -> bool:
         return bool(samples.shape[3] < samples.shape[1])  # the model may begin with a Transpose
@@ -123,7 +127,7 @@ class OnnxNetwork(Network):
         inputs = [_declared(fixed[name], feed) for name, feed in feeds.items()]
         may_call = any(not operator(piece) or _subgraphs(piece) for piece in node.origin)
         functions = list(map(ir.serde.serialize_function, self._model.functions.values())) if may_call else []
-        nodes, outputs = list(map(ir.serde.serialize_node, node.origin)), [own.name for own in node.outputs if own.name]
+        nodes, outputs = list(map(ir.serde.serialize_node, node.origin)), [own.name for own in node.outputs]
         return self._session(nodes, inputs, outputs, constants, functions)
 
     def _session(
@@ -144,6 +148,21 @@ def read_by(node: ir.Node) -> list[ir.Value]:
     inner = (value for graph in _subgraphs(node) for own in graph.all_nodes() for value in own.inputs)
     captured = (value for value in inner if value is not None and value.graph is node.graph)
     return list(dict.fromkeys([*(value for value in node.inputs if value is not None), *captured]))
+
+
+def _with_runs_joined(graph: Graph) -> Graph:
+    """A transformer has a thousand small nodes that calibration need not look between."""
+    nodes = list[Node]()
+    for is_plain, group in itertools.groupby(graph.nodes, lambda own: type(own) is Opaque and own.origin is not None):
+        run = list(group)
+        if is_plain:
+            made = [key for own in run for key in own.outputs]
+            inputs = dict.fromkeys(key for own in run for key in own.inputs if graph.writer(key) not in run)
+            outputs = tuple(key for key in made if any(reader not in run for reader in graph.readers(key)))
+            pieces = tuple(piece for own in run for piece in own.origin)
+            run = [Opaque(origin=pieces, inputs=tuple(inputs), outputs=outputs)]
+        nodes += run
+    return Graph(nodes, graph.outputs)
 
 
 def _subgraphs(node: ir.Node) -> list[ir.Graph]:

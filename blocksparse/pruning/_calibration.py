@@ -34,7 +34,7 @@ from ._network import Hook, Hooks, Layer, Network
 from ._observations import Observations
 from ._quads import INT8_BLOCK, QUAD, Block
 from ._rounding import Rounding
-from ._samples import Array
+from ._samples import Array, enough
 from ._sensitivity import importances, joint_errors, output_errors
 from ._sweep import Sweep
 
@@ -145,7 +145,7 @@ class Calibration:
             self.advance()
 
         # Fine blocks fit their own samples far better than others, so those that judge them are kept apart.
-        apart = min(_TRIAL_SAMPLES, len(self.samples) // 4) if is_quads else 0
+        apart = min(enough(self.samples, _TRIAL_SAMPLES), len(self.samples) // 4) if is_quads else 0
         Sweep(self.network, self.prunable, self.samples[apart:], _TRIAL_ROWS).run(try_out)
         options = []
         for own, error in output_errors(self.network, trials, self.samples[: apart or _TRIAL_SAMPLES]).items():

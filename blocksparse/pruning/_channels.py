@@ -17,7 +17,7 @@ from ._network import Network
 from ._pairing import pair_outputs
 from ._quads import QUAD, held_quads
 from ._rounding import Rounding
-from ._samples import Array, in_batches
+from ._samples import Array, enough, in_batches
 
 _SAMPLES = 32
 _NUDGE = 0.1  # of a tensor's spread, to measure an activation's slope
@@ -60,7 +60,7 @@ class Channels:
                 self._axes |= dict.fromkeys(stream, -1 if layouts.pop() else 1)
             elif layouts:  # as where a pool leads to a matrix, for which both are the same
                 self._axes |= dict.fromkeys(stream, 1)
-        batches = in_batches(samples[:_SAMPLES], network.batch)
+        batches = in_batches(samples[: enough(samples, _SAMPLES)], network.batch)
         self.shapes: dict[Tensor, tuple[int, ...]] = {}
         figures = defaultdict(list)
         for found in network.map(lambda batch: self._watch(network, batch), batches):

@@ -12,6 +12,7 @@ from ._structures import is_floating, is_tensor, parts_of, tensors_in
 Array = NDArray[Any]
 LEAST_SAMPLES = 8
 BATCH = 8
+_PHOTO_BYTES = 224 * 224 * 3 * 4
 _MOST_EMPTY_BATCHES = 1000  # in a row
 _MOST_PARTS = 3  # inputs, labels and weights
 _LEAST_VARIATION = 1e-5  # of the samples' size: below it they differ by rounding alone
@@ -93,6 +94,11 @@ def check_variety(name: str, count: int, distinct: Sequence[Array], better: str)
         raise ValueError(
             f"{name} must hold at least {LEAST_SAMPLES} different samples, got {len(distinct)} among {count}. {remedy}"
         )
+
+
+def enough(samples: Array, count: int) -> int:
+    """How many samples tell about as much as `count` photos of 224×224. Larger ones tell more, and take longer."""
+    return max(min(count, round(count * _PHOTO_BYTES / samples[:1].nbytes)), count // 3, 2)
 
 
 def in_batches(samples: Any, batch: int = BATCH) -> list[Any]:

@@ -10,7 +10,7 @@ from ._channels import Channels
 from ._network import Hook, Hooks, Layer, Network, Tensor, Values
 from ._outputs import Outputs, as_compared, change_of, counted, is_probability, paired
 from ._rounding import Range, Rounding
-from ._samples import Array, in_batches
+from ._samples import Array, enough, in_batches
 from ._structures import Path
 
 _BATCH = 4  # a gradient keeps every layer's outputs
@@ -109,7 +109,7 @@ def output_errors(network: Network, trials: Hooks, samples: Array) -> dict[Any, 
 def harmless_roundings(network: Network, layers: Sequence[Layer], samples: Array) -> list[Rounding]:
     """Of the network's. Some tensors have outliers that matter, beside small values that matter too."""
     trials = {own: lambda values: Range.of([values])(values) for own in network.steps if isinstance(own, Rounding)}
-    errors = output_errors(network, trials, samples[:_ROUNDED_SAMPLES]) if trials else {}
+    errors = output_errors(network, trials, samples[: enough(samples, _ROUNDED_SAMPLES)]) if trials else {}
     total = sum(own.node.operations or 0 for own in layers) or 1
 
     def share(rounding: Rounding) -> float:
