@@ -138,8 +138,10 @@ def plot(points: list[Point], title: str, measure: str, path: Path) -> None:
             axes.plot(1 / best.seconds, 100 * best.score, marker, color="0.35", label=f"the fastest {kind} runtime")
             labelled.append((best, f"{best.runtime}\n{kind}"))
     for own, text in labelled:
-        offset, side = ((5, 6), {}) if own in ours else ((0, -8), {"ha": "center", "va": "top"})
-        axes.annotate(text, (1 / own.seconds, 100 * own.score), offset, textcoords="offset points", fontsize=9, **side)
+        offset, ha, va = ((5, 6), "left", "baseline") if own in ours else ((0, -8), "center", "top")
+        axes.annotate(
+            text, (1 / own.seconds, 100 * own.score), offset, textcoords="offset points", fontsize=9, ha=ha, va=va
+        )
     scores = [100 * own.score for own, _ in labelled]
     axes.set(title=title, xlabel="images per second, one at a time", ylabel=f"{measure}, %")
     axes.set(xlim=(0, 1.2 * axes.get_xlim()[1]), ylim=(min(scores) - 5, max(scores) + 1.5))
@@ -174,7 +176,7 @@ def main() -> None:
     def made(file: str, make: Callable[[list[Array], Path], None]) -> Path:
         if not (folder / file).exists():
             make(photos.calibration(), folder / file)
-        return folder / file
+        return Path(folder, file)
 
     def by_onnxruntime(samples: list[Array], file: Path) -> None:
         save(quantise(onnx.load(dense), ({"x": own} for own in samples)), file)

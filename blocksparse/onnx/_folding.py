@@ -1,5 +1,6 @@
 """The graph that `sparsify` works on: its layers have taken in their paddings, biases and batch norms."""
 
+from collections.abc import Collection
 from dataclasses import fields, replace
 from typing import Any
 
@@ -16,20 +17,20 @@ from ._values import ELEMENTWISE, constant, is_constant, operator
 _RESHAPING = ("Flatten", "Reshape", "Squeeze")  # which may only drop the axes that a pool has left
 
 
-def read_folded(reader: Reader) -> Graph:
+def read_folded(reader: Reader, exclude: Collection[str]) -> Graph:
     graph = reader.graph
     rooms = {own: tuple({"padding"} & set(own.room)) for own in graph.convolutions}
     graph = match_chains(graph.replacing({own: replace(own, room=rooms[own], skipped=None) for own in rooms}))
     changes: dict[Node, Node | None] = {}
     for own in graph.nodes:
         if isinstance(own, Convolution):
-            changes |= _folded(graph, own)
+            changes |= _folded(graph, own, own.name in exclude)
         elif own not in changes:
             changes[own] = _described(reader, own)
     return graph.replacing(changes)
 
 
-def _folded(graph: Graph, own: Convolution) -> dict[Node, Node | None]:
+def _folded(graph: Graph, own: Convolution, is_excluded: bool) -> dict[Node, Node | None]:
     """The layer in its own place, and nothing in the places of the affine nodes after it."""
     assert own.kernel is not None
     (node, geometry, bias), kernel, last = own.origin, own.kernel, own
@@ -45,8 +46,11 @@ def _folded(graph: Graph, own: Convolution) -> dict[Node, Node | None]:
     weights = kernel.matrix() * gains.astype(np.float32)
     kernel = Kernel(weights.reshape(kernel.taps, -1, len(gains)), kernel.groups, own.name)
     source = Source(node, geometry, kernel, bias.astype(np.float32))
-    changes: dict[str, Any] = {"outputs": last.outputs, "room": ("add", "activation"), "taken": {}, "skipped": ""}
-    return dict.fromkeys(taken) | {own: replace(own, origin=source, kernel=kernel, has_bias=True, **changes)}
+    folded = replace(own, origin=source, outputs=last.outputs, has_bias=True, room=("add", "activation"), taken={})
+    folded = (
+        replace(folded, kernel=None, skipped="excluded") if is_excluded else replace(folded, kernel=kernel, skipped="")
+    )
+    return dict.fromkeys(taken) | {own: folded}
 
 
 def _described(reader: Reader, own: Node) -> Node:
@@ -58,7 +62,7 @@ def _described(reader: Reader, own: Node) -> Node:
     is_pool = bool(reader.pool_of(node)) or (operator(node) in _RESHAPING and len(inputs) == 1)
     constants = (constant(value) for value in read_by(node) if value not in inputs)
     is_elementwise = operator(node) in ELEMENTWISE and all(own is not None and own.size == 1 for own in constants)
-    parts = {field.name: getattr(own, field.name) for field in fields(Node)} | {"inputs": inputs}
+    parts: dict[str, Any] = {field.name: getattr(own, field.name) for field in fields(Node)} | {"inputs": inputs}
     if (
         inputs
         and len(own.outputs) == 1

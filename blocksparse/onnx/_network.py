@@ -38,7 +38,9 @@ class OnnxNetwork(Network):
 
     def __init__(self, model: ir.Model, graph: Graph, inputs: Inputs) -> None:
         self._model, self._inputs = model, inputs
-        start = Opaque(inputs=(INPUT,), outputs=tuple(inputs.values))
+        read = (key for node in graph.nodes for key in node.inputs if not graph.writer(key))
+        self._constants = {key: key.const_value.numpy() for key in read if key not in inputs.values}
+        start = Opaque(inputs=(INPUT,), outputs=(*inputs.values, *self._constants))
         computed = [own for own in model.graph.outputs if own in inputs.values or graph.writer(own)]
         super().__init__(Graph([start, *graph.nodes], graph.outputs), computed)
         super().__init__(_with_runs_joined(Graph(self.steps, graph.outputs)), computed)
@@ -50,7 +52,7 @@ class OnnxNetwork(Network):
 
     def apply(self, node: Node, *inputs: Any) -> Sequence[Any]:
         if node.origin is None:
-            return list(self._inputs.feeds(*inputs).values())
+            return [*self._inputs.feeds(*inputs).values(), *self._constants.values()]
         if isinstance(node, Convolution):
             return [self._apply_layer(node, *inputs)]
         names = (_before_rounding(self.graph, key).name for key in node.inputs)
@@ -104,8 +106,7 @@ class OnnxNetwork(Network):
 
     def _dense_hook(self, own: Convolution) -> Hook:
         if own not in self._dense:
-            assert own.kernel is not None
-            self._dense[own] = self._convolving(own, own.kernel.matrix())
+            self._dense[own] = self._convolving(own, (own.kernel or own.origin.kernel).matrix())
         return self._dense[own]
 
     def _convolving(self, own: Convolution, weights: Array) -> Hook:

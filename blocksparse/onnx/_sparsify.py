@@ -91,8 +91,8 @@ class _OnnxModel(_sparsify.FrontEnd):
                 raise ValueError(
                     f"ONNX Runtime cannot run the model on a sample of calibration: {problem}"
                 ) from problem
-        self._reader = Reader(self._model, exclude)
-        self.graph = read_folded(self._reader)
+        self._reader = Reader(self._model)
+        self.graph = read_folded(self._reader, exclude)
         self.layers = [own.origin for own in self.graph.convolutions]
         for own in self.graph.convolutions:
             if own.kernel and not np.isfinite(own.kernel.matrix()).all():
@@ -144,7 +144,7 @@ class _OnnxModel(_sparsify.FrontEnd):
     def report(self, graph: Graph, measured: Measurements | None) -> Report:
         report = super().report(graph, measured)
         rows = {own.node: row for own, row in zip(self.layers, report.layers, strict=True)}
-        rows |= {node: LayerReport(name_of(node), 1, 1, 0, 0, why) for node, why in self._reader.reasons.items()}
+        rows |= {node: LayerReport(name_of(node), 1, 1, None, None, why) for node, why in self._reader.reasons.items()}
         notes = _verdicts(report, self.settings)
         return replace(report, layers=tuple(map(rows.__getitem__, self._reader.layers)), notes=tuple(notes))
 

@@ -67,13 +67,13 @@ def write_standard(model: ir.Model, graph: Graph) -> ir.Model:
         if isinstance(node, Rounding):
             value = value_of(node.inputs[0])
             values[node.outputs[0]] = _rounded(editor, value, node.range) if node.range else value
-        elif isinstance(node, Convolution) and node.kernel is not node.origin.kernel:
+        elif isinstance(node, Convolution) and node.kernel not in (None, node.origin.kernel):
             result = _layer(editor, node, value_of(node.inputs[0]), range_of(graph, node))
             editor.replace(value_of(node.outputs[0]), result)
         else:
             changed = {value_of(key[0]): values[key] for key in node.inputs if key in values}
-            for reader in map(twins.get, [node.origin.node] if isinstance(node, Convolution) else node.origin):
-                for place, value in enumerate(reader.inputs if reader else ()):
+            for reader in map(twins.__getitem__, [node.origin.node] if isinstance(node, Convolution) else node.origin):
+                for place, value in enumerate(reader.inputs):
                     reader.replace_input_with(place, editor.current(changed.get(value, value)))
     copy.graph.sort()
     editor.remove_unused()

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..lut import ChannelMap
-from ._quads import INT8_BLOCK, Block
+from ._quads import INT8_BLOCK
 from ._samples import Array
 from ._tiles import Tiles
 
@@ -27,7 +27,7 @@ _LEAST_TILES = 64
 
 
 class Shape(NamedTuple):
-    block: Block
+    block: Any  # inputs and outputs, or INT8_BLOCK
     regroups: bool
 
 

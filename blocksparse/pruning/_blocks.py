@@ -21,6 +21,7 @@ from ._samples import BATCH, Array
 from ._sensitivity import harmless_roundings
 
 _WORTH_MORE = "its operations are worth more than others'"
+_NO_DENSITY = "it has no density below 1"
 
 
 class LayerTimes(Protocol):
@@ -79,7 +80,9 @@ class CalibratedBlocks:
     def pruned(self, density: float | Mapping[Convolution, float]) -> Graph:
         """`density` is the share of all the graph's operations that stays, or each layer's own. Assigns the weights."""
         prunable = self._calibration.prunable
+        why_dense = _WORTH_MORE
         if isinstance(density, Mapping) or density == 1:
+            why_dense = "" if self._is_quads else _NO_DENSITY
             wanted = {own: density[own.node] if isinstance(density, Mapping) else 1 for own in prunable}
             fits, hooks = self._calibration.fit(wanted)
         else:
@@ -89,20 +92,19 @@ class CalibratedBlocks:
         changes |= {own.node: replace(changes[own.node], kernel=kernel) for own, kernel in self._nearest.items()}
         for own, fit in fits.items():
             self._network.assign(own, fit.weights, fit.offsets)
-            changes[own.node] = self._with_fit(own, fit)
+            changes[own.node] = self._with_fit(own, fit, self._reasons.get(own.node, why_dense))
         return self._graph.replacing(changes)
 
     def error_at(self, density: float) -> float:
         return self._calibration.error_at(self._share(density))
 
-    def _with_fit(self, own: Layer, fit: Fit) -> Convolution:
+    def _with_fit(self, own: Layer, fit: Fit, why_dense: str) -> Convolution:
         kernel = _kernel_like(own.kernel, fit.weights)
         if fit.steps is not None:
             kernel = RoundedKernel(own.kernel, fit.weights, fit.steps)
         node = replace(own.node, kernel=kernel, figures={"error": math.sqrt(max(fit.error, 0))})
-        why_dense = self._reasons.get(own.node, _WORTH_MORE)
         if self._is_quads:
-            return _with_quads(node, own.kernel) if fit.cut else node.left_alone(why_dense)
+            return replace(_with_quads(node, own.kernel), skipped=None if fit.cut else why_dense)
         choice = fit.cut.choice(own.kernel, merges=True) if fit.cut else Choice(kernel.own_map(), why_dense=why_dense)
         before = self._cost(self._times.seconds, own, own.kernel.own_map())
         after = before if choice.why_dense else self._cost(self._times.seconds, own, choice.channel_map)

@@ -128,10 +128,9 @@ class Channels:
 
         def add(key: Tensor, part: Array | None) -> None:
             if (variances := self._variances.get(key)) is not None:
-                is_known = part is not None and part.shape == variances.shape
-                found[key] = found.get(key, 0) + (
-                    part if is_known else np.ones_like(variances) / (variances.sum() or 1)
-                )
+                if part is None or part.shape != variances.shape:
+                    part = np.ones_like(variances) / (variances.sum() or 1)
+                found[key] = found.get(key, 0) + part
 
         for key in self._graph.outputs:
             add(key, None)
@@ -159,7 +158,7 @@ class Channels:
                 is_across = any(
                     node.channels_last != (self._axes[key] < 0) and len(self.shapes[key]) > 2 for key in keys
                 )
-                is_known = node.outputs[0] in self.importances
+                is_known = node.kernel and node.outputs[0] in self.importances
                 if is_across or not is_known or not (node.is_plain or _is_depthwise(node)):
                     return False
             elif node is None or not _passes(node):

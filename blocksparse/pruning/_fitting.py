@@ -12,7 +12,7 @@ from ._choice import Cut
 from ._matrices import inverted
 from ._observations import Observations
 from ._pairing import pair_outputs
-from ._quads import INT8_BLOCK, Block, held_quads, quad_tiles
+from ._quads import Block, held_quads, quad_tiles
 from ._rounding import round_together
 from ._samples import Array
 from ._tiles import Mask, Tiles
@@ -65,16 +65,18 @@ class Regression:
         return bool(np.isfinite(self._gram).all() and np.isfinite(self._cross).all())
 
     def fit(self, density: float, block: Block, regroups: bool, effort: Effort, rounds: bool = False) -> Fit:
-        """If it `rounds`, the weights are those of int8."""
-        inputs, is_quads = self._channels[0], block == INT8_BLOCK
-        tiles = quad_tiles(self._trained, inputs) if is_quads else Tiles.of_neighbours(self._channels, block)
+        """If it `rounds`, the weights are those of int8. An int8 block that is all zeros stays so."""
+        if isinstance(block, str):
+            tiles, may_stay = quad_tiles(self._trained, self._channels[0]), held_quads(self._trained, self._channels[0])
+        else:
+            tiles, may_stay = Tiles.of_neighbours(self._channels, block), np.array(True)
         mask, weights = np.ones(tiles.sizes().shape, bool), self._trained
         if density < 1:
             if regroups and not isinstance(block, str):
                 singles = Tiles.of_neighbours(self._channels, (block[0], 1))
                 tiles = Tiles(tiles.inputs, pair_outputs(self._strength(weights, singles), block[1], density))
             mask, weights = self._choose(tiles, density, effort)
-        is_kept = self._spread(tiles, mask) & (held_quads(self._trained, inputs) if is_quads else True)
+        is_kept = self._spread(tiles, mask) & may_stay
         weights = self._refit(weights * is_kept, is_kept, effort.refits if density < 1 else _DENSE_REFITS)
         error = self._error(weights - self._trained) / (self._error(self._trained) or 1)
 
@@ -92,7 +94,7 @@ class Regression:
         """The strength of the int8 blocks that each density would drop, were nothing refitted."""
         strength = self._strength(self._trained, quad_tiles(self._trained, self._channels[0]))
         lost = np.append(0, np.cumsum(np.sort(strength, axis=None)))
-        return np.interp((1 - densities) * strength.size, np.arange(len(lost)), lost)
+        return np.asarray(np.interp((1 - densities) * strength.size, np.arange(len(lost)), lost))
 
     def _choose(self, tiles: Tiles, density: float, effort: Effort) -> tuple[Mask, Array]:
         penalties = [penalty for penalty in effort.penalties for _ in range(effort.rounds)]

@@ -63,7 +63,7 @@ class Report:
                 name=own.name,
                 flops_before=old[own.origin].operations,
                 flops_after=own.operations,
-                skipped=own.skipped,
+                skipped=own.skipped or None,
                 regrouped=own.is_regrouped,
                 int8=isinstance(own.kernel, RoundedKernel),
                 folded=tuple(node.name for node in own.taken.values()),

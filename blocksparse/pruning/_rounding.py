@@ -35,7 +35,7 @@ class Range(NamedTuple):
         rounded = sum(np.count_nonzero(own != 0) for own in batches)  # a zero is exact
         low, high = np.unravel_index((below[:, None] + above + rounded * scales**2 / 12).argmin(), scales.shape)
         scale = np.float32(scales[low, high] if scales[low, high] > 1e-20 else 1)
-        return cls(scale, round(lows[low] / scale))
+        return cls(scale, round(float(lows[low] / scale)))
 
     def __call__(self, values: Array) -> Array:
         steps = np.rint(values / self.scale)

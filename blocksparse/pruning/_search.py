@@ -40,5 +40,5 @@ def sparsest_within(
             best = model, report
             open_densities = [own for own in open_densities if own < density and change < _CLOSE * limit]
         else:
-            open_densities = [own for own in open_densities if own > density]
+            open_densities = [own for own in open_densities if own > density and expected(density)]
     return best

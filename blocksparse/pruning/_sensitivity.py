@@ -61,9 +61,10 @@ def _gradients(
 ) -> list[Array] | None:
     """With respect to each convolution's sums."""
     dense = network.outputs_in(network.run(batch, {}))
+    largest = max(float(own.max()) for own in network.compared.values()) or 1  # small seeds would vanish in float16
     seeds = {
         path: _weighted(rng.standard_normal(own.shape, np.float32), counted(own))
-        * _weights(network, path, own)
+        * (_weights(network, path, own) / largest)
         / (np.maximum(own, 1e-12) if is_probability(own) else 1)
         for path, own in dense.items()
         if path in network.compared

@@ -35,7 +35,7 @@ class Sweep:
         self._axes = (1, 2) if is_image and network.takes_channels_last(convolutions[0], samples) else (2, 3)
         batches = in_batches(samples, network.batch)
         self._waiting = [(view, batch) for view in range(_MOST_VIEWS if is_image else 1) for batch in batches]
-        self._hooks: dict[Any, Hook] = {}
+        self._hooks: dict[Any, Any] = {}
         self._batches: list[tuple[Values, Values]] = []  # one dict twice, until a layer has changed
 
     def run(self, fit: Fitter, fixed: Hooks | None = None, roundings: Collection[Rounding] = ()) -> dict[Any, Hook]:

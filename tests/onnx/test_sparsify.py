@@ -186,8 +186,7 @@ def test_several_inputs_and_a_subgraph(form):
     branch = helper.make_graph([helper.make_node("Neg", [y], ["inner"])], "branch", [], results)
     y = b.If(b.Greater(b.ReduceSum("gain"), 0.0), then_branch=branch, else_branch=branch)
     y = b.conv(b.Add(y, b.Gather(b.normal(5, 16, 1, 1), "kind")), density=1)
-    model = b.model(y, b.Cast(b.ArgMax(y, axis=1), to=TensorProto.FLOAT))
-    del model.graph.output[1]
+    model = b.model(y)
     model.graph.input[1].type.tensor_type.elem_type = TensorProto.INT64
     feeds = {"x": X, "kind": np.arange(64) % 5, "gain": np.ones(3, np.float32)}
     batches = ({**feeds, "x": X[n : n + 8], "kind": feeds["kind"][n : n + 8]} for n in range(0, 64, 8))
@@ -197,6 +196,17 @@ def test_several_inputs_and_a_subgraph(form):
         sparsify(model, 0.8, calibration=X)
     with pytest.raises(ValueError, match="as many samples"):
         sparsify(model, 0.8, calibration={**feeds, "x": X[:9]})
+
+
+def test_an_excluded_layer_stays_and_a_default_input_may_be_added():
+    b = Builder(x=[1, 16, 6, 6], shift=[1, 16, 6, 6])
+    y = b.Relu(b.conv(b.Relu(b.Add(b.conv("x", density=1), "shift")), density=1, name="kept"))
+    b.initializers.append(numpy_helper.from_array(b.normal(1, 16, 6, 6), "shift"))
+    model = b.model(b.conv(y, density=1))
+    sparse, report = sparsify(model, 0.8, calibration=X[:24], int8=True, exclude="kept")
+    np.testing.assert_array_equal(weights_of(sparse, "kept"), weights_of(model, "kept"), strict=True)
+    assert report.layers[1].skipped == "excluded" and 0.78 < report.flops_after / report.flops_before <= 0.8
+    assert changes(model, sparse, {"x": UNSEEN["x"][:1]})[0] < 0.15
 
 
 def test_max_change_gives_a_sparser_model_for_a_looser_limit():
