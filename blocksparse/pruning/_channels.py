@@ -17,7 +17,7 @@ from ._network import Network
 from ._pairing import pair_outputs
 from ._quads import QUAD, held_quads
 from ._rounding import Rounding
-from ._samples import Array, in_batches
+from ._samples import Array, enough, in_batches
 
 _SAMPLES = 32
 _NUDGE = 0.1  # of a tensor's spread, to measure an activation's slope
@@ -60,7 +60,7 @@ class Channels:
                 self._axes |= dict.fromkeys(stream, -1 if layouts.pop() else 1)
             elif layouts:  # as where a pool leads to a matrix, for which both are the same
                 self._axes |= dict.fromkeys(stream, 1)
-        batches = in_batches(samples[:_SAMPLES], network.batch)
+        batches = in_batches(samples[: enough(samples, _SAMPLES)], network.batch)
         self.shapes: dict[Tensor, tuple[int, ...]] = {}
         figures = defaultdict(list)
         for found in network.map(lambda batch: self._watch(network, batch), batches):
@@ -128,10 +128,9 @@ class Channels:
 
         def add(key: Tensor, part: Array | None) -> None:
             if (variances := self._variances.get(key)) is not None:
-                is_known = part is not None and part.shape == variances.shape
-                found[key] = found.get(key, 0) + (
-                    part if is_known else np.ones_like(variances) / (variances.sum() or 1)
-                )
+                if part is None or part.shape != variances.shape:
+                    part = np.ones_like(variances) / (variances.sum() or 1)
+                found[key] = found.get(key, 0) + part
 
         for key in self._graph.outputs:
             add(key, None)
@@ -159,7 +158,7 @@ class Channels:
                 is_across = any(
                     node.channels_last != (self._axes[key] < 0) and len(self.shapes[key]) > 2 for key in keys
                 )
-                is_known = node.outputs[0] in self.importances
+                is_known = node.kernel and node.outputs[0] in self.importances
                 if is_across or not is_known or not (node.is_plain or _is_depthwise(node)):
                     return False
             elif node is None or not _passes(node):

@@ -10,7 +10,7 @@ from ._channels import Channels
 from ._network import Hook, Hooks, Layer, Network, Tensor, Values
 from ._outputs import Outputs, as_compared, change_of, counted, is_probability, paired
 from ._rounding import Range, Rounding
-from ._samples import Array, in_batches
+from ._samples import Array, enough, in_batches
 from ._structures import Path
 
 _BATCH = 4  # a gradient keeps every layer's outputs
@@ -61,9 +61,10 @@ def _gradients(
 ) -> list[Array] | None:
     """With respect to each convolution's sums."""
     dense = network.outputs_in(network.run(batch, {}))
+    largest = max(float(own.max()) for own in network.compared.values()) or 1  # small seeds would vanish in float16
     seeds = {
         path: _weighted(rng.standard_normal(own.shape, np.float32), counted(own))
-        * _weights(network, path, own)
+        * (_weights(network, path, own) / largest)
         / (np.maximum(own, 1e-12) if is_probability(own) else 1)
         for path, own in dense.items()
         if path in network.compared
@@ -109,7 +110,7 @@ def output_errors(network: Network, trials: Hooks, samples: Array) -> dict[Any, 
 def harmless_roundings(network: Network, layers: Sequence[Layer], samples: Array) -> list[Rounding]:
     """Of the network's. Some tensors have outliers that matter, beside small values that matter too."""
     trials = {own: lambda values: Range.of([values])(values) for own in network.steps if isinstance(own, Rounding)}
-    errors = output_errors(network, trials, samples[:_ROUNDED_SAMPLES]) if trials else {}
+    errors = output_errors(network, trials, samples[: enough(samples, _ROUNDED_SAMPLES)]) if trials else {}
     total = sum(own.node.operations or 0 for own in layers) or 1
 
     def share(rounding: Rounding) -> float:
