@@ -35,6 +35,7 @@ from ._standard import write_standard
 
 _INT8_OPSET = 13  # the first with a scale for each output
 _LEAST_GAIN = 1.1  # over dense int8, for pruning to be worth its loss
+_RUINOUS_CHANGE = 0.8
 _INT8_GAIN = 1.8  # about what dense int8 gains over float32
 
 
@@ -188,6 +189,8 @@ def _verdicts(report: Report, settings: Settings) -> list[str]:
             notes.append(f"{share:.0%} of the operations remain, more than was asked for: see the layers' notes.")
     if measured is None:
         return notes
+    if measured.output_change > _RUINOUS_CHANGE:
+        notes.append("The outputs changed so much that the model is probably ruined. Prune less, or give more samples.")
     speedup = measured.seconds_before / measured.seconds_after
     if not any(own.int8 or (own.density < 1 and not own.skipped) for own in report.layers):
         notes.append("No layer was pruned or rounded: see the layers' notes.")

@@ -121,7 +121,7 @@ class Report:
         table.add_row("All convolutions", "", "", _millions(self.flops_before), _millions(self.flops_after))
         text = io.StringIO()
         Console(file=text, width=1000, color_system=None, force_jupyter=False).print(table)
-        text.writelines(f"{note}\n" for note in self.notes)
+        text.writelines(f"{printable(note)}\n" for note in self.notes)
         if self.measured:
             text.write(f"{self.measured}\n")
         elif any(layer.norm_kept < 1 - 1e-6 for layer in self.layers):
