@@ -95,9 +95,9 @@ class Calibration:
             fits: dict[Layer, Fit] = {}
 
             def fit(own: Layer, seen: Observations) -> Hook:
-                share, shape = wanted.get(own, (1, self._shape))
+                share, (block, regroups) = wanted.get(own, (1, self._shape))
                 rounds = any(own.node.inputs[:1] == rounding.outputs for rounding in self.roundings)
-                fits[own] = self._regression(own, seen).fit(share, *shape, effort, rounds)
+                fits[own] = self._regression(own, seen).fit(share, block, regroups, effort, rounds)
                 if next(fits_done) % len(spreads) == 0:
                     self.advance()
                 return self._hook(own, fits[own])
