@@ -35,7 +35,7 @@ from ._standard import write_standard
 
 _INT8_OPSET = 13  # the first with a scale for each output
 _LEAST_GAIN = 1.1  # over dense int8, for pruning to be worth its loss
-_RUINOUS_CHANGE = 0.8
+_RUINOUS_CHANGE = 1.0  # as large as the outputs themselves
 _INT8_GAIN = 1.8  # about what dense int8 gains over float32
 
 

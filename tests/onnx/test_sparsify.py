@@ -232,7 +232,7 @@ def test_in_float32_the_blocks_hold_whole_filters(calibration):
 
 def test_the_report_says_when_dense_int8_would_serve_and_when_too_much_is_lost(monkeypatch):
     for after, is_said in (0.95, True), (0.5, False):
-        measured = _sparsify.Measurements(8, after, 1, 1, 2, after, seconds_dense_int8=1)
+        measured = _sparsify.Measurements(8, 2 * after, 1, 1, 2, after, seconds_dense_int8=1)
         monkeypatch.setattr(_sparsify._OnnxModel, "measure", lambda *_, own=measured: own)
         report = sparsify(network(), {"first": 0.5}, calibration=X[:8], int8=True)[1]
         assert ("Dense int8 would serve as well" in str(report)) == is_said
