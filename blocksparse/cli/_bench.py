@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> Outcome:
     from .. import onnx
     from ..onnx._comparison import compare, node_times, random_inputs
     from ..onnx._files import is_compiled, load
-    from ..onnx._report import printable
+    from ..pruning._report import printable
 
     outline = load(options.model, weights=False)
     feeds = random_inputs(outline, options.batch, dict(options.shape))

@@ -6,10 +6,10 @@ from typing import Any
 import onnx_ir as ir
 
 from ..lut import Plan, QuadBlocks, Window
+from ..pruning._report import printable
 from ._files import load
 from ._layers import window_of
 from ._operators import DOMAIN, read_conv
-from ._report import printable
 from .int8._operators import CONVOLUTIONS, read_blocks
 
 

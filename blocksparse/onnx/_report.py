@@ -1,6 +1,5 @@
 """What `compile` did to each layer."""
 
-import os
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -22,24 +21,6 @@ class CompileReport(Report):
     def converted(self) -> int:
         """How many layers run on our kernels."""
         return sum(layer.skipped is None for layer in self.layers)
-
-    def plot(self, path: str | os.PathLike[str]) -> None:
-        self._printable().plot(path)
-
-    def __str__(self) -> str:
-        return str(self._printable())
-
-    def _printable(self) -> Report:
-        layers = (
-            replace(own, name=printable(own.name), skipped=own.skipped and printable(own.skipped))
-            for own in self.layers
-        )
-        return Report(tuple(layers), notes=tuple(map(printable, self.notes)))
-
-
-def printable(text: str) -> str:
-    """With escapes for control characters, which a terminal would obey."""
-    return "".join(own if own.isprintable() else own.encode("unicode_escape").decode() for own in text)
 
 
 def rows_of(reader: Reader, graph: Graph) -> dict[ir.Node, LayerReport]:

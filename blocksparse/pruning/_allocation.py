@@ -20,6 +20,7 @@ QUAD_DENSITIES = np.append(1, np.linspace(0.05, 0.95, 91))
 _TIME_SHARE = 0.4
 # The more blocks go, the less those that stay can make up for them.
 _LOSS_POWER = 1.35
+_LEAST_SENSITIVITY = 0.25  # of the typical layer's
 # Pruning is deep where the layers' mean is nearer the lower trial density than the higher.
 _DEEP_DENSITY = sum(TRIAL_DENSITIES) / 2
 # With fewer, whole tiles fall well short of most densities. Only the first shape is offered then.
@@ -70,6 +71,20 @@ def options_of(
         np.concatenate(cycles),
         operations,
     )
+
+
+def with_least_sensitivity(errors: Sequence[float], own_errors: Sequence[float], operations: Sequence[int]) -> Array:
+    """Raises the outputs' errors for the layers whose own errors seem not to reach them.
+
+    A few samples may never show what such a layer is for. Most of a detector's outputs say that there is no object, and
+    would say so without its last layers. The typical layer is the median by operations.
+
+    >>> with_least_sensitivity([8, 4, 0.001], own_errors=[1, 0.5, 0.5], operations=[10, 10, 1]).tolist()
+    [8.0, 4.0, 1.0]
+    """
+    sensitivities = np.divide(errors, np.maximum(own_errors, 1e-30))
+    typical = np.quantile(sensitivities, 0.5, weights=operations, method="inverted_cdf")
+    return np.asarray(np.maximum(errors, _LEAST_SENSITIVITY * typical * np.array(own_errors)))
 
 
 def quad_options(operations: float, error: float, losses: Array, cycles: float) -> Options:

@@ -28,6 +28,7 @@ from ._allocation import (
     options_of,
     quad_options,
     spread,
+    with_least_sensitivity,
 )
 from ._fitting import Effort, Fit, Regression
 from ._network import Hook, Hooks, Layer, Network
@@ -131,6 +132,7 @@ class Calibration:
         (high, low), first, is_quads = TRIAL_DENSITIES, self._shape, self.block == INT8_BLOCK
         shapes = [first] if self.block else [first, Shape(_WIDE_BLOCK, regroups=False)]
         trials: dict[Layer, Hook] = {}
+        trial_errors: dict[Layer, float] = {}
         own_errors: dict[Layer, Any] = {}  # of each shape, and then of the first at the lower density
 
         def try_out(own: Layer, seen: Observations) -> None:
@@ -139,7 +141,7 @@ class Calibration:
             fits = [
                 found.fit(share, *shape, _QUAD_TRIAL_EFFORT if is_quads else _TRIAL_EFFORT) for share, shape in tried
             ]
-            trials[own] = self._hook(own, fits[0])
+            trials[own], trial_errors[own] = self._hook(own, fits[0]), fits[0].error
             ratios = [fit.error / fits[0].error if fits[0].error > 0 else 1 for fit in fits]
             own_errors[own] = found.losses(QUAD_DENSITIES) if is_quads else ratios
             self.advance()
@@ -147,8 +149,12 @@ class Calibration:
         # Fine blocks fit their own samples far better than others, so those that judge them are kept apart.
         apart = min(enough(self.samples, _TRIAL_SAMPLES), len(self.samples) // 4) if is_quads else 0
         Sweep(self.network, self.prunable, self.samples[apart:], _TRIAL_ROWS).run(try_out)
-        options = []
-        for own, error in output_errors(self.network, trials, self.samples[: apart or _TRIAL_SAMPLES]).items():
+        options, errors_of = [], output_errors(self.network, trials, self.samples[: apart or _TRIAL_SAMPLES])
+        if is_quads:
+            work = [own.kernel.dense_size * own.positions for own in errors_of]
+            floored = with_least_sensitivity([*errors_of.values()], [trial_errors[own] for own in errors_of], work)
+            errors_of = dict(zip(errors_of, floored.tolist(), strict=True))
+        for own, error in errors_of.items():
             operations = own.kernel.dense_size * own.positions
             if is_quads:
                 quads, outputs = math.ceil(own.kernel.channels[0] / QUAD) * own.kernel.taps, own.kernel.channels[1]

@@ -18,6 +18,7 @@ from ._samples import Array, in_batches
 _MOST_OBSERVED_BYTES = 1 << 29
 _LEAST_SAMPLES, _MOST_VIEWS = 64, 3
 _MOST_ROWS_OF_A_SAMPLE = 400  # more of them would tell little more
+_OVERDRAFT = 1.5  # of the memory for live tensors, in the steps between two admissions of samples
 
 Fitter = Callable[[Layer, Observations], Hook | None]
 
@@ -45,6 +46,11 @@ class Sweep:
         """
         network, self._hooks = self._network, dict(fixed or {})
         last = max([own.step for own in self._convolutions] + list(map(network.steps.index, roundings)), default=-1)
+        values, self._step_bytes = network.run(self._waiting[0][1], {}, 0), list[int]()
+        for number in range(last + 1):
+            network.advance(values, number, {})
+            self._step_bytes.append(_bytes_of([values]))
+        del values
         for number, step in enumerate(network.steps[: last + 1]):
             if step in roundings:
                 self._admit(number, _LEAST_SAMPLES)
@@ -66,7 +72,7 @@ class Sweep:
 
         if self._batches:
             advance(0)  # which shows what the others will take
-            del self._batches[max(int(1.5 * self._room()), 1) :]
+            del self._batches[max(int(_OVERDRAFT * self._room()), 1) :]
             list(self._network.map(advance, range(1, len(self._batches))))
 
     def _admit(self, step: int, samples: float) -> None:
@@ -75,7 +81,9 @@ class Sweep:
             return dense, self._network.run(batch, self._hooks, step) if self._hooks else dense
 
         self._batches = self._batches or [started(self._waiting.pop(0))]
-        wanted = min(math.ceil(max(samples, _LEAST_SAMPLES) / self._network.batch), int(self._room()))
+        # One that a later step has no room for would be dropped there, and another run again from the start.
+        later = _OVERDRAFT * self._network.live_bytes / (max(self._step_bytes[step:]) * (1 + bool(self._hooks)))
+        wanted = min(math.ceil(max(samples, _LEAST_SAMPLES) / self._network.batch), int(min(self._room(), later)))
         count = max(wanted - len(self._batches), 0)
         self._batches += self._network.map(started, self._waiting[:count])
         del self._waiting[:count]
@@ -91,8 +99,7 @@ class Sweep:
 
     def _room(self) -> float:
         """For how many batches."""
-        tensors = {id(own): own for side in self._batches[0] for own in side.values() if hasattr(own, "shape")}
-        return self._network.live_bytes / (sum(4 * math.prod(own.shape) for own in tensors.values()) or 1)
+        return self._network.live_bytes / _bytes_of(self._batches[0])
 
     def _rows_for(self, convolution: Layer) -> int:
         feeds, outputs = convolution.kernel.matrix().shape
@@ -137,3 +144,8 @@ class Sweep:
             if not found:
                 raise
         return found.pop() if found else None
+
+
+def _bytes_of(sides: Sequence[Values]) -> int:
+    tensors = {id(own): own for side in sides for own in side.values() if hasattr(own, "shape")}
+    return sum(4 * math.prod(own.shape) for own in tensors.values()) or 1
