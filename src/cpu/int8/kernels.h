@@ -75,8 +75,10 @@ struct Tile {
   const Visit *visits, *visits_end;
   const uint32_t* weights;
   const uint16_t* offsets;
-  int32_t* sums;       // [quad][channel][kTilePixels]: one quad's worth, and then those of quads with several visits
-  int32_t first_quad;  // of the task
+  int32_t* sums;  // [quad][channel][kTilePixels]: one quad's worth, and then those of quads with several visits
+  int32_t first_quad, end_quad;  // of the task
+  bool follows_tile;  // whether this thread has just done the tile before, which fetched the first results of this one
+  int32_t next_pixels;  // of the tile after, if this thread is to do it
   int32_t taps;
   Lookahead lookahead;
 

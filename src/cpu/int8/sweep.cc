@@ -50,7 +50,7 @@ void Sweep::run(const uint32_t* source, uint32_t padding, Tile tile, void (*kern
   char* start = static_cast<char*>(scratch) + (kCacheLine - reinterpret_cast<uintptr_t>(scratch) % kCacheLine);
   tile.taps = schedule_.taps, tile.plane_pixels = pixels_, tile.image_pixels = image_pixels_;
   run_tasks(workers_ > 1 ? &threads : nullptr, workers_, tiles_ * splits_, [&](int worker, int64_t task) {
-    run_task(task, source, padding, tile, kernel, start + worker * workspace_.bytes());
+    run_task(worker, task, source, padding, tile, kernel, start + worker * workspace_.bytes());
   });
 }
 
@@ -110,15 +110,22 @@ void Sweep::list_runs(int64_t first_pixel, int32_t pixels, Run* runs, Gather* ga
   }
 }
 
-void Sweep::run_task(int64_t task, const uint32_t* source, uint32_t padding, Tile tile, void (*kernel)(const Tile&),
-                     char* workspace) const {
+void Sweep::run_task(int worker, int64_t task, const uint32_t* source, uint32_t padding, Tile tile,
+                     void (*kernel)(const Tile&), char* workspace) const {
   // Tiles differ by at most one vector, so that none is much shorter than the others.
   const int64_t number = task / splits_, split = task % splits_;
   const auto start_of = [&](int64_t own) { return part_start(vectors_, tiles_, own) * kernels_.lanes; };
   tile.first_pixel = start_of(number);
   tile.pixels = std::min(start_of(number + 1), pixels_) - tile.first_pixel;
   tile.first_quad = schedule_.out_quads * split / splits_;
-  const int32_t end_quad = schedule_.out_quads * (split + 1) / splits_;
+  tile.end_quad = schedule_.out_quads * (split + 1) / splits_;
+  const auto is_own = [&](int64_t other) {
+    return splits_ == 1 && part_start(tiles_, workers_, worker) <= other &&
+           other < part_start(tiles_, workers_, worker + 1);
+  };
+  tile.follows_tile = is_own(number - 1) && is_own(number);
+  if (is_own(number) && is_own(number + 1))
+    tile.next_pixels = std::min(start_of(number + 2), pixels_) - start_of(number + 1);
   char* rows = workspace_.find(workspace, kRows);
   tile.rows = rows, tile.sums = workspace_.find<int32_t>(workspace, kSums);
   Gather* gathers = workspace_.find<Gather>(workspace, kGathers);
@@ -126,7 +133,7 @@ void Sweep::run_task(int64_t task, const uint32_t* source, uint32_t padding, Til
 
   // The next tile reads on from where this one's last tap ends.
   int64_t ahead = 0, lines_ahead = 0;
-  if (const Gather& last = gathers[schedule_.taps - 1]; last.runs != last.runs_end && number + 1 < tiles_) {
+  if (const Gather& last = gathers[schedule_.taps - 1]; last.runs != last.runs_end && tile.next_pixels) {
     ahead = last.runs_end[-1].pixel + last.runs_end[-1].count * axes_[2].stride;
     lines_ahead = std::min<int64_t>(ceil_div(4 * (ahead - last.runs->pixel), kCacheLine), kMostLinesAhead);
   }
@@ -136,7 +143,7 @@ void Sweep::run_task(int64_t task, const uint32_t* source, uint32_t padding, Til
     const Visit* end = schedule_.visits.data() + schedule_.first_visits[chunk + 1];
     const auto is_before = [](const Visit& visit, int32_t quad) { return visit.quad < quad; };
     tile.visits = splits_ > 1 ? std::lower_bound(first, end, tile.first_quad, is_before) : first;
-    tile.visits_end = splits_ > 1 ? std::lower_bound(first, end, end_quad, is_before) : end;
+    tile.visits_end = splits_ > 1 ? std::lower_bound(first, end, tile.end_quad, is_before) : end;
     const int32_t visits = tile.visits_end - tile.visits;
     if (visits == 0) continue;
 

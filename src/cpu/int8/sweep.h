@@ -26,8 +26,8 @@ class Sweep {
   enum Section { kRows, kSums, kRuns, kGathers };
 
   void list_runs(int64_t first_pixel, int32_t pixels, Run* runs, Gather* gathers) const;
-  void run_task(int64_t task, const uint32_t* source, uint32_t padding, Tile tile, void (*kernel)(const Tile&),
-                char* workspace) const;
+  void run_task(int worker, int64_t task, const uint32_t* source, uint32_t padding, Tile tile,
+                void (*kernel)(const Tile&), char* workspace) const;
 
   const Schedule& schedule_;
   const Kernels& kernels_;

@@ -69,14 +69,25 @@ void share_rows(char* rows, int32_t taps, int32_t pixels) {
   }
 }
 
-// Fetches what a quad is about to write and add, and a share of what the next tile will gather.
+BS_INLINE void fetch_results(const Tile& tile, int32_t quad, int32_t place, int32_t pixels) {
+  const int64_t first = quad * tile.plane_pixels + tile.first_pixel + place;
+  for (int32_t pixel = 0; pixel < pixels; pixel += 16) {
+    prefetch<true>(tile.result, first + pixel);
+    if (tile.residual) prefetch<false>(tile.residual, first + pixel);
+  }
+}
+
+// Fetches what a later quad will write and add, and a share of what the next tile will gather. Tensors take turns in
+// the same memory, so those lines are often in another core's cache. Nothing is fetched from another thread's tiles.
 BS_INLINE void fetch_ahead(const Tile& tile, const Visit& visit, Lookahead& ahead) {
+  constexpr int32_t kQuadsAhead = 4;
   if (visit.is_last && tile.result) {
-    const int64_t first = visit.quad * tile.plane_pixels + tile.first_pixel + kTilePixels;
-    BS_UNROLL for (int line = 0; line < kTilePixels / 16; ++line) {
-      prefetch<true>(tile.result, first + 16 * line);
-      if (tile.residual) prefetch<false>(tile.residual, first + 16 * line);
+    const bool is_start = visit.quad == tile.first_quad && !tile.follows_tile;
+    const int32_t later = visit.quad + kQuadsAhead;
+    for (int32_t quad = is_start ? visit.quad : later; quad < smaller(later + 1, tile.end_quad); ++quad) {
+      fetch_results(tile, quad, 0, tile.pixels);
     }
+    if (visit.quad < tile.first_quad + kQuadsAhead) fetch_results(tile, visit.quad, tile.pixels, tile.next_pixels);
   }
   for (int32_t count = smaller(ahead.planes, ahead.planes_in_visit); count > 0; --count, --ahead.planes) {
     for (int32_t line = 0; line < ahead.lines; ++line) {
