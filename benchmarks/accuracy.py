@@ -41,7 +41,7 @@ class Point(NamedTuple):
     runtime: str
     kind: str  # "float32", "int8", or one of our densities
     score: float
-    seconds: float
+    seconds: float  # for one image
 
 
 class Photos:
@@ -67,12 +67,17 @@ def in_onnxruntime(file: Path) -> Run:
     return lambda x: list(session.run(None, {"x": x}))
 
 
-def in_openvino(file: Path, shape: tuple[int, ...]) -> Run:
+def in_openvino(file: Path) -> Run:
+    """It is fastest with fixed sizes, so it compiles the model for each shape."""
     core = import_openvino().Core()
-    (model := core.read_model(file)).reshape(list(shape))
-    options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    request = core.compile_model(model, "CPU", options).create_infer_request()
-    return lambda x: list(request.infer([x], share_inputs=True).values())
+
+    @cache
+    def request(shape: tuple[int, ...]) -> Any:
+        (model := core.read_model(file)).reshape(list(shape))
+        options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+        return core.compile_model(model, "CPU", options).create_infer_request()
+
+    return lambda x: list(request(x.shape).infer([x], share_inputs=True).values())
 
 
 def by_nncf(dense: Path, samples: list[Array], file: Path, is_transformer: bool) -> None:
@@ -124,7 +129,7 @@ def refound(dense: list[Array], other: list[Array]) -> Iterator[bool]:
         yield is_found
 
 
-def plot(points: list[Point], title: str, measure: str, path: Path) -> None:
+def plot(points: list[Point], title: str, measure: str, batch: int, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7.5, 4.2), layout="constrained")
@@ -143,7 +148,7 @@ def plot(points: list[Point], title: str, measure: str, path: Path) -> None:
             text, (1 / own.seconds, 100 * own.score), offset, textcoords="offset points", fontsize=9, ha=ha, va=va
         )
     scores = [100 * own.score for own, _ in labelled]
-    axes.set(title=title, xlabel="images per second, one at a time", ylabel=f"{measure}, %")
+    axes.set(title=title, xlabel=f"images per second, at batch {batch}", ylabel=f"{measure}, %")
     axes.set(xlim=(0, 1.2 * axes.get_xlim()[1]), ylim=(min(scores) - 5, max(scores) + 1.5))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
@@ -159,6 +164,7 @@ def main() -> None:
     add("--detr", type=Path, metavar="FILE", help="as benchmarks.real_models exports it, in place of ResNet-50")
     add("--measured", type=int, default=500, help="how many images")
     add("--no-peers", action="store_true")
+    add("--batches", nargs="+", type=int, default=[1, 8], help="to time; the plot shows the first")
     add("--rounds", type=int, default=15, help="of timing")
     add("--keep", type=Path, default=Path("build/accuracy"), metavar="FOLDER")
     add("--plot", type=Path, metavar="FILE")
@@ -186,10 +192,10 @@ def main() -> None:
         file = made(f"{density:g}.onnx", partial(by_blocksparse, dense, density=density))
         runs["blocksparse", f"density {density:g}"] = in_onnxruntime(file)
     if not options.no_peers:
-        runs["OpenVINO", "float32"] = in_openvino(dense, photos[0].shape)
+        runs["OpenVINO", "float32"] = in_openvino(dense)
         runs["ONNX Runtime", "int8"] = in_onnxruntime(made("onnxruntime.onnx", by_onnxruntime))
         file = made("nncf.xml", partial(by_nncf, dense, is_transformer=bool(options.detr)))
-        runs["OpenVINO", "int8"] = in_openvino(file, photos[0].shape)
+        runs["OpenVINO", "int8"] = in_openvino(file)
 
     @cache
     def outputs(key: tuple[str, str]) -> list[list[Array]]:
@@ -205,14 +211,19 @@ def main() -> None:
     for key in (key for key in runs if ", ".join(key) not in counts):
         counts[", ".join(key)] = sum(found := hits(key)), len(found)
         record.write_text(json.dumps(counts))
-    seconds = medians([partial(run, photos[1]) for run in runs.values()], options.rounds, turn=5)
-    points = [Point(*key, np.divide(*counts[", ".join(key)]), own) for key, own in zip(runs, seconds, strict=True)]
-    base = min((own.seconds for own in points if own.kind == "int8"), default=seconds[0])
-    print(f"| {name} | {measure} | ms | Speed |\n|---|---|---|---|")
-    for own in points:
-        print(f"| {own.runtime}, {own.kind} | {own.score:.1%} | {own.seconds * 1e3:.1f} | {base / own.seconds:.2f}× |")
-    if options.plot:
-        plot(points, f"{name}, from {CALIBRATED} unlabelled photos", measure, options.plot)
+    scores = [np.divide(*counts[", ".join(key)]) for key in runs]
+    rows = [[name, measure], *([", ".join(key), f"{score:.1%}"] for key, score in zip(runs, scores, strict=True))]
+    for batch in options.batches:
+        images = np.concatenate([photos[number] for number in numbers[:batch]])
+        seconds = medians([partial(run, images) for run in runs.values()], options.rounds, turn=5 if batch == 1 else 3)
+        points = [Point(*key, score, own / batch) for key, score, own in zip(runs, scores, seconds, strict=True)]
+        base = min((own.seconds for own in points if own.kind == "int8"), default=points[0].seconds)
+        cells = [[f"{own.seconds * batch * 1e3:.1f}", f"{base / own.seconds:.2f}×"] for own in points]
+        rows = [row + own for row, own in zip(rows, [[f"Batch {batch}", "Speed"], *cells], strict=True)]
+        if options.plot and batch == options.batches[0]:
+            plot(points, f"{name}, from {CALIBRATED} unlabelled photos", measure, batch, options.plot)
+    rows.insert(1, ["---"] * len(rows[0]))
+    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
 
 
 if __name__ == "__main__":
