@@ -98,11 +98,17 @@ def _sparsified(model: FrontEnd, advance: Callable[[], Any]) -> tuple[Any, Repor
         return written(graph)
     pruning = settings.pruning(None)
     block = settings.block if settings.block is None or pruning.is_for_int8 else pruning.block
+
+    def calibrated(graph: Graph) -> tuple[Any, Report]:
+        blocks.assign()
+        return written(graph)
+
     with model.network() as network:
         samples = hold_out(model.samples)[0]
         blocks = CalibratedBlocks(graph, network, layers, samples, block, settings.regroup, _layer_times, advance)
         if settings.max_change:
-            found = sparsest_within(settings.max_change, blocks.error_at, lambda own: written(blocks.pruned(own)))
+            found = sparsest_within(settings.max_change, blocks.error_at, lambda own: calibrated(blocks.pruned(own)))
             return found or written(graph.replacing({own: own.left_alone(_OVER_MAX_CHANGE) for own in layers}))
         graph = blocks.pruned(shared or {own: settings.density_of(own.name) or 1 for own in layers})
-    return written(graph)
+    # Only now, since the model has just got back its batch norms' means along with the rest of its state.
+    return calibrated(graph)

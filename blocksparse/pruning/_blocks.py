@@ -58,6 +58,7 @@ class CalibratedBlocks:
         advance: Callable[[], Any],
     ) -> None:
         self._graph, self._network, self._times, self._is_quads = graph, network, times, block == INT8_BLOCK
+        self._fits: dict[Layer, Fit] = {}
         self._reasons = {own: reason for own in layers if (reason := _obstacle(own))}
         before = {own: graph.writer(own.inputs[0]) for own in layers if own.inputs}
         placed = {own: step for own, step in before.items() if isinstance(step, Rounding) and step in network.steps}
@@ -78,7 +79,7 @@ class CalibratedBlocks:
         )
 
     def pruned(self, density: float | Mapping[Convolution, float]) -> Graph:
-        """`density` is the share of all the graph's operations that stays, or each layer's own. Assigns the weights."""
+        """`density` is the share of all the graph's operations that stays, or each layer's own."""
         prunable = self._calibration.prunable
         why_dense = _WORTH_MORE
         if isinstance(density, Mapping) or density == 1:
@@ -91,9 +92,14 @@ class CalibratedBlocks:
         changes |= {own: replace(own, range=hooks[own]) for own in self._calibration.roundings}  # type: ignore[arg-type]
         changes |= {own.node: replace(changes[own.node], kernel=kernel) for own, kernel in self._nearest.items()}
         for own, fit in fits.items():
-            self._network.assign(own, fit.weights, fit.offsets)
             changes[own.node] = self._with_fit(own, fit, self._reasons.get(own.node, why_dense))
+        self._fits = fits
         return self._graph.replacing(changes)
+
+    def assign(self) -> None:
+        """Gives the model's own layers the weights and offsets of the last `pruned`."""
+        for own, fit in self._fits.items():
+            self._network.assign(own, fit.weights, fit.offsets)
 
     def error_at(self, density: float) -> float:
         return self._calibration.error_at(self._share(density))

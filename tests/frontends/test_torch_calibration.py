@@ -57,3 +57,16 @@ def test_it_keeps_far_more_than_pruning_by_size_does_and_says_how_much(quirk):
 def test_samples_that_the_model_refuses():
     with pytest.raises(ValueError, match=r"the model refuses samples of shape \(6, 6, 16\)"):
         sparsify(Unit(None), 0.5, samples(8, 0).movedim(1, -1))
+
+
+@pytest.mark.parametrize("block", [None, "int8"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_outputs_keep_their_means(bias, block):
+    torch.manual_seed(0)
+    dense = nn.Sequential(nn.Conv2d(32, 32, 1, bias=bias), nn.BatchNorm2d(32)).eval()
+    images = torch.randn(48, 32, 6, 6) + 20
+    sparse = sparsify(dense, 0.5, calibration=images, block=block, verbose=False)
+    with torch.no_grad():
+        got, want = sparse(images), dense(images)
+    assert not torch.allclose(got, want, atol=1e-2) and not dense[1].running_mean.any()
+    assert ((got - want).mean((0, 2, 3)).abs() < 0.05 * want.std((0, 2, 3))).all()

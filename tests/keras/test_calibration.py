@@ -199,3 +199,15 @@ def test_recovery_never_leaves_a_model_worse(residual, calibrated, capsys):
     recover(sparse, residual, samples(residual), learning_rate=100)
     assert all(map(np.array_equal, before, sparse.get_weights()))
     assert "the model is unchanged" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("use_bias", [False, True])
+def test_outputs_keep_their_means(use_bias, fuse):
+    layers = stock.Conv2D(32, 1, use_bias=use_bias), stock.BatchNormalization()
+    model = randomised(keras.Sequential([keras.Input((6, 6, 32)), *layers]))
+    images, before = samples(model, rank=32) + 100, model.get_weights()
+    sparse = sparsify(model, 0.5, calibration=images, fuse=fuse, verbose=False)
+    got, want = (np.asarray(own(images)).reshape(-1, 32) for own in (sparse, model))
+    assert sparse_layers(sparse) and all(map(np.array_equal, before, model.get_weights()))
+    np.testing.assert_array_less(np.abs((got - want).mean(axis=0)), 0.05 * want.std(axis=0))
