@@ -69,6 +69,7 @@ class Int8Work(NamedTuple):
     positions: float
     passes_saved: int  # the runtime's element-wise nodes that it stands for
     crosses: bool  # whether its result is wanted in another layout
+    falls_back: bool  # whether the runtime would compute it in float32
 
     @property
     def fills_vectors(self) -> bool:
@@ -91,7 +92,8 @@ def int8_gain(work: Int8Work) -> float:
     # The runtime too spends a whole block on a weight of a depthwise layer.
     dense = max(work.dense_weights / 4, min(work.dense_weights, blocks.out_channels * blocks.tap_count) * 1.6)
     results = (_INT8_RUNTIME_RESULT + _INT8_PASS * work.passes_saved) * blocks.out_channels
-    return vectors * (_INT8_RUNTIME_BLOCK * dense + results) + _INT8_RUNTIME_WEIGHT * work.dense_weights - ours
+    block = 4 * _INT8_LANES * _RUNTIME.product if work.falls_back else _INT8_RUNTIME_BLOCK
+    return vectors * (block * dense + results) + _INT8_RUNTIME_WEIGHT * work.dense_weights - ours
 
 
 def crossing_time(size: int) -> float:

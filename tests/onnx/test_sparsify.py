@@ -264,3 +264,16 @@ def test_bad_input_is_refused_before_the_work(options, cause, monkeypatch):
 def test_a_compiled_model_is_refused(pruned):
     with pytest.raises(ValueError, match="compiled already"):
         sparsify(blocksparse.onnx.compile(pruned[0], force=True, verbose=False), 0.5)
+
+
+def test_dense_int8_is_compiled_where_the_runtime_would_fall_back_to_floats():
+    b = Builder(x=["n", 64, 7, 7])
+
+    def convolve(x):
+        return b.Conv(x, b.normal(64, 64, 3, 3) / 24, pads=[1] * 4)
+
+    x = b.Relu(convolve("x"))
+    for _ in range(2):
+        x = b.Relu(b.Add(convolve(b.Relu(convolve(x))), x))
+    rounded, _ = sparsify(b.model(x), calibration=images(16, 64, size=7), int8=True)
+    assert blocksparse.onnx.compile(rounded, verbose=False, return_report=True)[1].converted == 5

@@ -24,12 +24,19 @@ def chosen(layers: Sequence[Layer], lookups: Mapping[ir.Value, Lookup], shapes: 
         result, blocks = layer.end.outputs[0], layer.convolution.blocks
         positions = shapes.typical_size(result) / blocks.out_channels
         saved = passes.get(result, 0) + ("add" in layer.taken)
-        return Int8Work(blocks, layer.dense_weights, positions, saved, layer.channels_last or _leaves_quads(result))
+        crosses = layer.channels_last or _leaves_quads(result)
+        return Int8Work(blocks, layer.dense_weights, positions, saved, crosses, _falls_back(layer))
 
     works = {layer.end: work_of(layer) for layer in layers}
     together = {layer.end for layer in layers if not layer.channels_last and works[layer.end].fills_vectors}
     all_gain = sum(int8_gain(works[end]) for end in together) > 0
     return [layer for layer in layers if (all_gain if layer.end in together else int8_gain(works[layer.end]) > 0)]
+
+
+def _falls_back(layer: Layer) -> bool:
+    """The runtime's int8 convolution must round its sums at once, so an add before any rounding rules it out."""
+    own = layer.convolution
+    return not (layer.channels_last or own.sums or (own.result and not own.residual))
 
 
 def _leaves_quads(value: ir.Value) -> bool:
