@@ -119,13 +119,12 @@ void Sweep::run_task(int worker, int64_t task, const uint32_t* source, uint32_t 
   tile.pixels = std::min(start_of(number + 1), pixels_) - tile.first_pixel;
   tile.first_quad = schedule_.out_quads * split / splits_;
   tile.end_quad = schedule_.out_quads * (split + 1) / splits_;
-  const auto is_own = [&](int64_t other) {
-    return splits_ == 1 && part_start(tiles_, workers_, worker) <= other &&
-           other < part_start(tiles_, workers_, worker + 1);
-  };
-  tile.follows_tile = is_own(number - 1) && is_own(number);
-  if (is_own(number) && is_own(number + 1))
-    tile.next_pixels = std::min(start_of(number + 2), pixels_) - start_of(number + 1);
+  // Each worker starts on its own share of the tasks, and takes those in order.
+  const int64_t first_own = part_start(tiles_, workers_, worker), end_own = part_start(tiles_, workers_, worker + 1);
+  if (splits_ == 1 && first_own <= number && number < end_own) {
+    tile.follows_tile = number > first_own;
+    if (number + 1 < end_own) tile.next_pixels = std::min(start_of(number + 2), pixels_) - start_of(number + 1);
+  }
   char* rows = workspace_.find(workspace, kRows);
   tile.rows = rows, tile.sums = workspace_.find<int32_t>(workspace, kSums);
   Gather* gathers = workspace_.find<Gather>(workspace, kGathers);
